@@ -68,8 +68,9 @@ class CpuJobRunner final : public JobRunner {
         const std::int64_t left = gradient.empty() ? 0 : gradient.size() - first;
         const TileSpan present{first, static_cast<int>(std::clamp<std::int64_t>(left, 0, span.count))};
         if (present.count != 0) caster_.load(gradient, present, 1, values);
-        std::fill(values + present.count, values + span.count, 0.0F);
-        if (caster_.tiles().amax_bits(values, span.count) >= scalar::kInfinityBits) job.note_nonfinite(entry);
+        std::fill(values + present.count, values + span.padded(), 0.0F);
+        if (caster_.tiles().amax_bits(values, span.padded()) >= scalar::kInfinityBits)
+          job.note_nonfinite(entry);
         caster_.tiles().store(message, span, {}, values);
       });
       range.begin = end;

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "fp8opt/optimizer.h"
+#include "optimizer/rules.h"
 
 namespace fp8opt::detail {
 
@@ -38,8 +39,7 @@ struct ErrorFeedback {
   template <class Real>
   FP8OPT_INLINE void operator()(const RuleStep<Real>& step, Real& ideal, const Real& stored,
                                 Real* state) const {
-    const Real denominator = fma(sqrt(state[1]), step.bias1 * step.inv_sqrt_bias2, step.bias1 * step.eps);
-    state[0] = fma((ideal - stored) * gain, denominator, state[0]);
+    state[0] = fma((ideal - stored) * gain, adam_denominator(step, sqrt(state[1])), state[0]);
   }
 };
 

@@ -8,6 +8,12 @@
 
 namespace fp8opt::detail {
 
+// With both bias corrections. The products of scalars stand apart, so that they leave the loop.
+template <class Real>
+FP8OPT_INLINE Real adam_denominator(const RuleStep<Real>& step, const Real& root_of_v) {
+  return fma(root_of_v, step.bias1 * step.inv_sqrt_bias2, step.bias1 * step.eps);
+}
+
 template <bool Decoupled>
 struct AdamRule {
   static constexpr const char* name = Decoupled ? "adamw" : "adam";
@@ -31,8 +37,7 @@ struct AdamRule {
   template <class Real>
   FP8OPT_INLINE static void advance_weight(const RuleStep<Real>& step, Real& weight, const Real& m,
                                            const Real& root_of_v) {
-    // The products of scalars stand apart, so that the compiler takes them out of the loop.
-    const Real direction = m / fma(root_of_v, step.bias1 * step.inv_sqrt_bias2, step.bias1 * step.eps);
+    const Real direction = m / adam_denominator(step, root_of_v);
     weight = fma(-step.lr, Decoupled ? fma(step.weight_decay, weight, direction) : direction, weight);
   }
 };

@@ -9,7 +9,9 @@ inline constexpr std::uint32_t kInfinityBits = 0x7F800000;
 // The bits of |x|, which order like magnitudes, with Inf and then NaN on top.
 FP8OPT_LANE Bits magnitude_bits(Float x) { return to_bits(x) & splat_bits(0x7FFFFFFF); }
 
+template <bool Finite = false>
 FP8OPT_LANE Bits if_nan(Float x, std::uint32_t then, Bits otherwise) {
+  if constexpr (Finite) return otherwise;
   return if_above(magnitude_bits(x), splat_bits(kInfinityBits), splat_bits(then), otherwise);
 }
 
@@ -107,17 +109,19 @@ FP8OPT_LANE Bits saturated(Float x) {
   return min_bits(magnitude, to_bits(splat(Minifloat<Type>::kMax)));
 }
 
-// Saturation must not hide an infinite or NaN source from the overflow check.
-template <DType Type>
+// Saturation must not hide an infinite or NaN source from the overflow check. Here and below, Finite says
+// that the caller has ruled those out, for the scale too.
+template <DType Type, bool Finite = false>
 FP8OPT_LANE Bits keep_nonfinite(Bits magnitude_code, Float scaled, Float source) {
   using F = Minifloat<Type>;
+  if constexpr (Finite) return with_sign<Type>(magnitude_code, scaled);
   const Bits code =
       if_above(splat_bits(kInfinityBits), magnitude_bits(source), magnitude_code, splat_bits(F::kInfinity));
   return if_nan(scaled, F::kNan, with_sign<Type>(code, scaled));
 }
 
 // The code nearest to x * scale. Formats of 8 bits saturate; wider ones overflow to infinity, as IEEE says.
-template <DType Type>
+template <DType Type, bool Finite = false>
 FP8OPT_LANE Bits encode_nearest(Float x, Float scale) {
   const Float scaled = mul(x, scale);
   if constexpr (Type == DType::f32) {
@@ -125,22 +129,23 @@ FP8OPT_LANE Bits encode_nearest(Float x, Float scale) {
   } else if constexpr (Type == DType::bf16) {
     const Bits bits = to_bits(scaled);
     const Bits odd = shift_right<16>(bits) & splat_bits(1);
-    return if_nan(scaled, 0x7FFF, shift_right<16>(bits + splat_bits(0x7FFF) + odd));
+    return if_nan<Finite>(scaled, 0x7FFF, shift_right<16>(bits + splat_bits(0x7FFF) + odd));
   } else if constexpr (Type == DType::f16) {
-    return if_nan(scaled, 0x7FFF, widen(to_half(scaled)));
+    return if_nan<Finite>(scaled, 0x7FFF, widen(to_half(scaled)));
   } else {
-    return keep_nonfinite<Type>(round_nearest<Type>(saturated<Type>(scaled)), scaled, x);
+    return keep_nonfinite<Type, Finite>(round_nearest<Type>(saturated<Type>(scaled)), scaled, x);
   }
 }
 
 // One of the two codes around x * scale, without bias. Every format saturates.
-template <DType Type>
+template <DType Type, bool Finite = false>
 FP8OPT_LANE Bits encode_stochastic(Float x, Float scale, Bits noise) {
   const Float scaled = mul(x, scale);
   if constexpr (Type == DType::f32) {
     return to_bits(scaled);
   } else {
-    return keep_nonfinite<Type>(round_stochastic<Type>(saturated<Type>(scaled), scrambled(noise)), scaled, x);
+    return keep_nonfinite<Type, Finite>(round_stochastic<Type>(saturated<Type>(scaled), scrambled(noise)),
+                                        scaled, x);
   }
 }
 
@@ -219,10 +224,10 @@ FP8OPT_LANE Bits remainder_unit_code(Float weight) {
 
 // Exact for bf16, whose weight therefore rounds ties away from zero. Exact for FP16 down to 2^-16, and in
 // steps of 2^-39 below.
-template <DType Type>
+template <DType Type, bool Finite = false>
 FP8OPT_LANE SplitMaster split_master(Float x) {
   if constexpr (Type == DType::bf16) {
-    const Bits rounded = if_nan(x, 0x7FFF8000, to_bits(x) + splat_bits(0x8000));
+    const Bits rounded = if_nan<Finite>(x, 0x7FFF8000, to_bits(x) + splat_bits(0x8000));
     return {shift_right<16>(rounded), rounded};
   } else {
     const Float small = splat(0x1p-16F);
@@ -233,7 +238,7 @@ FP8OPT_LANE SplitMaster split_master(Float x) {
     const Float weight = from_half(code);
     const Float units =
         mul_add(sub(kept, weight), e8m0_inverse(remainder_unit_code(weight)), splat(kRemainderAnchor));
-    return {if_nan(x, 0x7FFF, widen(code)), to_bits(units)};
+    return {if_nan<Finite>(x, 0x7FFF, widen(code)), to_bits(units)};
   }
 }
 

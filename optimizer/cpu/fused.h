@@ -12,7 +12,6 @@ namespace fp8opt::detail {
 // The master, the momentum and the variance.
 inline constexpr int kFusedStreams = 3;
 inline constexpr int kTileBlocks = kTile / kBlock;
-inline constexpr int kPrefetchDistance = 3 * kTile;  // in elements
 
 // A tile's part of one stream, from its first element.
 struct TileStream {
@@ -26,7 +25,6 @@ struct FusedTile {
   const std::uint8_t* grad;
   std::uint8_t* weight;
   int blocks;
-  int grad_bits;
   std::uint32_t whole_index[kTileBlocks];          // of each block's first element
   alignas(64) std::uint32_t amax[4][kTileBlocks];  // bits, of each stream's new values; one row is padding
 };

@@ -3,6 +3,7 @@
 #include "optimizer/cpu/norm.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "tensor/cpu/targets.h"
@@ -105,6 +106,17 @@ bool is_ordinary(float sum) {
          scalar::kInfinityBits - scalar::to_bits(kSmallBlockSum);
 }
 
+// Unused embedding rows and idle experts are common. A sum of zero may also be one of tiny values.
+bool are_ordinary_or_zeros(const TensorRef& grad, std::int64_t begin, int blocks, const Sums& sums) {
+  static constexpr std::uint8_t kZeros[kBlock * sizeof(float)] = {};
+  for (int block = 0; block < blocks; ++block) {
+    if (HWY_LIKELY(is_ordinary(sums[block]))) continue;
+    const std::uint8_t* codes = grad.codes_at(begin + block * kBlock);
+    if (sums[block] != 0 || std::memcmp(codes, kZeros, code_bytes(grad.dtype, kBlock)) != 0) return false;
+  }
+  return true;
+}
+
 // A tail, a gradient with block scales, or a batch with a block whose sum is tiny, huge or not finite.
 bool add_decoded_batch(const Caster& caster, const TensorRef& grad, Range batch, ExactSum& total) {
   alignas(64) float values[kBatch];
@@ -138,7 +150,7 @@ bool add_squares(const Caster& caster, const TensorRef& grad, Range range, Exact
     const int blocks = static_cast<int>(batch.size() / kBlock);
     Sums sums;
     if (batch.size() % kBlock == 0 && sum_in_place(grad, begin, blocks, sums) &&
-        std::all_of(sums, sums + blocks, is_ordinary)) {
+        are_ordinary_or_zeros(grad, begin, blocks, sums)) {
       for (int block = 0; block < blocks; ++block) total.add(ExactSum::term(scalar::to_bits(sums[block]), 0));
     } else if (!add_decoded_batch(caster, grad, batch, total)) {
       return false;

@@ -47,10 +47,6 @@ struct Cursor {
         bits(format_of(tensor.dtype).bits) {}
 
   std::uint8_t* codes_at(std::int64_t element) const { return codes + ((element - begin) * bits >> 3); }
-  void prefetch(TileSpan span) const {
-    const std::uint8_t* start = codes_at(span.begin + kPrefetchDistance);
-    for (int line = 0; line < kTile / 8 * bits; line += 64) __builtin_prefetch(start + line);
-  }
   std::uint8_t* scales_at(std::int64_t element) const {
     return scales == nullptr ? nullptr : scales + (element - begin) / kBlock;
   }
@@ -137,7 +133,6 @@ void Updater::Task::describe(Tile& tile) const {
                         tile.values[std::max(stream_of_[i], 0)]};
   }
   fused.grad = grad_.codes_at(begin);
-  fused.grad_bits = grad_.bits;
   fused.weight = weight_.codes_at(begin);
   fused.blocks = tile.span.count / kBlock;
   for (int block = 0; block < kTileBlocks; ++block) {
@@ -160,7 +155,6 @@ void Updater::Task::advance(Tile& tile, TileSpan span) {
 
 void Updater::Task::advance_fused(Tile& tile) {
   if (!grad_in_place_) {
-    grad_.prefetch(tile.span);
     updater_.caster_.load(parameter_.grad, tile.span, 1, grads_);
     tile.fused.grad = reinterpret_cast<const std::uint8_t*>(grads_);
   }
@@ -169,7 +163,6 @@ void Updater::Task::advance_fused(Tile& tile) {
     if (cursors_[stream].bits == 32) {
       fused.values = tile.values[stream] = reinterpret_cast<float*>(fused.codes);
     } else if (fused.scales == nullptr) {
-      cursors_[stream].prefetch(tile.span);
       ops_.load(state(stream), tile.span, 1, fused.values);
       fused.codes = reinterpret_cast<std::uint8_t*>(fused.values);
     }
@@ -184,9 +177,6 @@ void Updater::Task::advance_by_stages(Tile& tile) {
   if (fused) kernels_.decode(tile.fused);
   for (int stream = 0; stream <= updater_.slot_count_; ++stream) {
     if (!fused || !is_fused(stream)) ops_.load(state(stream), span, 1, tile.values[stream]);
-  }
-  for (int i = 0; i < kFusedStreams; ++i) {
-    if (cursors_[i].scales == nullptr) cursors_[i].prefetch(span);  // the kernels fetch the others
   }
   updater_.rule_kernel_(updater_.functor_.get(), scalars_.step, tile.values[kMaster], grads_, tile.values[1],
                         kTile, span.padded());
@@ -237,7 +227,6 @@ void Updater::Task::commit(Tile& tile) {
   float* masters = tile.values[kMaster];
   const bool master_fused = fused && is_fused(kMaster);
   if (writes_weight_ && !(master_fused && weight_fused_)) {
-    weight_.prefetch(span);
     if (master_fused) ops_.load(parameter_.master, span, 1, masters);
     ops_.store(parameter_.weight, span, {.scale = scalars_.weight_scale}, masters);
   }

@@ -60,7 +60,8 @@ FP8OPT_DEVICE void add_block(TeamSums& sums, std::uint32_t sum, int exponent) {
   sums[term.word + 1][threadIdx.x / kTeam] += term.digits >> ExactSum::kDigitBits;
 }
 
-// The usual case: whole, aligned blocks with ordinary sums. Returns where the warp met anything else.
+// The usual case: whole, aligned blocks with ordinary sums, or of zeros, as unused embedding rows are.
+// Returns where the warp met anything else.
 template <class F>
 FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range, bool counts,
                                              TeamSums& sums) {
@@ -75,15 +76,18 @@ FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range,
       codes[link] = fetch<FormSet<F>, kRun>(copy, {range.begin + offset_of(link), kRun, true});
     }
     Partials partials;
+    std::uint32_t any_bits = 0;
 #pragma unroll
     for (int link = 0; link < kChain; ++link) {
+#pragma unroll
+      for (int word = 0; word < kRun * F::kBytes / 4; ++word) any_bits |= codes[link].words[word];
       float values[kRun];
       decode_as<F>(codes[link], values);
       if (F::kBytes == 1) multiply(values, scale);
       partials.add_squares(values);
     }
     const std::uint32_t sum = partials.reduce();
-    if (__any_sync(kAllLanes, !is_ordinary(sum))) break;
+    if (__any_sync(kAllLanes, !is_ordinary(sum) && (sum | any_bits) != 0)) break;
     if (counts) add_block(sums, sum, 0);
   }
   return range.begin;

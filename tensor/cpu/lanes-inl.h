@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "tensor/cpu/targets.h"
+#include "tensor/cpu/tiles.h"
 #include "tensor/scalar_lanes.h"
 
 #include <hwy/highway.h>
@@ -190,6 +191,47 @@ FP8OPT_LANE void store_codes(Codes lanes, std::uint8_t* codes, std::ptrdiff_t in
   } else {
     store_bytes(lanes, to);
   }
+}
+
+// The largest magnitudes of Count floats, spread over the lanes. A tree, as compilers may leave a loop
+// rolled.
+template <int Count = kBlock>
+FP8OPT_LANE Bits amax_lanes(const float* values) {
+  if constexpr (Count == kLanes) {
+    return magnitude_bits(load_floats(values));
+  } else {
+    return max_bits(amax_lanes<Count / 2>(values), amax_lanes<Count / 2>(values + Count / 2));
+  }
+}
+
+// Stores code(0) to code(3), which are no wider than the format, one after the other.
+template <DType Type, class Code>
+FP8OPT_LANE void store_four_codes(const Code& code, std::uint8_t* codes, std::ptrdiff_t index) {
+  const Bits four[] = {code(0), code(1), code(2), code(3)};
+#if HWY_TARGET == HWY_AVX2
+  // Narrowing them together takes a third of the shuffles.
+  auto* const to = reinterpret_cast<__m256i*>(codes + index * kCodeBytes<Type>);
+  const __m256i low = _mm256_packus_epi32(four[0].raw, four[1].raw);
+  const __m256i high = _mm256_packus_epi32(four[2].raw, four[3].raw);
+  if constexpr (kCodeBytes<Type> == 1) {
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    return _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+  } else if constexpr (kCodeBytes<Type> == 2) {
+    _mm256_storeu_si256(to, _mm256_permute4x64_epi64(low, 0xD8));
+    return _mm256_storeu_si256(to + 1, _mm256_permute4x64_epi64(high, 0xD8));
+  }
+#endif
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) store_codes<Type>(four[i], codes, index + i * kLanes);
+}
+
+// Fetches the block that lies kPrefetchDistance elements past `start`.
+template <DType Type>
+FP8OPT_LANE void prefetch_block(const void* codes, std::ptrdiff_t start) {
+  const auto* ahead =
+      static_cast<const std::uint8_t*>(codes) + (start + kPrefetchDistance) * kCodeBytes<Type>;
+#pragma GCC unroll 8
+  for (int line = 0; line < kBlock * kCodeBytes<Type>; line += 64) __builtin_prefetch(ahead + line);
 }
 
 // The noise of consecutive elements, a vector at a time.

@@ -53,6 +53,11 @@ HWY_INLINE Pair load_e4m3_pair(const std::uint8_t* from) {
   return shift_left<7>(extended) & splat_pair(0xBF80);
 }
 
+// Turns what load_e4m3_pair made of a NaN into one.
+HWY_INLINE Pair with_e4m3_nans(Pair halves) {
+  return halves | ((halves + splat_pair(0x80)) & splat_pair(0x4000));
+}
+
 HWY_INLINE Pair load_ue5m3_pair(const std::uint8_t* from) {
   return shift_left<7>(hn::PromoteTo(PairTag(), hn::LoadU(hn::Rebind<std::uint8_t, PairTag>(), from)));
 }

@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "tensor/cpu/tiles.cpp"
 #include <hwy/foreach_target.h>
 
-#include "tensor/cpu/lanes-inl.h"
+#include "tensor/cpu/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
@@ -21,6 +21,15 @@ struct Blocks {
   std::uint8_t* scales;
   std::int16_t* remainder;
   int count;  // of elements
+
+  // A whole tile is most likely one of many in a row. Fetching a block at a time keeps memory busy
+  // throughout.
+  template <DType Type>
+  HWY_INLINE void prefetch(int start) const {
+    if (count != kTile) return;
+    prefetch_block<Type>(codes, start);
+    if (kCodeBytes<Type> == 2 && remainder != nullptr) prefetch_block<Type>(remainder, start);
+  }
 };
 
 Blocks blocks_of(const TensorRef& tensor, TileSpan span) {
@@ -46,24 +55,44 @@ void copy_codes(const Blocks& from, const Blocks& to, DType dtype, int count) {
 }
 
 template <DType Type>
-void load_blocks(Blocks blocks, float scale, float* HWY_RESTRICT values) {
+HWY_INLINE void load_block(Blocks blocks, int start, Float multiplier, float* HWY_RESTRICT values) {
   if constexpr (kCodeBytes<Type> == 2) {
     if (blocks.remainder != nullptr) {
-      for (int i = 0; i < blocks.count; i += kLanes) {
-        const Bits remainder = widen(load_halves(blocks.remainder + i));
-        store_floats(mul(join_master<Type>(load_values<Type>(blocks.codes, i), remainder), splat(scale)),
-                     values + i);
+#pragma GCC unroll 16
+      for (int i = 0; i < kBlock; i += kLanes) {
+        const Bits remainder = widen(load_halves(blocks.remainder + start + i));
+        const Float master = join_master<Type>(load_values<Type>(blocks.codes, start + i), remainder);
+        store_floats(mul(master, multiplier), values + i);
       }
       return;
     }
   }
-  for (int block = 0; block < blocks.count; block += kBlock) {
-    const Float multiplier =
-        splat(blocks.scales != nullptr ? scalar::e8m0_value(blocks.scales[block / kBlock]) : scale);
+#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+  if constexpr (Type == DType::e4m3) {
 #pragma GCC unroll 8
-    for (int i = block; i < block + kBlock; i += kLanes) {
-      store_floats(mul(load_values<Type>(blocks.codes, i), multiplier), values + i);
+    for (int i = 0; i < kBlock; i += kPairLanes) {
+      const Pair halves = with_e4m3_nans(load_e4m3_pair(blocks.codes + start + i));
+      const auto value = [&](Half half)
+                             HWY_ATTR { return mul(mul(from_half(half), splat(256)), multiplier); };
+      store_floats(value(hn::LowerHalf(HalfTag(), halves)), values + i);
+      store_floats(value(hn::UpperHalf(HalfTag(), halves)), values + i + kLanes);
     }
+    return;
+  }
+#endif
+#pragma GCC unroll 16
+  for (int i = 0; i < kBlock; i += kLanes) {
+    store_floats(mul(load_values<Type>(blocks.codes, start + i), multiplier), values + i);
+  }
+}
+
+template <DType Type>
+void load_blocks(Blocks blocks, float scale, float* HWY_RESTRICT values) {
+  for (int start = 0; start < blocks.count; start += kBlock) {
+    blocks.prefetch<Type>(start);
+    const float multiplier =
+        blocks.scales != nullptr ? scalar::e8m0_value(blocks.scales[start / kBlock]) : scale;
+    load_block<Type>(blocks, start, splat(multiplier), values + start);
   }
 }
 
@@ -101,8 +130,7 @@ void load(const TensorRef& source, TileSpan span, float factor, float* values) {
 
 HWY_INLINE Bits amax_in_every_lane(const float* values, int count) {
   Bits amax = splat_bits(0);
-#pragma GCC unroll 8
-  for (int i = 0; i < count; i += kLanes) amax = max_bits(amax, magnitude_bits(load_floats(values + i)));
+  for (int start = 0; start < count; start += kBlock) amax = max_bits(amax, amax_lanes(values + start));
   return max_across_lanes(amax);
 }
 
@@ -138,43 +166,63 @@ void store_with_block_scales(Blocks blocks, std::int64_t begin, const TileRoundi
   }
 }
 
-template <DType Type>
+constexpr int kRun = 4 * kLanes;
+
+template <DType Type, bool Finite>
 void store_with_remainder(Blocks blocks, const float* HWY_RESTRICT values) {
-  for (int i = 0; i < blocks.count; i += kLanes) {
-    const SplitMaster split = split_master<Type>(load_floats(values + i));
-    store_codes<Type>(split.code, blocks.codes, i);
-    store_halves(narrow(split.remainder), blocks.remainder + i);
+  auto* const remainders = reinterpret_cast<std::uint8_t*>(blocks.remainder);
+  for (int run = 0; run < blocks.count; run += kRun) {
+    const auto at = [&](int i) HWY_ATTR {
+      return split_master<Type, Finite>(load_floats(values + run + i * kLanes));
+    };
+    const SplitMaster splits[] = {at(0), at(1), at(2), at(3)};
+    store_four_codes<Type>([&](int i) HWY_ATTR { return splits[i].code; }, blocks.codes, run);
+    store_four_codes<Type>([&](int i) HWY_ATTR { return splits[i].remainder & splat_bits(0xFFFF); },
+                           remainders, run);
   }
 }
 
-template <DType Type>
-void store_with_one_scale(Blocks blocks, std::int64_t begin, const TileRounding& rounding,
-                          const float* HWY_RESTRICT values) {
+template <DType Type, bool Finite>
+__attribute__((flatten)) void store_with_one_scale(Blocks blocks, std::int64_t begin,
+                                                   const TileRounding& rounding,
+                                                   const float* HWY_RESTRICT values) {
   const Float scale = splat(rounding.scale);
-  if (!rounding.stochastic) {
-    for (int i = 0; i < blocks.count; i += kLanes) {
-      store_codes<Type>(encode_nearest<Type>(load_floats(values + i), scale), blocks.codes, i);
+  for (int start = 0; start < blocks.count; start += kBlock) {
+    blocks.prefetch<Type>(start);
+    const auto store_block = [&](const auto& encode) HWY_ATTR {
+      for (int run = start; run < start + kBlock; run += kRun) {
+        store_four_codes<Type>([&](int i) HWY_ATTR { return encode(load_floats(values + run + i * kLanes)); },
+                               blocks.codes, run);
+      }
+    };
+    if (rounding.stochastic) {
+      NoiseSequence noise(rounding.noise, rounding.placement.whole_index(begin + start));
+      store_block([&](Float x) HWY_ATTR { return encode_stochastic<Type, Finite>(x, scale, noise.next()); });
+    } else {
+      store_block([&](Float x) HWY_ATTR { return encode_nearest<Type, Finite>(x, scale); });
     }
-    return;
   }
-  for (int block = 0; block < blocks.count; block += kBlock) {
-    NoiseSequence noise(rounding.noise, rounding.placement.whole_index(begin + block));
-    for (int i = block; i < block + kBlock; i += kLanes) {
-      store_codes<Type>(encode_stochastic<Type>(load_floats(values + i), scale, noise.next()), blocks.codes,
-                        i);
-    }
-  }
+}
+
+// Looking first costs less than the encoders' own care for Inf and NaN.
+bool all_finite(const float* values, int count, float scale) {
+  return std::max(amax_bits(values, count), scalar::magnitude_bits(scale)) < kInfinityBits;
 }
 
 template <DType Type>
 void store_blocks(Blocks blocks, std::int64_t begin, bool is_floored, const TileRounding& rounding,
                   float* values) {
   if (blocks.scales == nullptr && blocks.remainder == nullptr) {
-    store_with_one_scale<Type>(blocks, begin, rounding, values);
+    const bool finite = Type == DType::f32 || all_finite(values, blocks.count, rounding.scale);
+    (finite ? store_with_one_scale<Type, true> : store_with_one_scale<Type, false>)(blocks, begin, rounding,
+                                                                                    values);
     return;
   }
   if constexpr (kCodeBytes<Type> == 2) {
-    if (blocks.remainder != nullptr) store_with_remainder<Type>(blocks, values);
+    if (blocks.remainder != nullptr) {
+      const bool finite = all_finite(values, blocks.count, 1);
+      (finite ? store_with_remainder<Type, true> : store_with_remainder<Type, false>)(blocks, values);
+    }
   }
   if constexpr (Type != DType::f32 && Type != DType::bf16) {
     if (blocks.scales != nullptr && (is_floored || Type == DType::ue5m3)) {

@@ -11,6 +11,7 @@
 namespace fp8opt::detail {
 
 inline constexpr int kTile = 4 * kBlock;
+inline constexpr int kPrefetchDistance = 3 * kTile;  // in elements
 
 // The elements [begin, begin + count) of a tensor, at most kTile. With flat_128, begin is a multiple of
 // kBlock.

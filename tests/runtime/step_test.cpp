@@ -102,6 +102,11 @@ TEST(Norm, IsAccurateOverTheWholeRangeOfFloats) {
   }
   EXPECT_NEAR(norm_of(Floats(1024, FLT_MAX)) / (32.0 * FLT_MAX), 1, 3e-7);
   EXPECT_EQ(norm_of(Floats(1024, 0)), 0);
+  for (const int position : {0, 517, 1023}) {
+    Floats among_zeros(1024, 0);
+    among_zeros[position] = 0x1p-100F;  // its square is 0 in fp32
+    EXPECT_EQ(norm_of(among_zeros), 0x1p-100);
+  }
 }
 
 TEST(Norm, SeparatesDenseAndExpertParts) {

@@ -1,0 +1,199 @@
+// The fused kernels that decode a tile, apply AdamW and find the new amax. Included once for each target.
+#if defined(FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H
+#undef FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H
+#else
+#define FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H
+#endif
+
+#include "fp8opt/detail/real.h"
+#include "optimizer/cpu/fused.h"
+#include "optimizer/rules.h"
+#include "tensor/cpu/pairs-inl.h"
+#include "tensor/cpu/recipe_lanes-inl.h"
+
+#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+HWY_BEFORE_NAMESPACE();
+namespace fp8opt::detail::HWY_NAMESPACE {
+namespace {
+
+using enum DType;
+
+// Vectors whose lanes are still to be reduced, in the order of FusedTile::amax. Reducing them all together
+// keeps every vector full.
+struct BlockMaxima {
+  Bits lanes[4 * kTileBlocks];
+
+  template <int Count>
+  HWY_INLINE Bits reduced(int first) const {
+    if constexpr (Count == 1) {
+      return lanes[first];
+    } else {
+      const Bits low = reduced<Count / 2>(first);
+      const bool high_is_padding = first + Count / 2 >= kFusedStreams * kTileBlocks;
+      return max_of_neighbours(low, high_is_padding ? low : reduced<Count / 2>(first + Count / 2));
+    }
+  }
+
+  HWY_INLINE void finish(FusedTile& tile) {
+    for (int block = tile.blocks; block < kTileBlocks; ++block) {
+      for (int stream = 0; stream < kFusedStreams; ++stream)
+        lanes[stream * kTileBlocks + block] = splat_bits(0);
+    }
+#pragma GCC unroll 4
+    for (int first = 0; first < kFusedStreams * kTileBlocks; first += kLanes) {
+      hn::StoreU(reduced<kLanes>(first), BitsTag(), &tile.amax[0][0] + first);
+    }
+  }
+};
+
+void maxima(FusedTile& tile) {
+  BlockMaxima all;
+  for (int block = 0; block < tile.blocks; ++block) {
+    for (int stream = 0; stream < kFusedStreams; ++stream) {
+      const TileStream& from = tile.streams[stream];
+      all.lanes[stream * kTileBlocks + block] =
+          from.scales != nullptr ? amax_lanes(from.values + block * kBlock) : splat_bits(0);
+    }
+  }
+  all.finish(tile);
+}
+
+struct RuleLanes {
+  using Vector = Float;
+  static void splat(Float& out, float a) { out = hn::Set(FloatTag(), a); }
+  static void mul(Float& out, const Float& a, const Float& b) { out = hn::Mul(a, b); }
+  static void div(Float& out, const Float& a, const Float& b) { out = hn::Div(a, b); }
+  static void sqrt(Float& out, const Float& a) { out = hn::Sqrt(a); }
+  static void add_product(Float& sum, const Float& a, const Float& b) { sum = hn::MulAdd(a, b, sum); }
+};
+
+using Number = Real<RuleLanes>;
+
+HWY_INLINE Number number(Float lanes) {
+  Number result;
+  result.lanes = lanes;
+  return result;
+}
+
+// One block of a stream. Bytes are first widened to FP16 all together, which fills the registers.
+template <DType Type>
+class BlockReader {
+ public:
+  HWY_INLINE BlockReader(const TileStream& stream, int block)
+      : codes_(stream.codes + block * kBlock * kCodeBytes<Type>) {
+    if constexpr (Type != f32) {
+      // A code of 0 comes only with values of zero, and 255 is NaN.
+      const std::uint32_t code = stream.scales[block];
+      scale = scalar::to_float(code << 23 | (code + 1) >> 8 << 22) / kHalfAlignment<Type>;
+    }
+    if constexpr (kWidened) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kBlock; i += kPairLanes) {
+        store_pair(Type == e4m3 ? load_e4m3_pair(codes_ + i) : load_ue5m3_pair(codes_ + i), halves_ + 2 * i);
+      }
+      asm("" : "+m"(halves_));  // loads are cheaper than the shuffles that the compiler would make of them
+    }
+  }
+
+  HWY_INLINE Float unscaled(int offset) const {
+    return kWidened ? load_values<f16>(halves_, offset) : load_values<Type>(codes_, offset);
+  }
+  HWY_INLINE Float value(int offset) const {
+    return Type == f32 ? unscaled(offset) : mul(unscaled(offset), splat(scale));
+  }
+
+  float scale = 1;
+
+ private:
+  static constexpr bool kWidened = kCodeBytes<Type> == 1;
+
+  const std::uint8_t* codes_;
+  alignas(64) std::uint8_t halves_[kWidened ? 2 * kBlock : 1];
+};
+
+// Fetches a line ahead when `offset` starts one. Spread over a loop, that stalls less than a block's at once.
+template <DType Type>
+HWY_INLINE void prefetch_at(const std::uint8_t* codes, std::ptrdiff_t start, int offset) {
+  if (offset * kCodeBytes<Type> % 64 != 0) return;
+  __builtin_prefetch(codes + (start + offset + kPrefetchDistance) * kCodeBytes<Type>);
+}
+
+template <DType Grad, DType Master, DType M, DType V>
+__attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scalars) {
+  using AdamW = AdamRule<true>;
+  const auto [master, m, v] = tile.streams;
+  const std::uint8_t* const grad = tile.grad;
+  const Float grad_factor = splat(scalars.grad_factor);
+  RuleStep<Number> step = step_in_lanes<Number>(scalars.step);
+  const float beta1 = scalars.step.beta1;
+  const float beta2 = scalars.step.beta2;
+  BlockMaxima all;
+  for (int block = 0; block < tile.blocks; ++block) {
+    const std::ptrdiff_t start = block * kBlock;
+
+    const BlockReader<Master> masters(master, block);
+    const BlockReader<M> momenta(m, block);
+    const BlockReader<V> variances(v, block);
+    // The rule only ever multiplies a moment by its beta, so a power-of-two scale can go in there for free.
+    step.beta1 = beta1 * momenta.scale;
+    step.beta2 = beta2 * variances.scale;
+    Bits amax[kFusedStreams] = {splat_bits(0), splat_bits(0), splat_bits(0)};
+
+    // In one loop, the root and the division make a chain too long for a processor to overlap.
+    alignas(64) float roots[kBlock];
+#pragma GCC unroll 16
+    for (int i = 0; i < kBlock; i += kLanes) {
+      prefetch_at<Grad>(grad, start, i);
+      if constexpr (V == f32) prefetch_at<V>(v.codes, start, i);
+      prefetch_at<M>(m.codes, start, i);
+      Number state[] = {number(momenta.unscaled(i)), number(variances.unscaled(i))};
+      AdamW::advance_moments(step, number(mul(load_values<Grad>(grad, start + i), grad_factor)), state);
+      store_floats(state[0].lanes, m.values + start + i);
+      store_floats(state[1].lanes, v.values + start + i);
+      store_floats(sqrt(state[1]).lanes, roots + i);
+      // Whatever is not finite in a moment shows in the master, and that maximum keeps a NaN.
+      amax[1] = raise_amax(amax[1], state[0].lanes);
+      amax[2] = max_bits(amax[2], to_bits(state[1].lanes));
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kBlock; i += kLanes) {
+      if constexpr (Master == f32) prefetch_at<Master>(master.codes, start, i);
+      Number weight = number(masters.value(i));
+      AdamW::advance_weight(step, weight, number(load_floats(m.values + start + i)),
+                            number(load_floats(roots + i)));
+      store_floats(weight.lanes, master.values + start + i);
+      amax[0] = max_bits(amax[0], magnitude_bits(weight.lanes));
+    }
+    for (int stream = 0; stream < kFusedStreams; ++stream)
+      all.lanes[stream * kTileBlocks + block] = amax[stream];
+  }
+  if constexpr (Master != f32 || M != f32) all.finish(tile);
+}
+
+template <DType Type>
+HWY_INLINE void decode_block(const TileStream& stream, int block) {
+  if constexpr (Type != f32) {
+    const BlockReader<Type> reader(stream, block);
+    float* const values = stream.values + block * kBlock;
+#pragma GCC unroll 16
+    for (int i = 0; i < kBlock; i += kLanes) store_floats(reader.value(i), values + i);
+  }
+}
+
+template <DType Master, DType M, DType V>
+void decode_state(FusedTile& tile) {
+  for (int block = 0; block < tile.blocks; ++block) {
+    decode_block<V>(tile.streams[2], block);
+    if constexpr (M != f32) prefetch_block<M>(tile.streams[1].codes, block * kBlock);
+    decode_block<M>(tile.streams[1], block);
+    decode_block<Master>(tile.streams[0], block);
+  }
+}
+
+}  // namespace
+}  // namespace fp8opt::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#endif

@@ -1,0 +1,222 @@
+// The fused kernel that rounds and stores a tile's state and weights. Included once for each target.
+#if defined(FP8OPT_OPTIMIZER_CPU_COMMIT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FP8OPT_OPTIMIZER_CPU_COMMIT_INL_H
+#undef FP8OPT_OPTIMIZER_CPU_COMMIT_INL_H
+#else
+#define FP8OPT_OPTIMIZER_CPU_COMMIT_INL_H
+#endif
+
+#include <algorithm>
+#include <cstring>
+
+#include "optimizer/cpu/fused.h"
+#include "tensor/cpu/pairs-inl.h"
+
+#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+HWY_BEFORE_NAMESPACE();
+namespace fp8opt::detail::HWY_NAMESPACE {
+namespace {
+
+using enum DType;
+
+// A value for each block of a tile. They are computed together, in the first lanes of a vector.
+struct alignas(64) PerBlock {
+  std::uint32_t of[std::max(kLanes, kTileBlocks)];
+
+  HWY_INLINE void set(Bits bits) { hn::Store(bits, BitsTag(), of); }
+  HWY_INLINE Bits bits(int block) const { return splat_bits(of[block]); }
+  HWY_INLINE Float value(int block) const { return to_float(bits(block)); }
+};
+
+HWY_INLINE Bits amax_of(const FusedTile& tile, int stream) {
+  return hn::LoadDup128(BitsTag(), tile.amax[stream]);
+}
+
+// The commit works on four vectors at a time: their bytes fill a register, and their chains of dependent
+// instructions overlap.
+inline constexpr int kQuadLanes = 2 * kPairLanes;
+
+struct TwoPairs {
+  Pair of[2];
+};
+
+struct QuadNoise {
+  Bits first[4];   // 13 bits, for the rounding to FP16
+  Pair second[2];  // 7 bits, for that from FP16 to a byte
+};
+
+// One stream of a tile, stored as encode_in_block defines it.
+template <DType Type, bool Floored>
+class StreamWriter {
+ public:
+  HWY_INLINE StreamWriter(const FusedTile& tile, int stream)
+      : values_(tile.streams[stream].values), codes_(tile.streams[stream].codes) {
+    if constexpr (Type != f32) {
+      const Bits amax = amax_of(tile, stream);
+      scale_codes = block_scale_code<Type>(amax);
+      multipliers_.set(to_bits(mul(e8m0_inverse(scale_codes), splat(kHalfAlignment<Type>))));
+      // The smallest code, as FP16 in both halves of a lane.
+      const Bits floor = splat_bits(0x10001U << (10 - Minifloat<Type>::kMantissa));
+      if constexpr (Floored) floors_.set(if_above(amax, splat_bits(0), floor, splat_bits(0)));
+      std::uint8_t bytes[kLanes];
+      store_bytes(scale_codes, bytes);
+      if (HWY_LIKELY(tile.blocks == kTileBlocks)) {
+        std::memcpy(tile.streams[stream].scales, bytes, kTileBlocks);
+      } else {
+        for (int block = 0; block < kTileBlocks - 1; ++block) {
+          if (block < tile.blocks) tile.streams[stream].scales[block] = bytes[block];
+        }
+      }
+    }
+  }
+
+  HWY_INLINE void begin(int block) {
+    if constexpr (Type != f32) {
+      multiplier_ = multipliers_.value(block);
+      if constexpr (Floored) floor_ = floors_.bits(block);
+    }
+  }
+
+  HWY_INLINE void prefetch(std::ptrdiff_t start) const {
+    if constexpr (Type != f32) prefetch_block<Type>(codes_, start);
+  }
+
+  HWY_INLINE TwoPairs halves(std::ptrdiff_t index, const QuadNoise& noise) const {
+    if constexpr (Type == f32) return {};
+    const auto half = [&](int i) HWY_ATTR {
+      const Float scaled = mul(load_floats(values_ + index + i * kLanes), multiplier_);
+      return to_half_toward_zero(to_float(to_bits(scaled) + noise.first[i]));
+    };
+    const Half four[] = {half(0), half(1), half(2), half(3)};
+    return {floored(join(four[0], four[1])), floored(join(four[2], four[3]))};
+  }
+
+  HWY_INLINE void store(std::ptrdiff_t index, TwoPairs halves, const QuadNoise& noise) const {
+    if constexpr (Type == f16) {
+      store_pair(halves.of[0], codes_ + 2 * index);
+      store_pair(halves.of[1], codes_ + 2 * (index + kPairLanes));
+    } else if constexpr (Type != f32) {
+      store_two_pairs_bytes(bytes(halves.of[0] + noise.second[0]), bytes(halves.of[1] + noise.second[1]),
+                            codes_ + index);
+    }
+  }
+
+  Bits scale_codes = splat_bits(0);
+
+ private:
+  HWY_INLINE Pair floored(Pair halves) const {
+    if constexpr (!Floored) return halves;
+    const hn::RebindToSigned<PairTag> tag;
+    return hn::BitCast(PairTag(), hn::Max(hn::BitCast(tag, halves), hn::BitCast(tag, floor_)));
+  }
+
+  static HWY_INLINE Pair bytes(Pair halves) {
+    return Type == e4m3 ? e4m3_of_halves(halves) : hn::ShiftRight<7>(halves);
+  }
+
+  const float* values_;
+  std::uint8_t* codes_;
+  PerBlock multipliers_;
+  PerBlock floors_;
+  Float multiplier_ = splat(0);
+  Bits floor_ = splat_bits(0);
+};
+
+// The weights of a block of stored masters.
+HWY_INLINE void write_weights(const std::uint8_t* masters, Float master_scale, std::uint32_t last_subnormal,
+                              float weight_scale, std::uint8_t* weights) {
+  cast_halves_to_e4m3<kBlock>(masters, last_subnormal, weights, [&](int begin, int end) HWY_ATTR {
+    for (int i = begin; i < end; i += kLanes) {
+      const Float scaled = mul(mul(load_values<f16>(masters, i), master_scale), splat(weight_scale));
+      store_bytes(with_sign<e4m3>(round_nearest<e4m3>(magnitude_bits(scaled)), scaled), weights + i);
+    }
+  });
+}
+
+// Huge and non-finite values need the general code. So do masters that would saturate their weights, and
+// those so small that their block's scale does not lift them out of FP16's subnormals.
+template <DType Master, bool WritesWeight>
+HWY_INLINE bool is_ordinary(const FusedTile& tile, float weight_scale) {
+  const Bits masters = amax_of(tile, 0);
+  const Bits largest = hn::Max(masters, hn::Max(amax_of(tile, 1), amax_of(tile, 2)));
+  auto unusual = hn::Gt(largest, to_bits(splat(0x1p100F)));
+  if constexpr (Master != f32)
+    unusual = hn::Or(unusual, hn::Lt(masters - splat_bits(1), to_bits(splat(0x1p-85F))));
+  if constexpr (WritesWeight) {
+    unusual =
+        hn::Or(unusual, hn::Gt(to_bits(mul(to_float(masters), splat(weight_scale))), to_bits(splat(448))));
+  }
+  return hn::AllFalse(BitsTag(), unusual) && (!WritesWeight || weight_scale <= 0x1p90F);
+}
+
+template <DType Master, DType M, DType V, bool WritesWeight>
+bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& master_amax) {
+  if (!is_ordinary<Master, WritesWeight>(tile, scalars.weight_scale)) return false;
+  StreamWriter<Master, false> master(tile, 0);
+  StreamWriter<M, false> m(tile, 1);
+  StreamWriter<V, true> v(tile, 2);
+  PerBlock master_scales;
+  master_scales.set(shift_left<23>(master.scale_codes));
+  PerBlock last_subnormals;
+  const Bits binades =
+      splat_bits(254 + 8 - (scalar::to_bits(scalars.weight_scale) >> 23)) - master.scale_codes;
+  last_subnormals.set(last_subnormal_after(binades));
+
+  const NoiseKey key = scalars.noise;
+  const Bits lane_noise = noise_at(key, lane_numbers());
+  const Bits stride = splat_bits(kLanes * key.multiplier);
+  const Pair pair_stride = splat_pair(kPairLanes * key.multiplier);
+  std::uint8_t* const weights = tile.weight;
+  const std::uint8_t* const master_codes = tile.streams[0].codes;
+  Bits tile_amax = hn::Load(BitsTag(), master_amax.bits);
+
+  for (int block = 0; block < tile.blocks; ++block) {
+    const std::ptrdiff_t start = block * kBlock;
+    master.prefetch(start);
+    v.prefetch(start);
+    if constexpr (WritesWeight) prefetch_block<e4m3>(weights, start);
+    master.begin(block);
+    m.begin(block);
+    v.begin(block);
+    Bits wide_noise = lane_noise + splat_bits(tile.whole_index[block] * key.multiplier);
+    Pair pair_noise = low_halves(wide_noise, wide_noise + stride);
+#pragma GCC unroll 4
+    for (int offset = 0; offset < kBlock; offset += kQuadLanes) {
+      const std::ptrdiff_t index = start + offset;
+      QuadNoise noise;
+#pragma GCC unroll 4
+      for (Bits& first : noise.first) {
+        first = shift_right<19>(wide_noise);
+        wide_noise = wide_noise + stride;
+      }
+#pragma GCC unroll 2
+      for (Pair& second : noise.second) {
+        second = hn::ShiftRight<9>(pair_noise);
+        pair_noise = pair_noise + pair_stride;
+      }
+      const TwoPairs masters = master.halves(index, noise);
+      const TwoPairs momenta = m.halves(index, noise);
+      const TwoPairs variances = v.halves(index, noise);
+      master.store(index, masters, noise);
+      m.store(index, momenta, noise);
+      v.store(index, variances, noise);
+    }
+    if constexpr (Master != f32) {
+      const std::uint8_t* const stored = master_codes + 2 * start;
+      const Float scale = master_scales.value(block);
+      tile_amax = max_bits(tile_amax, to_bits(mul(folded_maxima(half_maxima<kBlock>(stored)), scale)));
+      if constexpr (WritesWeight) {
+        write_weights(stored, scale, last_subnormals.of[block], scalars.weight_scale, weights + start);
+      }
+    }
+  }
+  hn::Store(tile_amax, BitsTag(), master_amax.bits);
+  return true;
+}
+
+}  // namespace
+}  // namespace fp8opt::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#endif
