@@ -103,6 +103,7 @@ void ParallelLinear::check_apart(const TensorRef& result, const char* name,
 
 LinearCall ParallelLinear::common_call(std::int64_t tokens, const TensorView& x, const LinearWeights& weights,
                                        const TensorView& y, const char* y_name) const {
+  workspace().backend().require_no_capture();
   const LinearCall call{.x = input_side(x, tokens, "x"),
                         .weight = checked(weights.weight, out_, in_, "the weight"),
                         .transposed = checked(weights.transposed, in_, out_, "the transposed weight"),

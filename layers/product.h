@@ -47,6 +47,10 @@ class ProductBackend {
   // Throws DeviceError, starting with `what`, if the device has no products in this format.
   virtual OperandRules rules(TensorFormat format, std::string_view what) const = 0;
 
+  // Throws ArgumentError during a graph's capture, as a replay would find its scratch moved and its noise
+  // stale.
+  virtual void require_no_capture() const {}
+
   // Whether multiply() can write this result and add this bias. It always takes an aligned fp32 result with
   // no bias.
   virtual bool takes_result(const Product& product) const = 0;

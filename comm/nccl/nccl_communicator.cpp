@@ -124,7 +124,9 @@ class NcclCommunicator final : public Communicator {
 
   template <class Call>
   void queue(const char* operation, void* stream, const Call& call) {
-    const std::scoped_lock lock(mutex_);
+    // An abort holds the lock until every graph that captured the communicator is destroyed.
+    std::unique_lock lock(mutex_, std::defer_lock);
+    while (!lock.try_lock_for(kWatchPeriod)) check();
     check();
     const DeviceGuard guard(device_);
     const auto on = static_cast<cudaStream_t>(stream);
@@ -148,10 +150,11 @@ class NcclCommunicator final : public Communicator {
   }
 
   void watch() {
+    // First, or the next call would start a context on device 0.
+    detail::warn_cuda(cudaSetDevice(device_), "starting NCCL's watchdog");
     // Otherwise this thread's queries would spoil a capture on another.
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     detail::warn_cuda(cudaThreadExchangeStreamCaptureMode(&mode), "starting NCCL's watchdog");
-    detail::warn_cuda(cudaSetDevice(device_), "starting NCCL's watchdog");
     for (bool closing = false; !failed_;) {
       closing = closing_.try_acquire_for(kWatchPeriod) || closing;
       // A blocking communicator can hang inside a call. Aborting it from here is then the only way out.

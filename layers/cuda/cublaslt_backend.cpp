@@ -98,6 +98,8 @@ class CublasLtBackend final : public ProductBackend {
     return found;
   }
 
+  void require_no_capture() const override { stream_.require_no_capture("running a layer"); }
+
   bool takes_result(const Product& product) const override { return cublaslt_takes_result(product); }
 
   void multiply(const Product& product, Scratch& scratch) override {
@@ -127,12 +129,20 @@ class CublasLtBackend final : public ProductBackend {
   }
 
  private:
+  // From 12.9.1 on, cuBLAS wants even a single scale on 16 bytes.
+  const void* aligned_scale(const float* scale, Scratch& scratch) {
+    if (reinterpret_cast<std::uintptr_t>(scale) % 16 == 0) return scale;
+    void* copy = scratch.take(sizeof(float));
+    device_->copy(copy, scale, sizeof(float));
+    return copy;
+  }
+
   void describe_operand(cublasLtMatmulDesc_t operation, const OperandAttributes& attributes,
                         const LtMatrix& matrix, Scratch& scratch) {
     set(operation, attributes.transpose, std::int32_t{matrix.transpose ? CUBLAS_OP_T : CUBLAS_OP_N});
     if (matrix.scales.mode == ScaleMode::scalar) {
       if (matrix.tensor.scale_inv != nullptr)
-        set(operation, attributes.scale_pointer, matrix.tensor.scale_inv);
+        set(operation, attributes.scale_pointer, aligned_scale(matrix.tensor.scale_inv, scratch));
       return;
     }
     void* scales = scratch.take(matrix.scales.bytes());
@@ -145,6 +155,9 @@ class CublasLtBackend final : public ProductBackend {
   Owned<cublasLtMatmulPreference_t> make_preference(const MatmulPlan& plan) const {
     auto preference = create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy);
     set(preference.get(), CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_.size()});
+    // Otherwise a split product may keep its partial sums in the result's type.
+    set(preference.get(), CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     // Otherwise it assumes 256 bytes.
     set(preference.get(), CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, plan.a.alignment);
     set(preference.get(), CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, plan.b.alignment);

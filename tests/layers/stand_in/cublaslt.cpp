@@ -34,6 +34,7 @@ struct LtOperation {
 
 struct LtPreference {
   cublasLtMatmulAlgo_t limits{0, {256, 256, 256, 256}};
+  std::uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
 };
 
 namespace fp8opt::emulation {
@@ -123,10 +124,10 @@ const char* scaling_fault(const Problem& problem) {
   const int a = problem.a.side.scale_mode;
   const int b = problem.b.side.scale_mode;
   if ((problem.a.layout.type == CUDA_R_4F_E2M1) != (a == kVec16)) return "FP4 and its scales go together";
+  if (!aligned(problem.a.side.scales, 16) || !aligned(problem.b.side.scales, 16))
+    return "a scale is misaligned";
   if (a == kScalar || b == kScalar) return a == b ? nullptr : "scalar and block scales are mixed";
-  for (const void* scales : {problem.a.side.scales, problem.b.side.scales}) {
-    if (scales == nullptr || !aligned(scales, 16)) return "block scales are null or misaligned";
-  }
+  if (problem.a.side.scales == nullptr || problem.b.side.scales == nullptr) return "block scales are null";
   if (a == kVec16 || a == kVec32 || b == kVec16 || b == kVec32) {
     return a == b && capability >= 100 ? nullptr : "16- and 32-element blocks need 10.0, and one mode";
   }
@@ -250,6 +251,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
                                                     cublasLtMatmulPreferenceAttributes_t attribute,
                                                     const void* value, std::size_t bytes) {
+  if (attribute == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK)
+    return assign(preference->reductions, value, bytes);
   cublasLtMatmulAlgo_t& limits = preference->limits;
   if (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES)
     return assign(limits.workspace_bytes, value, bytes);
@@ -264,6 +267,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
   *found = 0;
   if (c->type != d->type) return refuse("C and D have different types");
   if (const char* fault = fault_of({*operation, *a, *b, *d})) return refuse(fault);
+  if (d->type != CUDA_R_32F && preference->reductions != CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) {
+    return refuse("partial sums might be rounded to D's type");
+  }
   results->algo = preference->limits;
   *found = 1;
   return CUBLAS_STATUS_SUCCESS;

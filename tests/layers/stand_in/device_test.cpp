@@ -1,6 +1,8 @@
 // What only the emulated GPU can show.
+#include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
+#include "fp8opt/scaling_tensor.h"
 #include "tests/emulation/emulation.h"
 #include "tests/layers/support/harness.h"
 #include "tests/support/errors.h"
@@ -36,6 +38,30 @@ TEST(EmulatedLayers, RefuseWhatTensorCoresCannotRead) {
         layer.forward(32, {on_host.data(), DType::f32}, {x.view()}, y.view());
       },
       {"layer 'up', x"}));
+}
+
+TEST(EmulatedLayers, TakeAWeightWhoseScaleIsOneOfAnArray) {
+  Linear layer = make_layer(90, "current");
+  const DeviceMatrix x({32, 32, 1}), y({32, 32}), scale({1, 1, 0.25}, DType::f32, 1);
+  ScalingTensor codes({32, 32}, DType::e4m3, Scaling::tensor, test_context());
+  codes.cast_from(x.view());  // all 448
+  const TensorView weight{codes.view().data, DType::e4m3, static_cast<float*>(scale.view().data),
+                          Scaling::tensor};
+  layer.forward(32, x.view(), {weight}, y.view());
+  EXPECT_FLOAT_EQ(y.read().values[0], 32 * 448 * 0.25);
+}
+
+TEST(EmulatedLayers, RefuseToBeCaptured) {
+  Linear layer = make_layer(90, "current");
+  const DeviceMatrix x({32, 32}), weight({32, 32}), y({32, 32});
+  const auto forward = [&] { layer.forward(32, x.view(), {weight.view()}, y.view()); };
+  forward();
+  const auto stream = static_cast<cudaStream_t>(test_context().stream);
+  ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+  EXPECT_TRUE(throws_naming(forward, {"running a layer"}));
+  cudaGraph_t graph = nullptr;
+  ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+  cudaGraphDestroy(graph);
 }
 
 TEST(EmulatedLayers, NeitherWaitNorAllocateOnceWarm) {
