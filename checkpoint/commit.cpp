@@ -101,6 +101,15 @@ void check_destination(FileSystem& files, const Destination& destination) {
   if (is_newer_checkpoint(files, destination.directory())) {
     fail<IoError>("{} holds a checkpoint of a newer fp8opt; save elsewhere", quote(destination.directory()));
   }
+  if (destination.keep_last > 0 && !destination.optimizer_state &&
+      is_checkpoint(files, destination.directory())) {
+    const std::optional<Manifest> present = finite_manifest(files, destination.directory());
+    if (present && present->optimizer_state) {
+      fail<IoError>(
+          "{} holds this step with its optimizer state, which a save of the weights alone would lose",
+          quote(destination.directory()));
+    }
+  }
   // Beside our data it is more likely a damaged one of ours, which must not stop every restart of the run.
   if (has_foreign_manifest(files, destination.directory()) &&
       !has_data_files(files, destination.directory())) {

@@ -15,6 +15,7 @@ struct Destination {
   std::string path;
   int keep_last = 0;
   std::int64_t step = 0;
+  bool optimizer_state = true;
 
   std::string directory() const;
 };

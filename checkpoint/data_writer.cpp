@@ -19,7 +19,9 @@ DataWriter::DataWriter(OutputFile& file, Manifest& manifest, int rank) : rank_(r
   for (TensorRecord& tensor : manifest.tensors) {
     const std::string prefix = printable(label_of(tensor.key())) + "/";
     const std::vector<std::string> roles = manifest.roles(tensor);
-    declare(tensor.amax_history, prefix + "amax_history");
+    if (auto& history = tensor.amax_history) {
+      declare(*history, prefix + "amax_history", "F32", {history->bytes / std::int64_t{sizeof(float)}});
+    }
     for (Piece& piece : tensor.pieces) {
       for (std::size_t role = 0; role < roles.size(); ++role) {
         declare(piece, piece.arrays.at(role), prefix + printable(roles[role]));

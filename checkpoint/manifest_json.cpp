@@ -8,6 +8,7 @@
 #include "checkpoint/checksum.h"
 #include "checkpoint/json_text.h"
 #include "checkpoint/manifest.h"
+#include "fp8opt/version.h"
 #include "tensor/enum_names.h"
 #include "tensor/text.h"
 
@@ -121,7 +122,7 @@ void fields(auto& field, StepReport& report) {
   field("clip_factor", report.clip_factor, 1.0);
   field("loss_scale", report.loss_scale);
   field("lr", report.lr);
-  field("skipped", report.skip_reason, SkipReason::none);
+  field("skip_reason", report.skip_reason, SkipReason::none);
   field("overflow_parameter", report.overflow_parameter, {});
   field("overflow_rank", report.overflow_rank, -1);
 }
@@ -325,14 +326,11 @@ void check_version(std::string_view text, std::string_view what) {
 }
 
 void check_seal(std::string_view text, std::string_view what) {
-  const std::size_t seal_bytes = seal_of("").size();
-  const std::string_view body = text.substr(0, text.size() - std::min(seal_bytes, text.size()));
-  const std::string_view seal = text.substr(body.size());
+  const std::string_view seal = text.substr(text.size() - std::min(seal_of("").size(), text.size()));
   if (!seal.starts_with(kSealKey)) {
     fail<CheckpointError>("{} is truncated or was reformatted: it does not end with its checksum", what);
   }
-  if (seal != seal_of(body))
-    fail<CheckpointError>("{} is corrupt or was edited: its checksum is wrong", what);
+  if (!is_sealed(text)) fail<CheckpointError>("{} is corrupt or was edited: its checksum is wrong", what);
 }
 
 }  // namespace
@@ -341,6 +339,8 @@ std::string_view name_of(SkipReason reason) { return kSkipReasons.name(reason); 
 
 std::string manifest_text(const Manifest& manifest) {
   std::string text = fmt::format("{{\n\"format\": {},\n{} {}", kSignature, kVersionKey, kManifestVersion);
+  text += fmt::format(",\n\"written_by\": \"{}.{}.{}\"", FP8OPT_VERSION_MAJOR, FP8OPT_VERSION_MINOR,
+                      FP8OPT_VERSION_PATCH);
   Encoder encoder(text, true);
   fields(encoder, const_cast<Manifest&>(manifest));
   text += ",\n";

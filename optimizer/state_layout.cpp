@@ -1,6 +1,7 @@
 #include "optimizer/state_layout.h"
 
 #include "tensor/enum_names.h"
+#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -32,6 +33,13 @@ StateLayout state_layout(StatePrecision state, DType weight, std::int64_t whole_
   StateLayout layout{master_kind(state, weight), {}};
   for (const Slot& slot : slots) layout.slots.push_back(slot_dtype(state, slot.kind));
   return layout;
+}
+
+void require_own_master(DType dtype, Scaling scaling, std::string_view what) {
+  if (has_blocks(scaling)) {
+    fail("{}: the minimal state needs a weight with one scale, not {} scaling", what, name_of(scaling));
+  }
+  if (dtype == DType::hif8) fail("{}: the minimal state cannot keep a hif8 weight as its own master", what);
 }
 
 std::int64_t state_bytes(const StateLayout& layout, std::int64_t count) {

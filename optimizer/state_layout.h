@@ -31,6 +31,9 @@ struct StateLayout {
 StateLayout state_layout(StatePrecision state, DType weight, std::int64_t whole_size,
                          const std::vector<Slot>& slots);
 
+// Throws ArgumentError, starting with `what`, unless a weight of this format can be its own master.
+void require_own_master(DType dtype, Scaling scaling, std::string_view what);
+
 // Codes and scales for `count` elements.
 std::int64_t state_bytes(const StateLayout& layout, std::int64_t count);
 

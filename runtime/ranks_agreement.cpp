@@ -5,6 +5,7 @@
 #include <map>
 #include <tuple>
 
+#include "checkpoint/manifest.h"
 #include "optimizer/state_layout.h"
 #include "optimizer/weight_scale.h"
 #include "runtime/config/fields.h"
@@ -132,8 +133,7 @@ void Ranks::agree(Runtime& runtime, bool compare_values) {
     position_of_tensor_[entries[position].id] = static_cast<int>(position);
   }
   for (const TensorLayout& tensor : layout_.tensors) {
-    runtime.tensor_names.push_back(
-        tensor.expert < 0 ? tensor.name : fmt::format("{}[expert {}]", tensor.name, tensor.expert));
+    runtime.tensor_names.push_back(label_of({tensor.name, tensor.expert}));
   }
 }
 

@@ -134,12 +134,8 @@ void Runtime::allocate_state() {
     ParameterPlan& plan = plans[index];
     const Entry& entry = table.entries[entry_of_plan[index]];
     layouts.push_back(state_layout(precision, plan.weight.dtype, entry.whole_size, rule.slots));
-    if (layouts.back().master == MasterKind::weight && has_blocks(plan.weight.scaling)) {
-      fail("{}: the minimal state needs a weight with one scale, not {} scaling", entry.label,
-           name_of(plan.weight.scaling));
-    }
-    if (layouts.back().master == MasterKind::weight && plan.weight.dtype == DType::hif8) {
-      fail("{}: the minimal state cannot keep a hif8 weight as its own master", entry.label);
+    if (layouts.back().master == MasterKind::weight) {
+      require_own_master(plan.weight.dtype, plan.weight.scaling, entry.label);
     }
     plan.feeds_back_error =
         is_adam && layouts.back().master == MasterKind::weight && plan.weight.dtype != DType::f32;

@@ -72,7 +72,8 @@ void Runtime::require_between_steps(std::string_view call) const {
 
 void Runtime::require_usable() {
   ranks.check();
-  if (!broken.empty()) throw Error(broken + "; the state is incomplete until a load succeeds in full");
+  if (!broken.empty())
+    throw CheckpointError(broken + "; the state is incomplete until a load succeeds in full");
   if (engine->fault_seen() && ranks.fault_is_due()) read_scalars();
 }
 

@@ -13,3 +13,4 @@
 #include "fp8opt/scaling_tensor.h"
 #include "fp8opt/tensor.h"
 #include "fp8opt/throughput.h"
+#include "fp8opt/version.h"

@@ -39,6 +39,8 @@ class Load {
     report_.optimizer_state = options_.optimizer_state && manifest().optimizer_state;
   }
 
+  bool lacks_wanted_state() const { return options_.optimizer_state && !report_.optimizer_state; }
+
   // A CheckpointError means that it does not fit the model.
   void match() {
     std::vector<std::uint64_t> uses(manifest().tensors.size());
@@ -183,7 +185,7 @@ class Load {
     if (world_.rank() != 0) return;
     log_info(fmt::format("loaded {} of step {} from {}",
                          report_.optimizer_state ? "the state" : "the weights", report_.step, what()));
-    if (options_.optimizer_state && !report_.optimizer_state) {
+    if (lacks_wanted_state()) {
       log_warning(fmt::format(
           "{} has no optimizer state, so moments, counters and the scaler stay as they were", what()));
     }
@@ -232,7 +234,10 @@ LoadReport load_checkpoint(Runtime& runtime, const std::string& path, const Load
                            Start start) {
   finish_background_save(runtime);
   std::vector<std::string> damage;
-  for (const std::string& candidate : candidates_at(runtime, path)) {
+  std::vector<std::string> candidates = candidates_at(runtime, path);
+  const std::size_t found = candidates.size();
+  for (std::size_t index = 0; index < candidates.size(); ++index) {
+    const std::string candidate = candidates[index];
     const bool in_run = candidate != path;
     const auto is_sound = [&](const std::function<void()>& stage) {
       try {
@@ -247,6 +252,14 @@ LoadReport load_checkpoint(Runtime& runtime, const std::string& path, const Load
     };
     Load load(runtime, options);
     if (!is_sound([&] { load.open(candidate, in_run); })) continue;
+    // Weights alone would restart the moments and the schedule, so they are the last resort.
+    if (load.lacks_wanted_state() && index < found && found > 1) {
+      if (runtime.ranks.world().rank() == 0)
+        log_warning(
+            fmt::format("{} has no optimizer state; looking for an earlier one that has", quote(candidate)));
+      candidates.push_back(candidate);
+      continue;
+    }
     load.match();
     if (!is_sound([&] { load.verify(); })) continue;
     return resume_state(runtime).last_load = load.apply(start);

@@ -133,7 +133,7 @@ class Save {
         options_(options),
         world_(runtime.ranks.world()),
         files_(resume_state(runtime).files),
-        destination_{path, options.keep_last} {}
+        destination_{path, options.keep_last, 0, options.optimizer_state} {}
 
   void run() {
     begin();
@@ -164,7 +164,7 @@ class Save {
   void begin() {
     world_.together([&] {
       if (!runtime_.broken.empty())
-        throw Error(runtime_.broken + "; the state is incomplete until a load succeeds");
+        throw CheckpointError(runtime_.broken + "; the state is incomplete until a load succeeds");
       const StepCounts counts = runtime_.read_scalars().counts;
       destination_.step = counts.applied + counts.skipped;
     });

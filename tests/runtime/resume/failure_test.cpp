@@ -279,6 +279,22 @@ TEST_F(RunDirectory, OnlyCheckpointsThatCanBeResumedPushOthersOut) {
   EXPECT_THAT(names_in(run_), ElementsAre("fp8opt.lock", "step-00000005", "step-00000006"));
 }
 
+TEST_F(RunDirectory, WeightsAloneAreTheLastResortOfAResume) {
+  optimizer_.step();
+  optimizer_.save(run_, {.optimizer_state = false, .keep_last = 1});
+  EXPECT_EQ(optimizer_.load(run_, {.optimizer_state = false}).step, 5);
+  EXPECT_EQ(optimizer_.load(run_).step, 4);
+  corrupt_data(run_ + "/step-00000004");
+  EXPECT_EQ(optimizer_.load(run_).step, 5);
+}
+
+TEST_F(RunDirectory, WeightsAloneDoNotReplaceTheStateOfTheirStep) {
+  EXPECT_TRUE(
+      throws_naming<IoError>([&] { optimizer_.save(run_, {.optimizer_state = false, .keep_last = 1}); },
+                             {"step-00000004", "optimizer state"}));
+  EXPECT_TRUE(optimizer_.load(run_ + "/step-00000004").optimizer_state);
+}
+
 TEST_F(RunDirectory, BadCallsAreNamed) {
   EXPECT_FALSE(has_checkpoint(scratch_ / "nothing"));
   EXPECT_TRUE(
