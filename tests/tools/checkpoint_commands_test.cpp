@@ -1,7 +1,10 @@
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
+#include <array>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/checksum.h"
 #include "checkpoint/directory.h"
 #include "checkpoint/safetensors.h"
 #include "tests/checkpoint/scratch.h"
@@ -64,11 +67,16 @@ TEST_F(CheckpointCommands, InspectShowsTheRunItsTensorsAndTheirValues) {
   EXPECT_EQ(summary["bytes_per_parameter"], 8);
   ASSERT_EQ(summary["tensors"].size(), 1U);
   EXPECT_EQ(summary["tensors"][0]["shape"], Json::parse("[4]"));
+  EXPECT_EQ(summary["tensors"][0]["aliases"], Json::array());
+  EXPECT_FALSE(summary["tensors"][0].contains("notes"));
+  EXPECT_EQ(summary["scaler"]["dynamic"], false);
+  EXPECT_EQ(summary["user_data_bytes"], 3);
   EXPECT_EQ(run_cli({"inspect", after_, "--values", "a.weight", "--count", "2"}).out,
-            "tensor  a.weight\nshape   [4]\n\n"
-            "index  master   m\n"
-            "    0       4  -3\n"
-            "    1      -3   4\n");
+            "checkpoint  " + after_ +
+                "\nstep        2\nname        a.weight\nshape       [4]\n\n"
+                "index  master   m\n"
+                "    0       4  -3\n"
+                "    1      -3   4\n");
   expect_error({"inspect", after_, "--filter", "zzz"}, 2, "'zzz'");
   expect_error({"inspect", after_, "--values", "a.weight", "--first", "4"}, 2, "4 elements");
 }
@@ -79,7 +87,7 @@ TEST_F(CheckpointCommands, StatsGivesFiguresSortsAndCountsByBinade) {
   EXPECT_EQ(rows[0]["name"], "a.weight");
   EXPECT_EQ(rows[0]["rms"], 2.5);
   EXPECT_EQ(rows[0]["amax"], 4);
-  EXPECT_EQ(rows[0]["zero"], 0.5);
+  EXPECT_EQ(rows[0]["zero_share"], 0.5);
   const Json bins = run_json({"stats", after_, "--histogram", "a.weight"})["bins"];  // 4, -3, 1, 1
   ASSERT_EQ(bins.size(), 3U);
   EXPECT_TRUE(bins[0]["from"] == 1 && bins[0]["positive"] == 2);
@@ -91,7 +99,7 @@ TEST_F(CheckpointCommands, StatsCountsSaturatedCodes) {
   Model model{{"w", {448, -448, 1, 0}, DType::e4m3}};
   model[0].parameter.frozen = true;
   model.optimizer({}).save(out_);
-  EXPECT_EQ(run_json({"stats", out_})["arrays"][0]["saturated"], 0.5);
+  EXPECT_EQ(run_json({"stats", out_})["arrays"][0]["saturated_share"], 0.5);
 }
 
 TEST_F(CheckpointCommands, HistoryKeepsNamesAsTextInEveryFormat) {
@@ -109,10 +117,10 @@ TEST_F(CheckpointCommands, HistoryKeepsNamesAsTextInEveryFormat) {
 
 TEST_F(CheckpointCommands, DiffGivesSettingsAndChanges) {
   const Json diff = run_json({"diff", before_, after_, "--filter", "a.weight"});
-  EXPECT_EQ(diff["settings"][0], Json::parse(R"({"setting": "step", "a": "0", "b": "2"})"));
+  EXPECT_EQ(diff["settings"][0], Json::parse(R"({"setting": "step", "a": 0, "b": 2})"));
   ASSERT_EQ(diff["changes"].size(), 2U);
   EXPECT_EQ(diff["changes"][1], Json::parse(R"({"name": "a.weight", "slot": "master", "relative_change": 2.5,
-                                               "rms_change": 2.5, "max_change": 4, "changed": 0.5})"));
+                                               "rms_change": 2.5, "max_change": 4, "changed_share": 0.5})"));
   EXPECT_EQ(run_json({"diff", after_, after_})["arrays_changed"], 0);
 
   Config other = config();
@@ -136,7 +144,36 @@ TEST_F(CheckpointCommands, VerifyFindsTheNewestGoodCheckpointOfARun) {
   EXPECT_EQ(verdict["newest_good"], out_ + "/step-00000003");
   EXPECT_THAT(verdict["checkpoints"][0]["problem"].get<std::string>(), HasSubstr("not finite"));
   EXPECT_THAT(verdict["checkpoints"][1]["problem"].get<std::string>(), HasSubstr("corrupt"));
-  EXPECT_EQ(run_json({"stats", out_}, 1)["arrays"][0]["nonfinite"], 0.5);
+  EXPECT_EQ(run_json({"stats", out_}, 1)["arrays"][0]["nonfinite_share"], 0.5);
+  EXPECT_EQ(run_json({"stats", out_, "--histogram", "a.weight"}, 1)["bins"].back()["from"], "inf");
+  EXPECT_EQ(run_json({"inspect", out_})["finite"], false);
+  for (const char* command : {"export", "convert"}) {
+    const Json copied = run_json({command, out_, scratch_ / command}, 1);
+    EXPECT_EQ(copied["step"], 5);
+    EXPECT_THAT(copied["notices"][0].get<std::string>(), HasSubstr("not finite"));
+  }
+}
+
+TEST_F(CheckpointCommands, DoNotPassOverACheckpointOfANewerVersion) {
+  for (int step = 3; step <= 4; ++step) {
+    optimizer_.step();
+    optimizer_.save(out_, {.keep_last = 2});
+  }
+  const std::string body = R"({"format": "fp8opt-checkpoint", "version": 2, )";
+  write_file(out_ + "/step-00000004/manifest.json",
+             body + fmt::format("\"checksum\": \"{:016x}\"\n}}\n", detail::checksum_of(body)));
+  for (const char* command : {"inspect", "verify"}) expect_error({command, out_}, 1, "newer fp8opt");
+}
+
+TEST_F(CheckpointCommands, ExportRescuesTheWeightsBesideDamagedMoments) {
+  const auto files = detail::make_posix_file_system();
+  const std::string path = after_ + "/" + read_manifest(*files, after_).files[0].name;
+  const std::array m{-3.0F, 4.0F};
+  std::string bytes = read_file(path);
+  bytes.at(bytes.rfind(std::string_view(reinterpret_cast<const char*>(m.data()), sizeof m))) ^= 1;
+  write_file(path, bytes);
+  expect_error({"export", after_, out_}, 1, "corrupt");
+  EXPECT_EQ(run_json({"export", after_, out_, "--weights-only"})["tensor_count"], 2);
 }
 
 TEST_F(CheckpointCommands, ExitCodesTellABadInputFromAFailureToRun) {

@@ -90,7 +90,7 @@ TEST(PlanCommand, Gpt2) {
   const Value plan = json_of({"plan", file.path(), "--gpu", "l40s", "--ranks", "8", "--batch", "16"});
   constexpr std::int64_t kParameters = 124'439'808;
   EXPECT_EQ(integer(plan, "parameters"), kParameters);
-  EXPECT_EQ(integer(plan, "tensors"), 148);
+  EXPECT_EQ(integer(plan, "tensor_count"), 148);
   EXPECT_EQ(integer(plan, "low_precision_parameters"), (12 - 2) * 12 * 768 * 768);
   EXPECT_EQ(integer(member(plan, "memory").items.at(0), "total"), 4 * kParameters + 12 * kParameters / 8);
   const double per_token = 6.0 * (12 * (12 * 768 * 768 + 2 * 768 * 1024) + 768 * 50257);

@@ -1,5 +1,7 @@
 #include "tools/cli/report.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -56,11 +58,13 @@ std::string aligned(const TextRows& rows) {
 }
 
 std::string table_text(const Table& table) {
-  TextRows rows(1);
-  for (const auto& column : table.columns) rows[0].push_back(label(column));
-  for (const auto& row : table.rows) {
-    rows.emplace_back();
-    for (const Cell& cell : row) rows.back().push_back(shown(cell));
+  TextRows rows(1 + table.rows.size());
+  for (std::size_t column = 0; column < table.columns.size(); ++column) {
+    if (std::ranges::count(table.json_only, table.columns[column]) != 0) continue;
+    rows[0].push_back(label(table.columns[column]));
+    for (std::size_t row = 0; row < table.rows.size(); ++row) {
+      if (column < table.rows[row].size()) rows[1 + row].push_back(shown(table.rows[row][column]));
+    }
   }
   return aligned(rows);
 }
@@ -84,7 +88,8 @@ struct ToJson {
     for (const auto& row : table.rows) {
       Json& object = rows.emplace_back(Json::object());
       for (std::size_t column = 0; column < row.size(); ++column) {
-        object[table.columns.at(column)] = (*this)(row[column]);
+        const std::string& key = table.columns.at(column);
+        if (std::ranges::count(table.text_only, key) == 0) object[key] = (*this)(row[column]);
       }
     }
     return rows;
@@ -109,6 +114,11 @@ Cell share_cell(double share) { return {share, fmt::format("{:.3g}%", 100 * shar
 Cell shape_cell(const std::vector<std::int64_t>& shape) {
   const std::string text = detail::shape_text(shape);
   return {RawJson{text}, text};
+}
+
+Cell list_cell(const std::vector<std::string>& texts) {
+  return {RawJson{Json(texts).dump(-1, ' ', true, Json::error_handler_t::replace)},
+          fmt::format("{}", fmt::join(texts, ", "))};
 }
 
 std::string Report::text() const {
@@ -138,6 +148,7 @@ std::string Report::json() const {
   for (const Item& item : items_) {
     if (item.in_json) object[item.key] = std::visit(ToJson{}, item.content);
   }
+  object["notices"] = notices_;
   return object.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + '\n';
 }
 

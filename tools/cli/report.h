@@ -38,11 +38,14 @@ struct Cell {
 Cell bytes_cell(std::int64_t bytes);                      // "1.50 MiB"
 Cell share_cell(double share);                            // 0.125 reads "12.5%"
 Cell shape_cell(const std::vector<std::int64_t>& shape);  // "[3072, 768]"
+Cell list_cell(const std::vector<std::string>& texts);    // "a, b"
 
 // In JSON, an array with an object for each row. Columns are keys such as "grad_norm".
 struct Table {
   std::vector<std::string> columns;
   std::vector<std::vector<Cell>> rows{};
+  std::vector<std::string> text_only{};  // columns that JSON leaves out
+  std::vector<std::string> json_only{};
 };
 
 class Report {
@@ -59,6 +62,12 @@ class Report {
     items_.push_back({std::move(key), std::move(content), false, true});
   }
 
+  // A line of text, and an element of `notices`, which every JSON object has.
+  void notice(const std::string& text) {
+    line("notice: " + text);
+    notices_.push_back(text);
+  }
+
   std::string text() const;
   // A number that is not finite becomes the string "inf", "-inf" or "nan".
   std::string json() const;
@@ -72,6 +81,7 @@ class Report {
   };
 
   std::vector<Item> items_;
+  std::vector<std::string> notices_;
 };
 
 }  // namespace fp8opt::cli

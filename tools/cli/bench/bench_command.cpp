@@ -112,7 +112,7 @@ class BenchCommand final : public Command {
       return static_cast<double>(limit.bytes()) / ms / 1e6;
     };
     const detail::Processor processor(context);
-    report.field("tensors", workload.parameters().size());
+    report.field("tensor_count", workload.parameters().size());
     report.field("parameters", workload.elements());
     report.field("instruction_set", detail::name_of(processor.instruction_set()));
     report.field("threads", processor.threads());

@@ -23,10 +23,7 @@ StoredArray state_array(DType dtype) {
 StoredArray master_array(const TensorRecord& tensor, MasterKind kind) {
   if (kind != MasterKind::weight)
     return state_array(kind == MasterKind::scaled_f16 ? DType::f16 : DType::f32);
-  if (detail::has_blocks(tensor.weight_scaling)) {
-    fail("the minimal state needs a weight with one scale, and {} has {} scaling", detail::quote(tensor.name),
-         detail::name_of(tensor.weight_scaling));
-  }
+  detail::require_own_master(tensor.weight_dtype, tensor.weight_scaling, detail::quote(tensor.name));
   return {tensor.weight_dtype, tensor.weight_scaling,
           tensor.weight_scale ? std::optional(1.0F) : std::nullopt};
 }
@@ -133,12 +130,13 @@ class ConvertCommand final : public Command {
     verify_blobs(*reader, reader->manifest().blobs());
     write_checkpoint(detail::make_posix_file_system(), {out_}, converted,
                      [&](detail::DataWriter& writer) { Copier(*reader, converted, writer).run(); });
-    report.field("checkpoint", out_);
+    name_input(*reader, report);
+    report.field("output", out_);
     report.field("state", detail::name_of(saved_config(converted).state));
     report.field("loss_scale", converted.scaler.override_scale.value_or(converted.scaler.scale));
-    report.field("bytes_before", bytes_cell(total_bytes(reader->manifest().blobs())));
-    report.field("bytes_after", bytes_cell(total_bytes(converted.blobs())));
-    return ExitCode::fine;
+    report.field("input_bytes", bytes_cell(total_bytes(reader->manifest().blobs())));
+    report.field("output_bytes", bytes_cell(total_bytes(converted.blobs())));
+    return flag_nonfinite(*reader, report);
   }
 
  private:

@@ -6,6 +6,7 @@
 #include "runtime/resume/settings.h"
 #include "tensor/text.h"
 #include "tools/cli/checkpoints/input.h"
+#include "tools/cli/config/cells.h"
 #include "tools/cli/progress.h"
 
 namespace fp8opt::cli {
@@ -59,17 +60,17 @@ void measure(ArrayChange& change, Progress& progress) {
 }
 
 // What a run changes as it goes, beside its configuration.
-std::vector<std::pair<std::string, std::string>> progress_of(const Manifest& manifest) {
-  std::vector<std::pair<std::string, std::string>> fields{
-      {"step", std::to_string(manifest.step())},
-      {"skipped steps", std::to_string(manifest.counts.skipped)},
+std::vector<std::pair<std::string, Cell>> progress_of(const Manifest& manifest) {
+  const auto in_full = [](double number) { return Cell(number, fmt::format("{}", number)); };
+  std::vector<std::pair<std::string, Cell>> fields{
+      {"step", manifest.step()},
+      {"skipped_steps", manifest.counts.skipped},
       {"optimizer", manifest.optimizer},
-      {"optimizer state", manifest.optimizer_state ? "yes" : "no"},
-      {"loss scale",
-       fmt::format("{}", double{manifest.scaler.override_scale.value_or(manifest.scaler.scale)})},
-      {"ranks", std::to_string(manifest.ranks.size())}};
+      {"optimizer_state", manifest.optimizer_state},
+      {"loss_scale", in_full(manifest.scaler.override_scale.value_or(manifest.scaler.scale))},
+      {"ranks", manifest.ranks.size()}};
   for (const auto& [name, rates] : manifest.groups) {
-    fields.emplace_back(name.empty() ? "base rate" : "base rate of " + name, fmt::format("{}", rates.lr));
+    fields.emplace_back(name.empty() ? "base_lr" : "base_lr." + name, in_full(rates.lr));
   }
   return fields;
 }
@@ -78,11 +79,12 @@ Table settings_table(const Manifest& a, const Manifest& b) {
   Table table{{"setting", "a", "b"}};
   const auto others = progress_of(b);
   for (const auto& [name, value] : progress_of(a)) {
-    const auto other = std::ranges::find(others, name, &std::pair<std::string, std::string>::first);
-    if (other != others.end() && other->second != value) table.rows.push_back({name, value, other->second});
+    const auto other = std::ranges::find(others, name, &std::pair<std::string, Cell>::first);
+    if (other != others.end() && other->second.text != value.text)
+      table.rows.push_back({name, value, other->second});
   }
   for (const detail::SettingChange& change : detail::compare_settings(saved_config(a), saved_config(b))) {
-    table.rows.push_back({change.name, change.first, change.second});
+    table.rows.push_back({change.name, setting_cell(change.first), setting_cell(change.second)});
   }
   return table;
 }
@@ -117,7 +119,7 @@ class DiffCommand final : public Command {
     if (top_ < 0) detail::fail("--top is {}; it cannot be negative", top_);
     const auto a = open_checkpoint(a_);
     const auto b = open_checkpoint(b_);
-    Table unmatched{{"tensor", "difference"}};
+    Table unmatched{{"name", "difference"}};
     std::vector<ArrayChange> changes = pair_up(*a, *b, unmatched);
     measure_all(changes, *a, *b);
     const std::size_t compared = changes.size();
@@ -177,7 +179,7 @@ class DiffCommand final : public Command {
   Table changes_table(std::vector<ArrayChange> changes) const {
     std::ranges::stable_sort(changes, std::greater<>(), &ArrayChange::relative);
     if (top_ != 0 && top_ < std::ssize(changes)) changes.resize(top_);
-    Table table{{"name", "slot", "relative_change", "rms_change", "max_change", "changed"}};
+    Table table{{"name", "slot", "relative_change", "rms_change", "max_change", "changed_share"}};
     for (const ArrayChange& change : changes) {
       const auto count = static_cast<double>(change.count);
       table.rows.push_back({label_of(change.a.tensor->key()), change.role_name, change.relative(),

@@ -31,8 +31,7 @@ class DoctorCommand final : public Command {
     std::ranges::copy(state_findings(*reader, config), std::back_inserter(findings));
     std::ranges::stable_sort(findings, {}, &Finding::severity);
 
-    report.field("checkpoint", reader->path());
-    report.field("step", manifest.step());
+    name_input(*reader, report);
     report.field("steps_examined", manifest.history.size());
     Table table{{"severity", "id", "title", "evidence", "try"}};
     for (const Finding& finding : findings) {

@@ -44,16 +44,22 @@ class ExportCommand final : public Command {
         tensors, [](const TensorRecord* tensor) { return tensor->frozen && tensor->size() == 0; });
     std::vector<ArrayChoice> arrays;
     std::vector<detail::SafetensorsEntry> entries;
+    std::vector<const detail::Blob*> blobs;
     for (const TensorRecord* tensor : tensors) {
       const std::vector<std::string> roles = reader->manifest().roles(*tensor);
       for (std::size_t role = 0; role < (weights_only_ ? 1 : roles.size()); ++role) {
         arrays.push_back({tensor, role});
+        for (const detail::Piece& piece : tensor->pieces) {
+          const detail::StoredArray& stored = piece.arrays[role];
+          blobs.push_back(&stored.codes);
+          if (stored.scales) blobs.push_back(&*stored.scales);
+        }
         entries.push_back(
             {label_of(tensor->key()) + (role == 0 ? "" : "/" + roles[role]), "F32", tensor->shape});
       }
     }
     detail::AtomicFile output(detail::make_posix_file_system(), out_);
-    verify_tensors(*reader, tensors);
+    verify_blobs(*reader, blobs);
     detail::SafetensorsWriter writer(output.file(), std::move(entries),
                                      metadata_of(reader->manifest(), tensors));
     Progress progress("exporting", writer.file_bytes());
@@ -62,15 +68,17 @@ class ExportCommand final : public Command {
     writer.finish();
     output.commit();
 
-    report.field("file", out_);
-    report.field("tensors", arrays.size());
-    report.field("bytes", bytes_cell(writer.file_bytes()));
-    if (left_out != 0) report.line(fmt::format("{} buffers or empty frozen tensors are left out.", left_out));
+    name_input(*reader, report);
+    report.field("output", out_);
+    report.field("tensor_count", tensors.size());
+    report.field("output_bytes", bytes_cell(writer.file_bytes()));
+    if (left_out != 0)
+      report.notice(fmt::format("{} buffers or empty frozen tensors are left out", left_out));
     if (!weights_only_ && std::ranges::any_of(tensors, &TensorRecord::feedback_lr)) {
-      report.line(
-          "m holds the minimal state's rounding errors: go on at no higher rate, or use --weights-only.");
+      report.notice(
+          "m holds the minimal state's rounding errors: go on at no higher rate, or use --weights-only");
     }
-    return ExitCode::fine;
+    return flag_nonfinite(*reader, report);
   }
 
  private:

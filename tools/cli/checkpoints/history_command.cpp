@@ -57,7 +57,10 @@ class HistoryCommand final : public Command {
   ExitCode run(Report& report) override {
     if (last_ < 0) detail::fail("--last is {}; it cannot be negative", last_);
     if (width_ < 10 || width_ > 1000) detail::fail("--width is {}, not from 10 to 1000", width_);
-    std::vector<StepReport> steps = open_checkpoint(path_)->manifest().history;
+    const auto reader = open_checkpoint(path_);
+    report.json_only("checkpoint", reader->path());
+    report.json_only("step", reader->manifest().step());
+    std::vector<StepReport> steps = reader->manifest().history;
     if (last_ != 0 && last_ < std::ssize(steps)) steps.erase(steps.begin(), steps.end() - last_);
     if (format_ == "table") {
       report.table("steps", steps_table(steps));

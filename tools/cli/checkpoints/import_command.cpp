@@ -139,11 +139,11 @@ class ImportCommand final : public Command {
         }
       }
     });
-    report.field("checkpoint", out_);
+    report.field("output", out_);
     report.field("step", manifest.step());
     report.field("optimizer", manifest.optimizer);
     report.field("optimizer_state", manifest.optimizer_state);
-    report.field("tensors", manifest.tensors.size());
+    report.field("tensor_count", manifest.tensors.size());
     return ExitCode::fine;
   }
 

@@ -32,10 +32,23 @@ std::unique_ptr<CheckpointReader> open_checkpoint(const std::string& path) {
     try {
       return std::make_unique<CheckpointReader>(files, candidates[index]);
     } catch (const CheckpointError& error) {
+      if (detail::is_newer_checkpoint(*files, candidates[index])) throw;
       detail::log_warning(fmt::format("passing over a checkpoint: {}", error.what()));
     }
   }
   return std::make_unique<CheckpointReader>(files, candidates.back());
+}
+
+void name_input(const CheckpointReader& reader, Report& report) {
+  report.field("checkpoint", reader.path());
+  report.field("step", reader.manifest().step());
+}
+
+ExitCode flag_nonfinite(const CheckpointReader& reader, Report& report) {
+  if (reader.manifest().finite) return ExitCode::fine;
+  report.notice(
+      "the checkpoint holds values that are not finite; `fp8opt verify` names a run's newest good one");
+  return ExitCode::problem;
 }
 
 void require_no_checkpoint_at(const std::string& path) {

@@ -21,6 +21,12 @@ Option filter_option(std::string& filter);
 // A checkpoint, or the newest in a run directory whose manifest is sound.
 std::unique_ptr<CheckpointReader> open_checkpoint(const std::string& path);
 
+// The fields `checkpoint` and `step`, which tell what a run directory stood for.
+void name_input(const CheckpointReader& reader, Report& report);
+
+// For a command that has copied a checkpoint, which is a problem if the run had diverged.
+ExitCode flag_nonfinite(const CheckpointReader& reader, Report& report);
+
 // Commands write only new checkpoints, which also keeps them off their input.
 void require_no_checkpoint_at(const std::string& path);
 

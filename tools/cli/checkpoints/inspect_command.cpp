@@ -1,5 +1,3 @@
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <map>
 
@@ -13,7 +11,7 @@ namespace {
 
 using detail::label_of;
 
-std::string scaler_text(const Config& config, const detail::ScalerRecord& scaler) {
+Cell scaler_cell(const Config& config, const detail::ScalerRecord& scaler) {
   const LossScaleConfig& rules = config.loss_scale;
   std::string text = "static";
   if (rules.dynamic) {
@@ -21,7 +19,10 @@ std::string scaler_text(const Config& config, const detail::ScalerRecord& scaler
                        rules.min, scaler.clean_steps, rules.window, scaler.overflows_left, rules.hysteresis);
   }
   if (scaler.override_scale) text += fmt::format("; overridden, and {} otherwise", scaler.scale);
-  return text;
+  return {RawJson{fmt::format(
+              R"({{"dynamic": {}, "overridden": {}, "clean_steps": {}, "overflows_left": {}}})",
+              rules.dynamic, scaler.override_scale.has_value(), scaler.clean_steps, scaler.overflows_left)},
+          text};
 }
 
 void add_summary(const CheckpointReader& reader, Report& report) {
@@ -35,14 +36,14 @@ void add_summary(const CheckpointReader& reader, Report& report) {
     frozen += tensor.frozen ? tensor.stored_size() : 0;
     bytes += total_bytes(tensor.blobs());
   }
-  report.field("checkpoint", reader.path());
-  report.field("step", manifest.step());
+  name_input(reader, report);
   report.field("skipped_steps", manifest.counts.skipped);
   report.field("optimizer", manifest.optimizer);
   report.field("optimizer_state", manifest.optimizer_state);
+  report.field("finite", manifest.finite);
   report.field("state", detail::name_of(config.state));
   report.field("loss_scale", manifest.scaler.override_scale.value_or(manifest.scaler.scale));
-  report.field("scaler", scaler_text(config, manifest.scaler));
+  report.field("scaler", scaler_cell(config, manifest.scaler));
   report.field("gradient_clipping", config.gradient_clipping);
   if (!manifest.history.empty()) {
     report.field("last_lr", manifest.history.back().lr);
@@ -53,7 +54,7 @@ void add_summary(const CheckpointReader& reader, Report& report) {
   if (frozen != 0) report.field("frozen_parameters", frozen);
   report.field("tensor_bytes", bytes_cell(bytes));
   report.field("bytes_per_parameter", parameters == 0 ? 0.0 : static_cast<double>(bytes) / parameters);
-  if (manifest.user_data) report.field("user_data", bytes_cell(manifest.user_data->bytes));
+  if (manifest.user_data) report.field("user_data_bytes", bytes_cell(manifest.user_data->bytes));
   report.json_only("config", Cell(RawJson{manifest.config}, ""));
 }
 
@@ -92,7 +93,7 @@ Table formats_table(const Manifest& manifest) {
   }
   Table table{{"weight", "master"}};
   for (const detail::SlotRecord& slot : manifest.slots) table.columns.push_back(slot.name);
-  table.columns.insert(table.columns.end(), {"tensors", "parameters", "bytes_per_parameter"});
+  table.columns.insert(table.columns.end(), {"tensor_count", "parameters", "bytes_per_parameter"});
   for (const auto& [formats, total] : totals) {
     auto& row = table.rows.emplace_back(formats.begin(), formats.end());
     row.insert(row.end(),
@@ -103,6 +104,9 @@ Table formats_table(const Manifest& manifest) {
 
 Table tensors_table(const std::vector<const TensorRecord*>& tensors) {
   Table table{{"name", "shape", "weight", "master", "pieces", "updates", "overflows", "bytes", "notes"}};
+  table.text_only = {"notes"};
+  table.json_only = {"frozen", "group", "aliases", "drifted", "saved_elements"};
+  table.columns.insert(table.columns.end(), table.json_only.begin(), table.json_only.end());
   for (const TensorRecord* tensor : tensors) {
     std::vector<std::string> notes;
     if (tensor->frozen) notes.emplace_back("frozen");
@@ -113,8 +117,8 @@ Table tensors_table(const std::vector<const TensorRecord*>& tensors) {
     table.rows.push_back({label_of(tensor->key()), shape_cell(tensor->shape),
                           format_text(tensor->weight_dtype, tensor->weight_scaling), format_text(*tensor, 0),
                           tensor->pieces.size(), tensor->counts.updates, tensor->counts.overflows,
-                          bytes_cell(total_bytes(tensor->blobs())),
-                          fmt::format("{}", fmt::join(notes, ", "))});
+                          bytes_cell(total_bytes(tensor->blobs())), list_cell(notes), tensor->frozen,
+                          tensor->group, list_cell(tensor->aliases), tensor->drifted, tensor->stored_size()});
   }
   return table;
 }
@@ -171,7 +175,8 @@ class InspectCommand final : public Command {
         table.rows[row].emplace_back(static_cast<double>(values[row]), fmt::format("{}", values[row]));
       }
     }
-    report.field("tensor", label_of(tensor.key()));
+    name_input(reader, report);
+    report.field("name", label_of(tensor.key()));
     report.field("shape", shape_cell(tensor.shape));
     report.table("values", std::move(table));
   }

@@ -25,6 +25,8 @@ class Histogram {
     ++(value < 0 ? bin.negative : bin.positive);
   }
 
+  bool is_finite() const { return nonfinite_.count() == 0; }
+
   Table table() const {
     std::int64_t total = zero_.count() + nonfinite_.count();
     std::int64_t tallest = std::max({zero_.count(), nonfinite_.count(), std::int64_t{1}});
@@ -32,18 +34,18 @@ class Histogram {
       total += bin.count();
       tallest = std::max(tallest, bin.count());
     }
-    Table table{{"from", "below", "negative", "positive", "share", "bar"}};
+    Table table{{"from", "below", "negative", "positive", "share", "bar"}, {}, {"bar"}};
     const auto add_row = [&](const Cell& from, const Cell& below, const Bin& bin) {
       if (bin.count() == 0) return;
       table.rows.push_back({from, below, bin.negative, bin.positive,
                             share_cell(static_cast<double>(bin.count()) / total),
                             std::string(detail::ceil_div(bin.count() * kBarWidth, tallest), '#')});
     };
-    add_row("zero", {}, zero_);
+    add_row({0.0, "zero"}, {}, zero_);
     for (int index = 0; index < std::ssize(bins_); ++index) {
       add_row(std::ldexp(1.0, index + kLowest), std::ldexp(2.0, index + kLowest), bins_[index]);
     }
-    add_row("nonfinite", {}, nonfinite_);
+    add_row({HUGE_VAL, "nonfinite"}, {}, nonfinite_);
     return table;
   }
 
@@ -86,9 +88,8 @@ class StatsCommand final : public Command {
   ExitCode run(Report& report) override {
     if (top_ < 0) detail::fail("--top is {}; it cannot be negative", top_);
     const auto reader = open_checkpoint(path_);
-    if (histogram_of_.empty()) return add_table(*reader, report);
-    add_histogram(*reader, report);
-    return ExitCode::fine;
+    name_input(*reader, report);
+    return histogram_of_.empty() ? add_table(*reader, report) : add_histogram(*reader, report);
   }
 
  private:
@@ -114,19 +115,19 @@ class StatsCommand final : public Command {
     order(rows);
     if (top_ != 0 && top_ < std::ssize(rows)) rows.resize(top_);
 
-    Table table{{"name", "slot", "format", "elements", "rms", "amax", "zero", "saturated", "nonfinite"}};
+    Table table{{"name", "slot", "format", "elements", "rms", "amax", "zero_share", "saturated_share",
+                 "nonfinite_share"}};
     for (const ArrayStats& stats : rows) {
       table.rows.push_back({detail::label_of(stats.tensor->key()), stats.role_name,
                             format_text(*stats.tensor, stats.role), stats.count, stats.rms(), stats.amax,
                             share_cell(stats.share(stats.zeros)), share_cell(stats.share(stats.saturated)),
                             share_cell(stats.share(stats.nonfinite))});
     }
-    report.field("checkpoint", reader.path());
     report.table("arrays", std::move(table));
     return finite ? ExitCode::fine : ExitCode::problem;
   }
 
-  void add_histogram(const CheckpointReader& reader, Report& report) const {
+  ExitCode add_histogram(const CheckpointReader& reader, Report& report) const {
     const std::string slot = slot_.empty() ? std::string(detail::kMasterRole) : slot_;
     const ArrayChoice choice = choose_array(reader.manifest(), histogram_of_, slot);
     verify_tensors(reader, {choice.tensor});
@@ -136,9 +137,10 @@ class StatsCommand final : public Command {
       for (const float value : chunk.decode()) histogram.add(value);
       progress.advance(chunk.range().size());
     });
-    report.field("tensor", detail::label_of(choice.tensor->key()));
+    report.field("name", detail::label_of(choice.tensor->key()));
     report.field("slot", slot);
     report.table("bins", histogram.table());
+    return histogram.is_finite() ? ExitCode::fine : ExitCode::problem;
   }
 
   std::string path_;

@@ -33,6 +33,7 @@ Verdict examine(const std::shared_ptr<detail::FileSystem>& files, const std::str
     verify_blobs(reader, reader.manifest().blobs());
     check_values(reader);
   } catch (const CheckpointError& error) {
+    if (detail::is_newer_checkpoint(*files, path)) throw;
     verdict.problem = error.what();
   } catch (const ConfigError& error) {
     verdict.problem = fmt::format("its configuration is not valid: {}", error.what());

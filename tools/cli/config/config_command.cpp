@@ -27,12 +27,7 @@ class ConfigCommand : public Command {
     }
     report.table("settings", std::move(settings));
 
-    detail::Value notices{detail::Value::Kind::array};
-    for (const std::string& notice : resolved.notices) {
-      report.line("notice: " + notice);
-      notices.items.push_back(detail::to_value(notice));
-    }
-    report.json_only("notices", Cell(RawJson{detail::json_text(notices)}, ""));
+    for (const std::string& notice : resolved.notices) report.notice(notice);
     report.json_only("config", Cell(RawJson{resolved.config.to_json()}, ""));
     return ExitCode::fine;
   }

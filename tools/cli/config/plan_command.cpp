@@ -56,7 +56,7 @@ std::vector<WeightKind> weight_kinds(const ModelDescription& model, const LayerP
 }
 
 void report_weights(Report& report, const ModelDescription& model, const LayerPolicy& policy) {
-  Table table{{"name", "shape", "tensors", "parameters", "stored", "product", "reason"}};
+  Table table{{"name", "shape", "tensor_count", "parameters", "stored", "product", "reason"}};
   std::int64_t tensors = 0;
   std::int64_t low_precision = 0;
   for (const WeightKind& kind : weight_kinds(model, policy)) {
@@ -67,7 +67,7 @@ void report_weights(Report& report, const ModelDescription& model, const LayerPo
     tensors += kind.tensors;
     low_precision += choice.low_precision() ? kind.parameters : 0;
   }
-  report.field("tensors", count_cell(tensors));
+  report.field("tensor_count", count_cell(tensors));
   report.field("parameters", count_cell(model.parameters()));
   report.field("low_precision_parameters", count_cell(low_precision));
   report.table("weights", std::move(table));

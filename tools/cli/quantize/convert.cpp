@@ -155,7 +155,7 @@ Cell error_cell(double error) { return {error, fmt::format("{:.3g}", error)}; }
 std::vector<Option> ConvertArguments::options() {
   return {{"IN", &input, "A safetensors file, a folder of a model's shards, a checkpoint or a run", true},
           {"OUT", &output, "The safetensors file to write", true},
-          {"-f,--force", &force, "Replace OUT if it exists"}};
+          {"--force", &force, "Replace OUT if it exists"}};
 }
 
 void convert(const ConvertArguments& arguments, const Model& model,

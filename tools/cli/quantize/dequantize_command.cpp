@@ -10,7 +10,7 @@ class DequantizeCommand final : public Command {
                 "It reads every layout that `fp8opt quantize` writes. Other tensors stay as they are.\n\n"
                 "Example: fp8opt dequantize model-fp8.safetensors model.safetensors --dtype bf16"};
     usage.options.push_back(
-        {"--dtype", &dtype_, "The format of the decoded weights", false, {"bf16", "fp32"}});
+        {"--dtype", &dtype_, "The format of the decoded weights", false, {"bf16", "fp32", "f32"}});
     return usage;
   }
 
