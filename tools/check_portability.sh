@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Builds the CPU path with Clang, and for aarch64 under qemu. Each runs the tests of formats, optimizers and
-# checkpoints, and has to print the digests that GCC's native build does. For Debian on x86-64.
-# Needs clang, libomp-dev, g++-aarch64-linux-gnu and qemu-user. Arguments choose among clang and aarch64.
+# Builds the CPU path with Clang, and for aarch64 under qemu, and runs GCC's build on an emulated AVX-512. Each runs
+# tests of formats and optimizers, and has to print the digests that GCC's native build does. For Debian on x86-64.
+# Needs clang, libomp-dev, g++-aarch64-linux-gnu, qemu-user and what run_on_avx512.sh does. Arguments choose among
+# clang, aarch64 and avx512.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$PWD/build-portability
@@ -36,7 +37,7 @@ mkdir -p "$work"
 cmake --build build --target print_digests -- --quiet
 build/bin/print_digests >"$work/digests"
 
-(($# > 0)) || set -- clang aarch64
+(($# > 0)) || set -- clang aarch64 avx512
 for platform in "$@"; do
   case $platform in
     clang) check clang env -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ ;;
@@ -48,8 +49,14 @@ for platform in "$@"; do
         -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
         -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 "-DCMAKE_PREFIX_PATH=$work/arm64/usr"
       ;;
+    avx512)
+      cmake --build build --target tensor_tests optimizer_tests -- --quiet
+      tools/run_on_avx512.sh build/bin/print_digests | diff "$work/digests" -
+      for suite in tensor_tests optimizer_tests; do tools/run_on_avx512.sh "build/bin/$suite" --gtest_brief=1; done
+      echo "avx512: $(wc -l <"$work/digests") digests are equal, and the tests pass"
+      ;;
     *)
-      echo "usage: $0 [clang] [aarch64]" >&2
+      echo "usage: $0 [clang] [aarch64] [avx512]" >&2
       exit 2
       ;;
   esac

@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Runs a program on an emulated processor with AVX-512, which qemu lacks: Bochs boots Debian's kernel into it.
+# Needs bochs, bochs-term, bochsbios, vgabios, isolinux, syslinux-common, xorriso and cpio.
+set -euo pipefail
+(($# > 0)) || { echo "usage: $0 PROGRAM [ARGUMENT...]" >&2 && exit 2; }
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+program=$(realpath "$1")
+shift
+
+system=$checkout/build-portability/guest
+if [[ ! -d $system/boot ]]; then
+  mkdir -p "$system"
+  kernel=$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends: linux-image/ {print $2}')
+  (cd "$system" && apt-get -qq download "$kernel" busybox-static)
+  for package in "$system"/*.deb; do dpkg-deb --extract "$package" "$system"; done
+fi
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+mkdir -p root/{dev,proc,tmp} disc
+mapfile -t libraries < <(ldd "$program" | grep -o '/[^ ]*')
+cp --recursive --dereference --parents "$program" "${libraries[@]}" "$checkout/tests/data" root
+cp "$(find "$system" -type f -path '*/bin/busybox')" root
+cat >root/init <<END
+#!/busybox sh
+/busybox mount -t proc proc /proc
+/busybox mount -t devtmpfs dev /dev
+{ /busybox grep -q avx512bw /proc/cpuinfo && ${program@Q} ${@@Q}; echo "exit status \$?"; } >/dev/ttyS1 2>&1
+/busybox sleep 1
+/busybox poweroff -f
+END
+chmod +x root/init
+(cd root && find . | cpio --quiet --create --format=newc) >disc/initrd
+
+cp "$system"/boot/vmlinuz-* disc/linux
+cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 disc
+# Bochs reports a wrong size for compacted register state, and the kernel would then turn AVX off.
+echo 'default linux initrd=initrd console=ttyS0 quiet mitigations=off clearcpuid=xsaves,xsavec' >disc/isolinux.cfg
+xorriso -as mkisofs -quiet -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table -o disc.iso disc 2>/dev/null
+
+cat >machine <<'END'
+cpu: model=corei7_skylake_x, ips=200000000
+memory: guest=1024, host=1024
+ata0-master: type=cdrom, path=disc.iso, status=inserted
+boot: cdrom
+com1: enabled=1, mode=file, dev=console
+com2: enabled=1, mode=file, dev=output
+display_library: term
+speaker: enabled=0
+sound: driver=dummy
+END
+# Debian's build starts in its debugger, and ends with a failure even when the guest powers off.
+TERM=vt100 bochs -q -f machine -rc <(echo continue) </dev/null >log 2>&1 || true
+
+touch console output
+tr -d '\r' <output | grep -v '^exit status' || true
+status=$(grep -oP '^exit status \K\d+' output) || { tail -n 20 console log >&2 && exit 1; }
+exit "$status"
