@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
-project(fp8opt VERSION 1.0.0 DESCRIPTION "A fused optimizer for FP8 training" LANGUAGES C CXX)
+
+file(STRINGS include/fp8opt/version.h version_parts REGEX "^#define FP8OPT_VERSION_[A-Z]+ [0-9]+$")
+list(TRANSFORM version_parts REPLACE ".* " "")
+list(JOIN version_parts . version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/fp8opt/version.h)
+project(fp8opt VERSION ${version} DESCRIPTION "A fused optimizer for FP8 training" LANGUAGES C CXX)
 
 option(FP8OPT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FP8OPT_BUILD_TOOLS "Build the fp8opt command" ${PROJECT_IS_TOP_LEVEL})
@@ -48,12 +53,7 @@ include(cmake/cuda.cmake)
 fp8opt_add_library(fp8opt OBJECTS fp8opt_core fp8opt_backend
   PRIVATE hwy::hwy spdlog::spdlog OpenMP::OpenMP_CXX Threads::Threads ${FP8OPT_CUDA_RUNTIME})
 
-# Under nvcc a user's rule is compiled into the update kernel, which lives with the library's own headers.
-add_library(fp8opt_rule INTERFACE)
-add_library(fp8opt::rule ALIAS fp8opt_rule)
-target_link_libraries(fp8opt_rule INTERFACE fp8opt::fp8opt)
-target_include_directories(fp8opt_rule INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:${PROJECT_SOURCE_DIR}>)
-
+include(cmake/rule.cmake)
 add_subdirectory(comm)
 add_subdirectory(layers)
 

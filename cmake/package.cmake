@@ -1,27 +1,7 @@
 # What is installed besides the libraries, and the archives that CPack makes of it.
 include(CMakePackageConfigHelpers)
 
-# nvcc compiles a user's rule into the update kernel, so that kernel's headers are installed.
-set(FP8OPT_KERNELS_DIR ${CMAKE_INSTALL_INCLUDEDIR}/fp8opt/detail/kernels)
-function(fp8opt_install_kernel_headers)
-  set(waiting optimizer/cuda/update.h)
-  set(seen "")
-  while(waiting)
-    list(POP_BACK waiting header)
-    if(header IN_LIST seen OR header MATCHES "^fp8opt/")
-      continue()
-    endif()
-    list(APPEND seen ${header})
-    get_filename_component(folder ${header} DIRECTORY)
-    install(FILES ${header} DESTINATION ${FP8OPT_KERNELS_DIR}/${folder} COMPONENT fp8opt)
-    file(STRINGS ${header} included REGEX "^#include \"")
-    list(TRANSFORM included REPLACE "^#include \"([^\"]+)\".*" "\\1")
-    list(APPEND waiting ${included})
-  endwhile()
-endfunction()
-
-fp8opt_install_kernel_headers()
-install(DIRECTORY include/fp8opt TYPE INCLUDE COMPONENT fp8opt)
+install(DIRECTORY include/fp8opt ${FP8OPT_KERNEL_INCLUDE_DIR}/fp8opt TYPE INCLUDE COMPONENT fp8opt)
 install(FILES LICENSE README.md TYPE DOC COMPONENT fp8opt)
 install(DIRECTORY docs TYPE DOC COMPONENT fp8opt)
 if(TARGET fp8opt_cli)
@@ -29,7 +9,7 @@ if(TARGET fp8opt_cli)
 endif()
 
 configure_package_config_file(cmake/fp8opt-config.cmake.in package/fp8opt-config.cmake
-  INSTALL_DESTINATION ${FP8OPT_PACKAGE_DIR} PATH_VARS FP8OPT_KERNELS_DIR)
+  INSTALL_DESTINATION ${FP8OPT_PACKAGE_DIR})
 write_basic_package_version_file(package/fp8opt-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/fp8opt-config.cmake
   ${PROJECT_BINARY_DIR}/package/fp8opt-config-version.cmake comm/nccl/FindNCCL.cmake

@@ -21,7 +21,7 @@ namespace {
 using fp8opt::detail::fail;
 
 static_assert(FP8OPT_HIF8 == static_cast<int>(fp8opt::DType::hif8));
-static_assert(FP8OPT_FLAT_128 == static_cast<int>(fp8opt::Scaling::flat_128));
+static_assert(FP8OPT_SCALING_FLAT_128 == static_cast<int>(fp8opt::Scaling::flat_128));
 static_assert(FP8OPT_SKIPPED_VETOED == static_cast<int>(fp8opt::SkipReason::vetoed));
 
 // Of fixed size, so that reporting a lack of memory needs none.
@@ -79,7 +79,7 @@ void require_unreserved(const Structure& structure) {
 template <class Options>
 Options or_defaults(const Options* options) {
   if (options == nullptr) return {};
-  if constexpr (requires { options->reserved; }) require_unreserved(*options);
+  require_unreserved(*options);
   return *options;
 }
 
@@ -93,8 +93,9 @@ fp8opt::TensorView view_of(const fp8opt_view& view, const std::string& name, std
       fail("parameter {}: {}.{} is {}", fp8opt::detail::quote(name), part, field, value);
     }
   };
+  require_unreserved(view);
   require(view.dtype, FP8OPT_HIF8, "dtype");
-  require(view.scaling, FP8OPT_FLAT_128, "scaling");
+  require(view.scaling, FP8OPT_SCALING_FLAT_128, "scaling");
   return {view.data, static_cast<fp8opt::DType>(view.dtype), view.scale_inv,
           static_cast<fp8opt::Scaling>(view.scaling), view.block_scales};
 }
@@ -140,11 +141,13 @@ fp8opt_report lend_report(fp8opt_optimizer& handle, const fp8opt::StepReport& re
           .clip_factor = report.clip_factor,
           .lr = report.lr,
           .loss_scale = report.loss_scale,
-          .skipped = static_cast<std::int32_t>(report.skip_reason),
+          .skip_reason = static_cast<std::int32_t>(report.skip_reason),
           .overflow_parameter = handle.overflow_parameter.c_str()};
 }
 
 }  // namespace
+
+int32_t fp8opt_version() { return FP8OPT_VERSION; }
 
 const char* fp8opt_last_error() { return last_error; }
 
@@ -294,7 +297,8 @@ fp8opt_status fp8opt_load(fp8opt_optimizer* optimizer, const char* path, const f
     optimizer->user_data = std::move(loaded.user_data);
     if (report == nullptr) return;
     *report = {loaded.step, optimizer->user_data.data(), optimizer->user_data.size(),
-               loaded.missing.size() + loaded.reshaped.size() + loaded.extra.size()};
+               loaded.missing.size() + loaded.reshaped.size() + loaded.extra.size(),
+               loaded.optimizer_state ? 0 : 1};
   });
 }
 

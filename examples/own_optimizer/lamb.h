@@ -22,9 +22,9 @@ class Lamb : public fp8opt::Optimizer {
 
  private:
   static void update(const fp8opt::OptimizerTensor& tensor) {
-    const auto& [lr, weight_decay, beta1, beta2, eps] = tensor.hyperparameters;
-    const double bias1 = 1 - std::pow(beta1, tensor.t);
-    const double bias2 = 1 - std::pow(beta2, tensor.t);
+    const fp8opt::Hyperparameters& group = tensor.hyperparameters;
+    const double bias1 = 1 - std::pow(group.beta1, tensor.t);
+    const double bias2 = 1 - std::pow(group.beta2, tensor.t);
     float* m = tensor.slots[0];
     float* v = tensor.slots[1];
     float* direction = tensor.grad;  // ours to overwrite
@@ -34,10 +34,10 @@ class Lamb : public fp8opt::Optimizer {
     for (std::int64_t i = 0; i < tensor.size; ++i) {
       const double grad = tensor.grad[i];
       const double weight = tensor.master[i];
-      m[i] = static_cast<float>(beta1 * m[i] + (1 - beta1) * grad);
-      v[i] = static_cast<float>(beta2 * v[i] + (1 - beta2) * grad * grad);
-      direction[i] =
-          static_cast<float>(m[i] / bias1 / (std::sqrt(v[i] / bias2) + eps) + weight_decay * weight);
+      m[i] = static_cast<float>(group.beta1 * m[i] + (1 - group.beta1) * grad);
+      v[i] = static_cast<float>(group.beta2 * v[i] + (1 - group.beta2) * grad * grad);
+      direction[i] = static_cast<float>(m[i] / bias1 / (std::sqrt(v[i] / bias2) + group.eps) +
+                                        group.weight_decay * weight);
       weight_squares += weight * weight;
       direction_squares += double{direction[i]} * direction[i];
     }
@@ -45,6 +45,6 @@ class Lamb : public fp8opt::Optimizer {
     const bool has_norms = weight_squares > 0 && direction_squares > 0;
     const double trust = has_norms ? std::sqrt(weight_squares / direction_squares) : 1;
     for (std::int64_t i = 0; i < tensor.size; ++i)
-      tensor.master[i] -= static_cast<float>(lr * trust * direction[i]);
+      tensor.master[i] -= static_cast<float>(group.lr * trust * direction[i]);
   }
 };

@@ -24,6 +24,7 @@ class View(c.Structure):
         ("scaling", c.c_int32),
         ("scale_inv", c.c_void_p),
         ("block_scales", c.c_void_p),
+        ("reserved", c.c_int64 * 2),
     ]
 
 
@@ -39,7 +40,7 @@ class Parameter(c.Structure):
         ("group", c.c_char_p),
         ("frozen", c.c_int32),
         ("unsaved", c.c_int32),
-        RESERVED,
+        ("reserved", c.c_int64 * 8),
     ]
 
 
@@ -63,7 +64,7 @@ class Report(c.Structure):
         ("clip_factor", c.c_double),
         ("lr", c.c_double),
         ("loss_scale", c.c_float),
-        ("skipped", c.c_int32),
+        ("skip_reason", c.c_int32),
         ("overflow_parameter", c.c_char_p),
         RESERVED,
     ]
@@ -75,6 +76,7 @@ class LoadReport(c.Structure):
         ("user_data", c.c_void_p),
         ("user_bytes", c.c_size_t),
         ("left_out", c.c_size_t),
+        ("weights_only", c.c_int32),
         RESERVED,
     ]
 
@@ -86,6 +88,12 @@ library.fp8opt_last_error.restype = c.c_char_p
 def call(function: str, *arguments: Any) -> None:
     if getattr(library, f"fp8opt_{function}")(*arguments) != 0:
         raise RuntimeError(library.fp8opt_last_error().decode(errors="replace"))
+
+
+def has_checkpoint(path: Path) -> bool:
+    found = c.c_int32()
+    call("has_checkpoint", os.fsencode(path), c.byref(found))
+    return found.value != 0
 
 
 def view_of(name: str, tensor: torch.Tensor | None, scale_inv: torch.Tensor | None = None) -> View:
@@ -137,6 +145,7 @@ class FP8Optimizer:
         self._decode_fp8()
         report = Report()
         call("last_step", self.handle, c.byref(report))
+        report.overflow_parameter = bytes(report.overflow_parameter)  # the library only lends the text
         return report
 
     def zero_grad(self) -> None:

@@ -5,7 +5,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from fp8opt_ctypes import FP8Optimizer
+from fp8opt_ctypes import FP8Optimizer, has_checkpoint
 
 CONFIG = {
     "optimizer": {"type": "AdamW", "params": {"lr": 3e-3}},
@@ -26,7 +26,7 @@ def main() -> None:
         nn.Linear(2, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1)
     ).bfloat16()
     optimizer = FP8Optimizer(model.named_parameters(), CONFIG, in_fp8=["2.weight"])
-    first = optimizer.load(args.checkpoint) if args.checkpoint.exists() else 0
+    first = optimizer.load(args.checkpoint) if has_checkpoint(args.checkpoint) else 0
 
     for step in range(first + 1, args.steps + 1):
         x = 2 * torch.rand(64, 2, generator=torch.Generator().manual_seed(step)) - 1

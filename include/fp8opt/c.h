@@ -11,10 +11,14 @@
 #include <stdint.h>
 
 #include "fp8opt/detail/macros.h"
+#include "fp8opt/version.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+// The FP8OPT_VERSION that the library was built with.
+FP8OPT_API int32_t fp8opt_version(void);
 
 // One for each exception of error.h.
 typedef enum {
@@ -48,15 +52,15 @@ enum {
   FP8OPT_HIF8 = 6
 };
 enum {
-  FP8OPT_TENSOR_POW2 = 0,
-  FP8OPT_TENSOR = 1,
-  FP8OPT_DELAYED = 2,
-  FP8OPT_BLOCK_1X128 = 3,
-  FP8OPT_BLOCK_128X128 = 4,
-  FP8OPT_MXFP8 = 5,
-  FP8OPT_NVFP4_1X16 = 6,
-  FP8OPT_NVFP4_16X16 = 7,
-  FP8OPT_FLAT_128 = 8
+  FP8OPT_SCALING_TENSOR_POW2 = 0,
+  FP8OPT_SCALING_TENSOR = 1,
+  FP8OPT_SCALING_DELAYED = 2,
+  FP8OPT_SCALING_BLOCK_1X128 = 3,
+  FP8OPT_SCALING_BLOCK_128X128 = 4,
+  FP8OPT_SCALING_MXFP8 = 5,
+  FP8OPT_SCALING_NVFP4_1X16 = 6,
+  FP8OPT_SCALING_NVFP4_16X16 = 7,
+  FP8OPT_SCALING_FLAT_128 = 8
 };
 enum {
   FP8OPT_APPLIED = 0,
@@ -72,6 +76,7 @@ typedef struct {
   int32_t scaling;
   float* scale_inv;
   void* block_scales;
+  int64_t reserved[2];
 } fp8opt_view;
 
 typedef struct {
@@ -85,7 +90,7 @@ typedef struct {
   const char* group;       // one of the configuration's groups, or null
   int32_t frozen;
   int32_t unsaved;  // leaves a frozen weight out of checkpoints
-  int64_t reserved[4];
+  int64_t reserved[8];
 } fp8opt_parameter;
 
 typedef struct {
@@ -105,7 +110,7 @@ typedef struct {
   double clip_factor;
   double lr;
   float loss_scale;
-  int32_t skipped;                 // FP8OPT_APPLIED, which is 0, or the reason
+  int32_t skip_reason;             // FP8OPT_APPLIED, which is 0, or the reason
   const char* overflow_parameter;  // empty if none; lasts until this optimizer's next report
   int64_t reserved[4];
 } fp8opt_report;
@@ -130,7 +135,8 @@ typedef struct {
   int64_t step;
   const void* user_data;  // lasts until this optimizer's next load
   size_t user_bytes;
-  size_t left_out;  // tensors that a partial load found missing, reshaped or extra; the log names them
+  size_t left_out;       // tensors that a partial load found missing, reshaped or extra; the log names them
+  int32_t weights_only;  // no moments, counters or scaler were loaded
   int64_t reserved[4];
 } fp8opt_load_report;
 

@@ -72,8 +72,8 @@ class FP8OPT_API FP8Optimizer {
 
   // The rate of the next step, with the schedule applied.
   double lr(const std::string& group = "") const;
-  // Sets the rate that the schedule starts from. Named groups take their configured ratio to it, whatever
-  // the second form has set.
+  // Replaces the optimizer's configured rate, which scales the whole schedule. Named groups take their
+  // configured ratio to it, whatever the second form has set.
   void set_lr(double lr);
   void set_lr(const std::string& group, double lr);
 

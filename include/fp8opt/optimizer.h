@@ -11,6 +11,10 @@
 #include "fp8opt/context.h"
 #include "fp8opt/detail/macros.h"
 
+// Marks the functions of a rule. They reach vector speed only when inlined into a kernel for an instruction
+// set.
+#define FP8OPT_INLINE FP8OPT_HOST_DEVICE __attribute__((always_inline)) inline
+
 namespace fp8opt {
 
 // What a value of per-element state is like, which decides how it is compressed.
@@ -63,7 +67,7 @@ struct Rule {
   std::string name;
   std::vector<Slot> slots;
   Hyperparameters hyperparameters;
-  detail::CompiledRule compiled;
+  detail::CompiledRule compiled;  // the library's own
 };
 
 // One trainable parameter as an Optimizer sees it. The pointers are in the backend's memory and never move.

@@ -31,7 +31,9 @@
 #if defined(__CUDACC__) && !defined(FP8OPT_CUDA_RULES)
 #define FP8OPT_CUDA_RULES 1
 #endif
-#if FP8OPT_CUDA_RULES
+#if FP8OPT_CUDA_RULES && __has_include("fp8opt/detail/kernels/optimizer/cuda/update.h")
+#include "fp8opt/detail/kernels/optimizer/cuda/update.h"
+#elif FP8OPT_CUDA_RULES  // in the library's own sources
 #include "optimizer/cuda/update.h"
 #endif
 
@@ -76,8 +78,8 @@ __attribute__((always_inline)) inline void run_rule(const void* functor, const R
 
 FP8OPT_RULE_KERNEL(portable_rule_kernel, PortableLanes, )
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-FP8OPT_RULE_KERNEL(avx2_rule_kernel, Avx2Lanes, FP8OPT_AVX2)
-FP8OPT_RULE_KERNEL(avx512_rule_kernel, Avx512Lanes, FP8OPT_AVX512)
+FP8OPT_RULE_KERNEL(avx2_rule_kernel, Avx2Lanes, FP8OPT_DETAIL_AVX2)
+FP8OPT_RULE_KERNEL(avx512_rule_kernel, Avx512Lanes, FP8OPT_DETAIL_AVX512)
 #elif defined(__aarch64__) && !defined(__CUDA_ARCH__)
 FP8OPT_RULE_KERNEL(neon_rule_kernel, NeonLanes, )
 #endif

@@ -18,6 +18,8 @@
 
 namespace fp8opt {
 
+using NamedTensors = torch::OrderedDict<std::string, torch::Tensor>;
+
 struct TorchOptions {
   // Makes your own optimizer over the fp32 masters, in place of config.optimizer. The masters get their
   // memory after this call, and keep it for as long as the TorchOptimizer lives.
@@ -28,6 +30,9 @@ struct TorchOptions {
 
   // For ranks and threads. The backend, the device and the stream are those of the parameters.
   Context context{};
+
+  // What checkpoints call your own optimizer. The default is its class's name.
+  std::string optimizer_name{};
 };
 
 // The parameters are f32, f16 or bf16, and stay where they are: move the model before making its optimizer.
@@ -87,6 +92,7 @@ class TorchOptimizer : private FP8Optimizer {
   // These two include the buffers.
   void save(const std::string& path, SaveOptions options = {}) {
     parameters_.require_in_place();
+    buffers_.require_unchanged();
     stream_.run([&] {
       options.rank_data = buffers_.pack(options.rank_data);
       FP8Optimizer::save(path, options);
@@ -95,6 +101,7 @@ class TorchOptimizer : private FP8Optimizer {
 
   LoadReport load(const std::string& path, const LoadOptions& options = {}) {
     parameters_.require_in_place();
+    buffers_.require_unchanged();
     LoadReport report;
     stream_.run([&] {
       report = FP8Optimizer::load(path, options);
@@ -143,8 +150,10 @@ class TorchOptimizer : private FP8Optimizer {
     std::vector<Parameter> described = parameters.described();
     buffers.add_stand_ins(described);
     if (!options.optimizer) return {described, config, context};
-    return {described, config, detail::WrappedTorchOptimizer::make(parameters.trained(), options.optimizer),
-            context};
+    return {
+        described, config,
+        detail::WrappedTorchOptimizer::make(parameters.trained(), options.optimizer, options.optimizer_name),
+        context};
   }
 
   detail::TorchParameters parameters_;

@@ -58,6 +58,7 @@ set_tests_properties(check_ptx_finds_faults PROPERTIES SKIP_REGULAR_EXPRESSION "
 
 # As a user builds a rule: none of the project's flags, and the worst of nvcc's.
 add_library(user_rules OBJECT user_rules.cu)
+target_include_directories(user_rules PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(user_rules PRIVATE fp8opt::rule)
 target_compile_options(user_rules PRIVATE --use_fast_math $<$<BOOL:${FP8OPT_WERROR}>:--Werror=all-warnings>)
 

@@ -51,7 +51,7 @@ TEST_F(CInterfaceOnCpu, StepsAndReports) {
   EXPECT_EQ(report.step, 1);
   EXPECT_EQ(report.grad_norm, 5);
   EXPECT_EQ(report.loss_scale, 2);
-  EXPECT_EQ(report.skipped, FP8OPT_APPLIED);
+  EXPECT_EQ(report.skip_reason, FP8OPT_APPLIED);
 
   std::array<float, 2> values{};
   ASSERT_EQ(fp8opt_read(optimizer, "w", "m", values.data(), 2), FP8OPT_OK);
@@ -71,7 +71,7 @@ TEST_F(CInterfaceOnCpu, MeasuresAndThenSkipsOrApplies) {
   EXPECT_EQ(report.grad_norm, 2.5);
   ASSERT_EQ(fp8opt_skip(optimizer), FP8OPT_OK);
   ASSERT_EQ(fp8opt_last_step(optimizer, &report), FP8OPT_OK);
-  EXPECT_EQ(report.skipped, FP8OPT_SKIPPED_VETOED);
+  EXPECT_EQ(report.skip_reason, FP8OPT_SKIPPED_VETOED);
 
   double lr = 0;
   ASSERT_EQ(fp8opt_set_lr(optimizer, nullptr, 4), FP8OPT_OK);
@@ -97,7 +97,11 @@ TEST_F(CInterfaceOnCpu, SavesAndLoadsWithOwnBytes) {
   ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
 
   fp8opt_load_report loaded{};
+  const fp8opt_load_options weights_only{.weights_only = 1};
+  ASSERT_EQ(fp8opt_load(optimizer, path.c_str(), &weights_only, &loaded), FP8OPT_OK);
+  EXPECT_EQ(loaded.weights_only, 1);
   ASSERT_EQ(fp8opt_load(optimizer, path.c_str(), nullptr, &loaded), FP8OPT_OK);
+  EXPECT_EQ(loaded.weights_only, 0);
   EXPECT_EQ(loaded.step, 1);
   EXPECT_EQ(std::string(static_cast<const char*>(loaded.user_data), loaded.user_bytes), own);
   EXPECT_THAT(weight, ElementsAre(8.5, 18));

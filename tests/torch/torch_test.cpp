@@ -150,6 +150,33 @@ TEST_P(EitherOptimizer, AnotherBufferIsRefusedBeforeAnythingChanges) {
   buffers["norm.running_mean"].resize_({9});
   EXPECT_TRUE(
       throws_naming([&] { optimizer.save(scratch / "run"); }, {"norm.running_mean", "become Float[9]"}));
+  EXPECT_TRUE(throws_naming([&] { optimizer.load(scratch / "run"); }, {"become Float[9]"}));
+}
+
+TEST(TorchOptimizer, LoadsAnExpandedBuffer) {
+  const Scratch scratch;
+  const torch::Tensor row = torch::arange(3);
+  TorchOptimizer optimizer({{"w", leaf(0)}}, sgd(1), {}, {{"positions", row.expand({2, 3})}});
+  optimizer.save(scratch / "run");
+  row.zero_();
+  optimizer.load(scratch / "run");
+  EXPECT_TRUE(row.equal(torch::arange(3)));
+}
+
+TEST(TorchOptimizer, AWrappedOptimizersStateGoesByItsGivenName) {
+  const Scratch scratch;
+  struct Renamed : optim::AdamW {
+    using optim::AdamW::AdamW;
+  };
+  TorchOptimizer({{"w", leaf(1)}}, {}, {torch_adamw}).save(scratch / "run");
+  TorchOptions options{
+      [](const NamedTensors& masters) { return std::make_shared<Renamed>(masters.values()); }};
+  const torch::Tensor weight = leaf(0);
+  const auto load = [&] { TorchOptimizer({{"w", weight}}, {}, options).load(scratch / "run"); };
+  EXPECT_TRUE(throws_naming<CheckpointError>(load, {"torch::optim::AdamW", "Renamed"}));
+  options.optimizer_name = "torch::optim::AdamW";
+  load();
+  EXPECT_EQ(weight.min().item<float>(), 1);
 }
 
 TEST(TorchOptimizer, AccumulatesTheMeanOfScaledGradients) {

@@ -8,7 +8,3 @@
 #else
 #define FP8OPT_HOST_DEVICE
 #endif
-
-// Marks the functions of a rule. They reach vector speed only when inlined into a kernel for an instruction
-// set.
-#define FP8OPT_INLINE FP8OPT_HOST_DEVICE __attribute__((always_inline)) inline

@@ -107,8 +107,8 @@ struct PortableLanes {
 
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
 
-#define FP8OPT_AVX2 __attribute__((target("avx2,fma")))
-#define FP8OPT_AVX512 __attribute__((target("avx512f")))
+#define FP8OPT_DETAIL_AVX2 __attribute__((target("avx2,fma")))
+#define FP8OPT_DETAIL_AVX512 __attribute__((target("avx512f")))
 
 #define FP8OPT_X86_ARITHMETIC(TARGET)                                                                        \
   TARGET static void splat(Vector& out, float a) { asm("vbroadcastss %1, %0" : "=v"(out) : "v"(a)); }        \
@@ -124,8 +124,8 @@ struct PortableLanes {
 struct Avx2Lanes {
   using Vector = float __attribute__((vector_size(32)));
   using In = const Vector&;
-  FP8OPT_X86_ARITHMETIC(FP8OPT_AVX2)
-  FP8OPT_AVX2 static void take_if_greater(Vector& out, In a, In b, In then) {
+  FP8OPT_X86_ARITHMETIC(FP8OPT_DETAIL_AVX2)
+  FP8OPT_DETAIL_AVX2 static void take_if_greater(Vector& out, In a, In b, In then) {
     Vector mask;
     asm("vcmpgtps %2, %1, %0" : "=x"(mask) : "x"(a), "x"(b));
     asm("vblendvps %2, %1, %0, %0" : "+x"(out) : "x"(then), "x"(mask));
@@ -135,8 +135,8 @@ struct Avx2Lanes {
 struct Avx512Lanes {
   using Vector = float __attribute__((vector_size(64)));
   using In = const Vector&;
-  FP8OPT_X86_ARITHMETIC(FP8OPT_AVX512)
-  FP8OPT_AVX512 static void take_if_greater(Vector& out, In a, In b, In then) {
+  FP8OPT_X86_ARITHMETIC(FP8OPT_DETAIL_AVX512)
+  FP8OPT_DETAIL_AVX512 static void take_if_greater(Vector& out, In a, In b, In then) {
     unsigned short mask;
     asm("vcmpgtps %2, %1, %0" : "=Yk"(mask) : "v"(a), "v"(b));
     asm("vmovaps %1, %0%{%2%}" : "+v"(out) : "v"(then), "Yk"(mask));

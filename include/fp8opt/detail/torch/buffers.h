@@ -19,7 +19,7 @@ class TorchBuffers {
       const torch::Tensor& buffer = item.value();
       if (!buffer.defined()) continue;
       if (buffer.layout() != torch::kStrided) throw ArgumentError("buffer '" + item.key() + "' is sparse");
-      buffers_[c10::str("buffer ", item.key(), kind_of(buffer))] = buffer;
+      buffers_["buffer " + item.key() + kind_of(buffer)] = buffer;
     }
   }
 
@@ -32,15 +32,20 @@ class TorchBuffers {
     }
   }
 
-  // The mark, the caller's bytes, and each buffer's key and bytes.
-  std::string pack(const std::string& rank_data) const {
-    if (buffers_.empty()) return rank_data;
-    std::vector<std::string> records{rank_data};
+  void require_unchanged() const {
     for (const auto& [key, buffer] : buffers_) {
       const std::string kind = kind_of(buffer);
       if (key.size() < kind.size() || key.compare(key.size() - kind.size(), kind.size(), kind) != 0) {
         throw ArgumentError(key + " has become" + kind + " since the optimizer was made");
       }
+    }
+  }
+
+  // The mark, the caller's bytes, and each buffer's key and bytes.
+  std::string pack(const std::string& rank_data) const {
+    if (buffers_.empty()) return rank_data;
+    std::vector<std::string> records{rank_data};
+    for (const auto& [key, buffer] : buffers_) {
       const torch::Tensor host = buffer.cpu().contiguous();
       records.push_back(key);
       records.emplace_back(static_cast<const char*>(host.data_ptr()), host.nbytes());
@@ -66,13 +71,23 @@ class TorchBuffers {
       std::string& bytes = found->second;
       if (bytes.size() != buffer.nbytes())
         throw CheckpointError(c10::str(key, " has ", bytes.size(), " bytes"));
-      buffer.detach().copy_(torch::from_blob(bytes.data(), buffer.sizes(), buffer.scalar_type()));
+      assign(buffer.detach(), torch::from_blob(bytes.data(), buffer.sizes(), buffer.scalar_type()));
     }
   }
 
  private:
   static std::string kind_of(const torch::Tensor& buffer) {
-    return c10::str(" ", buffer.scalar_type(), buffer.sizes());
+    return std::string(" ") + c10::toString(buffer.scalar_type()) + sizes_text(buffer);
+  }
+
+  // An expanded buffer, such as one of position ids, is written only where it has memory of its own.
+  static void assign(torch::Tensor buffer, torch::Tensor values) {
+    for (std::int64_t dimension = 0; dimension < buffer.dim(); ++dimension) {
+      if (buffer.stride(dimension) != 0 || buffer.size(dimension) == 0) continue;
+      buffer = buffer.narrow(dimension, 0, 1);
+      values = values.narrow(dimension, 0, 1);
+    }
+    buffer.copy_(values);
   }
 
   static constexpr std::string_view kMark = "fp8opt torch buffers 1\n";

@@ -12,11 +12,16 @@
 #include "fp8opt/error.h"
 #include "fp8opt/fp8_optimizer.h"
 
-namespace fp8opt {
+namespace fp8opt::detail {
 
 using NamedTensors = torch::OrderedDict<std::string, torch::Tensor>;
 
-namespace detail {
+// Checkpoints keep this text, so it does not depend on how libtorch prints.
+inline std::string sizes_text(const torch::Tensor& tensor) {
+  std::string text;
+  for (const std::int64_t size : tensor.sizes()) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return '[' + text + ']';
+}
 
 // Follows the parameters' gradients, which autograd may move or leave undefined.
 class TorchParameters {
@@ -150,5 +155,4 @@ class TorchParameters {
   torch::Device device_ = torch::kCPU;
 };
 
-}  // namespace detail
-}  // namespace fp8opt
+}  // namespace fp8opt::detail

@@ -27,11 +27,11 @@ class WrappedTorchOptimizer final : public Optimizer {
   // The library asks for the rate before the masters exist, so they start as shapes without memory. They are
   // sorted by name, because libtorch matches saved state by position.
   static std::shared_ptr<Optimizer> make(const std::map<std::string, torch::Tensor>& weights,
-                                         const Factory& factory) {
+                                         const Factory& factory, std::string name) {
     NamedTensors masters;
-    for (const auto& [name, weight] : weights) {
+    for (const auto& [key, weight] : weights) {
       const torch::Tensor zero = torch::zeros({}, weight.options().dtype(torch::kFloat32));
-      masters.insert(name, zero.expand(weight.sizes()).detach().requires_grad_());
+      masters.insert(key, zero.expand(weight.sizes()).detach().requires_grad_());
     }
     std::shared_ptr<torch::optim::Optimizer> inner = factory(masters);
     if (inner == nullptr || inner->param_groups().empty()) {
@@ -39,21 +39,22 @@ class WrappedTorchOptimizer final : public Optimizer {
     }
     Hyperparameters hyperparameters;
     hyperparameters.lr = inner->param_groups()[0].options().get_lr();
-    return std::make_shared<WrappedTorchOptimizer>(hyperparameters, std::move(masters), std::move(inner));
+    const torch::optim::Optimizer& made = *inner;
+    if (name.empty()) name = c10::demangle(typeid(made).name());
+    return std::make_shared<WrappedTorchOptimizer>(std::move(name), hyperparameters, std::move(masters),
+                                                   std::move(inner));
   }
 
-  WrappedTorchOptimizer(const Hyperparameters& hyperparameters, NamedTensors masters,
+  WrappedTorchOptimizer(std::string name, const Hyperparameters& hyperparameters, NamedTensors masters,
                         std::shared_ptr<torch::optim::Optimizer> inner)
       : Optimizer(hyperparameters),
+        name_(std::move(name)),
         masters_(std::move(masters)),
         inner_(std::move(inner)),
         first_lr_(hyperparameters.lr),
         layout_(checked_layout()) {}
 
-  std::string name() const override {
-    const torch::optim::Optimizer& inner = *inner_;
-    return c10::demangle(typeid(inner).name());
-  }
+  std::string name() const override { return name_; }
 
   void attach(const std::vector<OptimizerTensor>& tensors, const Context& /*context*/) override {
     for (const OptimizerTensor& tensor : tensors) {
@@ -123,7 +124,7 @@ class WrappedTorchOptimizer final : public Optimizer {
         const auto claimed = unclaimed.extract(tensor.unsafeGetTensorImpl());
         if (!claimed)
           throw ArgumentError("TorchOptions::optimizer must optimize each master once, and nothing else");
-        layout += c10::str(claimed.mapped(), tensor.sizes());
+        layout += claimed.mapped() + sizes_text(tensor);
       }
       layout += '\n';
     }
@@ -131,6 +132,7 @@ class WrappedTorchOptimizer final : public Optimizer {
     throw ArgumentError("TorchOptions::optimizer leaves out parameter '" + unclaimed.begin()->second + "'");
   }
 
+  std::string name_;
   NamedTensors masters_;
   std::vector<torch::Tensor> grads_;
   std::shared_ptr<torch::optim::Optimizer> inner_;

@@ -1,0 +1,31 @@
+# fp8opt::rule. nvcc compiles a user's rule into the update kernel, so it needs that kernel's headers. They are
+# copied under fp8opt/, where no header of the user's can be taken for one of them.
+set(FP8OPT_KERNEL_INCLUDE_DIR ${PROJECT_BINARY_DIR}/kernel-include)
+
+function(fp8opt_copy_kernel_headers)
+  set(prefix fp8opt/detail/kernels)
+  set(waiting optimizer/cuda/update.h)
+  set(seen "")
+  while(waiting)
+    list(POP_BACK waiting header)
+    if(header IN_LIST seen OR header MATCHES "^fp8opt/")
+      continue()
+    endif()
+    list(APPEND seen ${header})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+    file(READ ${header} text)
+    string(REPLACE "#include \"" "#include \"${prefix}/" text "${text}")
+    string(REPLACE "${prefix}/fp8opt/" "fp8opt/" text "${text}")
+    file(CONFIGURE OUTPUT ${FP8OPT_KERNEL_INCLUDE_DIR}/${prefix}/${header} CONTENT "@text@" @ONLY)
+
+    file(STRINGS ${header} included REGEX "^#include \"")
+    list(TRANSFORM included REPLACE "^#include \"([^\"]+)\".*" "\\1")
+    list(APPEND waiting ${included})
+  endwhile()
+endfunction()
+
+fp8opt_copy_kernel_headers()
+add_library(fp8opt_rule INTERFACE)
+add_library(fp8opt::rule ALIAS fp8opt_rule)
+target_link_libraries(fp8opt_rule INTERFACE fp8opt::fp8opt)
+target_include_directories(fp8opt_rule INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:${FP8OPT_KERNEL_INCLUDE_DIR}>)
