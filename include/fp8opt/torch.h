@@ -13,6 +13,7 @@
 #include "fp8opt/detail/torch/buffers.h"
 #include "fp8opt/detail/torch/stream.h"
 #include "fp8opt/detail/torch/tensors.h"
+#include "fp8opt/detail/torch/threads.h"
 #include "fp8opt/detail/torch/wrapped.h"
 #include "fp8opt/fp8opt.h"
 
@@ -145,7 +146,10 @@ class TorchOptimizer : private FP8Optimizer {
   static FP8Optimizer start(const detail::TorchParameters& parameters, const detail::TorchBuffers& buffers,
                             const Config& config, const TorchOptions& options) {
     Context context = options.context;
-    if (context.threads == 0) context.threads = at::get_num_threads();
+    if (context.threads == 0 && !context.run_on_threads) {
+      context.threads = at::get_num_threads();
+      context.run_on_threads = detail::run_on_torch_threads;
+    }
     detail::TorchStream(parameters.device()).describe(context);
     std::vector<Parameter> described = parameters.described();
     buffers.add_stand_ins(described);

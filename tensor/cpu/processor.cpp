@@ -43,9 +43,21 @@ std::string_view name_of(InstructionSet instruction_set) {
 
 Processor::Processor(const Context& context)
     : threads_(context.threads == 0 ? omp_get_max_threads() : context.threads),
-      instruction_set_(resolve(context.instruction_set)) {
+      instruction_set_(resolve(context.instruction_set)),
+      run_on_threads_(context.run_on_threads) {
   if (context.threads < 0 || context.threads > kMaxThreads) {
     fail("Context::threads is {}; it must be from 0 to {}", context.threads, kMaxThreads);
+  }
+}
+
+void Processor::run(const std::function<void()>& work, bool in_parallel) const {
+  if (!in_parallel || threads_ == 1) {
+    work();
+  } else if (run_on_threads_) {
+    run_on_threads_(threads_, work);
+  } else {
+#pragma omp parallel num_threads(threads_)
+    work();
   }
 }
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 #include "fp8opt/context.h"
@@ -30,21 +32,25 @@ class Processor {
   void for_each(std::int64_t count, const Body& body) const {
     // Neighbouring tasks go to one thread, whose prefetching then runs across them; the last ones even out.
     const std::int64_t batch = std::max<std::int64_t>(count / (std::int64_t{threads_} * 64), 1);
-    int next_thread = 0;
-#pragma omp parallel num_threads(threads_) if (count > 1)
-    {
+    std::atomic<int> next_thread = 0;
+    std::atomic<std::int64_t> next_task = 0;
+    const auto work = [&] {
+      const int thread = next_thread++;
+      if (thread >= threads_) return;
       const IeeeMode ieee;
-      int thread = 0;
-#pragma omp atomic capture
-      thread = next_thread++;
-#pragma omp for schedule(dynamic, batch) nowait
-      for (std::int64_t task = 0; task < count; ++task) body(task, thread);
-    }
+      for (std::int64_t first = 0; (first = next_task.fetch_add(batch)) < count;) {
+        for (std::int64_t task = first; task < std::min(first + batch, count); ++task) body(task, thread);
+      }
+    };
+    run(std::cref(work), count > 1);
   }
 
  private:
+  void run(const std::function<void()>& work, bool in_parallel) const;
+
   int threads_;
   InstructionSet instruction_set_;
+  decltype(Context::run_on_threads) run_on_threads_;
 };
 
 }  // namespace fp8opt::detail

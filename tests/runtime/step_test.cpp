@@ -3,6 +3,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <thread>
 
 #include "tests/support/errors.h"
 #include "tests/support/model.h"
@@ -208,6 +209,28 @@ TEST(Measure, CallsOutOfOrderAreErrors) {
   EXPECT_TRUE(throws_naming([&] { optimizer.set_loss_scale(2); }, {"set_loss_scale"}));
   optimizer.apply();
   EXPECT_TRUE(throws_naming([&] { optimizer.apply(); }, {"apply"}));
+}
+
+TEST(ThreadsOnCpu, AStepRunsOnALentPoolHoweverManyCallsItMakes) {
+  for (const int calls : {1, 3, 5}) {
+    int passes = 0;
+    Context context{.threads = 3};
+    context.run_on_threads = [&](int threads, const std::function<void()>& work) {
+      EXPECT_EQ(threads, 3);
+      ++passes;
+      std::vector<std::jthread> pool(calls);
+      for (std::jthread& thread : pool) thread = std::jthread(work);
+    };
+    constexpr int kSize = 512 * 512;
+    Model model({{.name = "w", .initial = Floats(kSize, 1)}}, context);
+    FP8Optimizer optimizer = model.optimizer(sgd(0.25));
+    model[0].grad.write(Floats(kSize, 2));
+    passes = 0;
+    optimizer.step();
+    EXPECT_EQ(passes, 2);
+    EXPECT_EQ(optimizer.last_step().grad_norm, 1024);
+    EXPECT_EQ(model[0].weight.read(), Floats(kSize, 0.5));
+  }
 }
 
 TEST(History, KeepsTheLastStepsInOrder) {

@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
+#include <atomic>
+
 #include "tests/checkpoint/scratch.h"
 #include "tests/support/errors.h"
 
@@ -273,6 +275,13 @@ TEST(TorchOptimizer, SetLrMultipliesAWrappedOptimizersOwnRate) {
   optimizer.step();
   EXPECT_EQ(weight.max().item<float>(), -0.125);
   EXPECT_EQ(inner->param_groups()[0].options().get_lr(), 0.5);
+}
+
+TEST(TorchOptimizer, SharesWorkAmongLibtorchsThreads) {
+  at::set_num_threads(2);
+  std::atomic<int> threads_seen = 0;
+  detail::run_on_torch_threads(2, [&] { threads_seen |= 1 << at::get_thread_num(); });
+  EXPECT_EQ(threads_seen, 0b11);
 }
 
 TEST(TorchOptimizer, AStepInvalidatesAnOlderGraph) {
