@@ -24,6 +24,9 @@ using enum DType;
 struct BlockMaxima {
   Bits lanes[4 * kTileBlocks];
 
+  // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
+  HWY_INLINE BlockMaxima() {}
+
   template <int Count>
   HWY_INLINE Bits reduced(int first) const {
     if constexpr (Count == 1) {
@@ -59,22 +62,26 @@ void maxima(FusedTile& tile) {
   all.finish(tile);
 }
 
+// A bare register, because Real's members are compiled for no target and so cannot construct Highway's class.
 struct RuleLanes {
-  using Vector = Float;
-  static void splat(Float& out, float a) { out = hn::Set(FloatTag(), a); }
-  static void mul(Float& out, const Float& a, const Float& b) { out = hn::Mul(a, b); }
-  static void div(Float& out, const Float& a, const Float& b) { out = hn::Div(a, b); }
-  static void sqrt(Float& out, const Float& a) { out = hn::Sqrt(a); }
-  static void add_product(Float& sum, const Float& a, const Float& b) { sum = hn::MulAdd(a, b, sum); }
+  using Vector = decltype(Float::raw);
+  using In = const Vector&;
+  static void splat(Vector& out, float a) { out = hn::Set(FloatTag(), a).raw; }
+  static void mul(Vector& out, In a, In b) { out = hn::Mul(Float{a}, Float{b}).raw; }
+  static void div(Vector& out, In a, In b) { out = hn::Div(Float{a}, Float{b}).raw; }
+  static void sqrt(Vector& out, In a) { out = hn::Sqrt(Float{a}).raw; }
+  static void add_product(Vector& sum, In a, In b) { sum = hn::MulAdd(Float{a}, Float{b}, Float{sum}).raw; }
 };
 
 using Number = Real<RuleLanes>;
 
 HWY_INLINE Number number(Float lanes) {
   Number result;
-  result.lanes = lanes;
+  result.lanes = lanes.raw;
   return result;
 }
+
+HWY_INLINE Float floats(const Number& number) { return Float{number.lanes}; }
 
 // One block of a stream. Bytes are first widened to FP16 all together, which fills the registers.
 template <DType Type>
@@ -96,10 +103,10 @@ class BlockReader {
     }
   }
 
-  HWY_INLINE Float unscaled(int offset) const {
+  HWY_INLINE Float unscaled(std::ptrdiff_t offset) const {
     return kWidened ? load_values<f16>(halves_, offset) : load_values<Type>(codes_, offset);
   }
-  HWY_INLINE Float value(int offset) const {
+  HWY_INLINE Float value(std::ptrdiff_t offset) const {
     return Type == f32 ? unscaled(offset) : mul(unscaled(offset), splat(scale));
   }
 
@@ -111,13 +118,6 @@ class BlockReader {
   const std::uint8_t* codes_;
   alignas(64) std::uint8_t halves_[kWidened ? 2 * kBlock : 1];
 };
-
-// Fetches a line ahead when `offset` starts one. Spread over a loop, that stalls less than a block's at once.
-template <DType Type>
-HWY_INLINE void prefetch_at(const std::uint8_t* codes, std::ptrdiff_t start, int offset) {
-  if (offset * kCodeBytes<Type> % 64 != 0) return;
-  __builtin_prefetch(codes + (start + offset + kPrefetchDistance) * kCodeBytes<Type>);
-}
 
 template <DType Grad, DType Master, DType M, DType V>
 __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scalars) {
@@ -142,28 +142,37 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
 
     // In one loop, the root and the division make a chain too long for a processor to overlap.
     alignas(64) float roots[kBlock];
-#pragma GCC unroll 16
-    for (int i = 0; i < kBlock; i += kLanes) {
-      prefetch_at<Grad>(grad, start, i);
-      if constexpr (V == f32) prefetch_at<V>(v.codes, start, i);
-      prefetch_at<M>(m.codes, start, i);
-      Number state[] = {number(momenta.unscaled(i)), number(variances.unscaled(i))};
-      AdamW::advance_moments(step, number(mul(load_values<Grad>(grad, start + i), grad_factor)), state);
-      store_floats(state[0].lanes, m.values + start + i);
-      store_floats(state[1].lanes, v.values + start + i);
-      store_floats(sqrt(state[1]).lanes, roots + i);
-      // Whatever is not finite in a moment shows in the master, and that maximum keeps a NaN.
-      amax[1] = raise_amax(amax[1], state[0].lanes);
-      amax[2] = max_bits(amax[2], to_bits(state[1].lanes));
+#pragma GCC unroll 1
+    for (std::ptrdiff_t quad = 0; quad < kBlock; quad += kQuadLanes) {
+      prefetch_ahead<Grad, kQuadLanes>(grad, start + quad);
+      if constexpr (V == f32) prefetch_ahead<V, kQuadLanes>(v.codes, start + quad);
+#pragma GCC unroll 4
+      for (int lane = 0; lane < kQuadLanes; lane += kLanes) {
+        const std::ptrdiff_t i = quad + lane;
+        Number state[] = {number(momenta.unscaled(i)), number(variances.unscaled(i))};
+        AdamW::advance_moments(step, number(mul(load_values<Grad>(grad, start + i), grad_factor)), state);
+        store_floats(floats(state[0]), m.values + start + i);
+        store_floats(floats(state[1]), v.values + start + i);
+        store_floats(floats(sqrt(state[1])), roots + i);
+        // Whatever is not finite in a moment shows in the master, and that maximum keeps a NaN.
+        amax[1] = raise_amax(amax[1], floats(state[0]));
+        amax[2] = max_bits(amax[2], to_bits(floats(state[1])));
+      }
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < kBlock; i += kLanes) {
-      if constexpr (Master == f32) prefetch_at<Master>(master.codes, start, i);
-      Number weight = number(masters.value(i));
-      AdamW::advance_weight(step, weight, number(load_floats(m.values + start + i)),
-                            number(load_floats(roots + i)));
-      store_floats(weight.lanes, master.values + start + i);
-      amax[0] = max_bits(amax[0], magnitude_bits(weight.lanes));
+    if constexpr (M != f32) prefetch_ahead<M>(m.codes, start);
+#pragma GCC unroll 1
+    for (std::ptrdiff_t quad = 0; quad < kBlock; quad += kQuadLanes) {
+      if constexpr (Master == f32) prefetch_ahead<Master, kQuadLanes>(master.codes, start + quad);
+      if constexpr (M == f32) prefetch_ahead<M, kQuadLanes>(m.codes, start + quad);
+#pragma GCC unroll 4
+      for (int lane = 0; lane < kQuadLanes; lane += kLanes) {
+        const std::ptrdiff_t i = quad + lane;
+        Number weight = number(masters.value(i));
+        AdamW::advance_weight(step, weight, number(load_floats(m.values + start + i)),
+                              number(load_floats(roots + i)));
+        store_floats(floats(weight), master.values + start + i);
+        amax[0] = max_bits(amax[0], magnitude_bits(floats(weight)));
+      }
     }
     for (int stream = 0; stream < kFusedStreams; ++stream)
       all.lanes[stream * kTileBlocks + block] = amax[stream];
@@ -185,7 +194,7 @@ template <DType Master, DType M, DType V>
 void decode_state(FusedTile& tile) {
   for (int block = 0; block < tile.blocks; ++block) {
     decode_block<V>(tile.streams[2], block);
-    if constexpr (M != f32) prefetch_block<M>(tile.streams[1].codes, block * kBlock);
+    if constexpr (M != f32) prefetch_ahead<M>(tile.streams[1].codes, block * kBlock);
     decode_block<M>(tile.streams[1], block);
     decode_block<Master>(tile.streams[0], block);
   }

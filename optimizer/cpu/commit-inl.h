@@ -32,10 +32,6 @@ HWY_INLINE Bits amax_of(const FusedTile& tile, int stream) {
   return hn::LoadDup128(BitsTag(), tile.amax[stream]);
 }
 
-// The commit works on four vectors at a time: their bytes fill a register, and their chains of dependent
-// instructions overlap.
-inline constexpr int kQuadLanes = 2 * kPairLanes;
-
 struct TwoPairs {
   Pair of[2];
 };
@@ -43,6 +39,9 @@ struct TwoPairs {
 struct QuadNoise {
   Bits first[4];   // 13 bits, for the rounding to FP16
   Pair second[2];  // 7 bits, for that from FP16 to a byte
+
+  // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
+  HWY_INLINE QuadNoise() {}
 };
 
 // One stream of a tile, stored as encode_in_block defines it.
@@ -78,7 +77,7 @@ class StreamWriter {
   }
 
   HWY_INLINE void prefetch(std::ptrdiff_t start) const {
-    if constexpr (Type != f32) prefetch_block<Type>(codes_, start);
+    if constexpr (Type != f32) prefetch_ahead<Type>(codes_, start);
   }
 
   HWY_INLINE TwoPairs halves(std::ptrdiff_t index, const QuadNoise& noise) const {
@@ -174,13 +173,13 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
     const std::ptrdiff_t start = block * kBlock;
     master.prefetch(start);
     v.prefetch(start);
-    if constexpr (WritesWeight) prefetch_block<e4m3>(weights, start);
+    if constexpr (WritesWeight) prefetch_ahead<e4m3>(weights, start);
     master.begin(block);
     m.begin(block);
     v.begin(block);
     Bits wide_noise = lane_noise + splat_bits(tile.whole_index[block] * key.multiplier);
     Pair pair_noise = low_halves(wide_noise, wide_noise + stride);
-#pragma GCC unroll 4
+#pragma GCC unroll 1
     for (int offset = 0; offset < kBlock; offset += kQuadLanes) {
       const std::ptrdiff_t index = start + offset;
       QuadNoise noise;

@@ -128,6 +128,7 @@ Updater::Task::Task(const Updater& updater, const ParameterPlan& parameter, cons
 void Updater::Task::describe(Tile& tile) const {
   const std::int64_t begin = tile.span.begin;
   FusedTile& fused = tile.fused;
+#pragma GCC unroll 3
   for (int i = 0; i < kFusedStreams; ++i) {
     fused.streams[i] = {cursors_[i].codes_at(begin), cursors_[i].scales_at(begin),
                         tile.values[std::max(stream_of_[i], 0)]};
@@ -135,14 +136,16 @@ void Updater::Task::describe(Tile& tile) const {
   fused.grad = grad_.codes_at(begin);
   fused.weight = weight_.codes_at(begin);
   fused.blocks = tile.span.count / kBlock;
+  const Placement placement = parameter_.placement;
+#pragma GCC unroll 4
   for (int block = 0; block < kTileBlocks; ++block) {
-    fused.whole_index[block] =
-        static_cast<std::uint32_t>(parameter_.placement.whole_index(begin + block * kBlock));
+    fused.whole_index[block] = static_cast<std::uint32_t>(placement.whole_index(begin + block * kBlock));
   }
 }
 
 void Updater::Task::advance(Tile& tile, TileSpan span) {
   tile.span = span;
+#pragma GCC unroll 4
   for (int stream = 0; stream < kStreams; ++stream) tile.values[stream] = tile.buffers[stream];
   describe(tile);
   tile.has_maxima = kernels_.advance != nullptr && span.count % kBlock == 0;
@@ -158,6 +161,7 @@ void Updater::Task::advance_fused(Tile& tile) {
     updater_.caster_.load(parameter_.grad, tile.span, 1, grads_);
     tile.fused.grad = reinterpret_cast<const std::uint8_t*>(grads_);
   }
+#pragma GCC unroll 3
   for (int stream = 0; stream < kFusedStreams; ++stream) {
     TileStream& fused = tile.fused.streams[stream];
     if (cursors_[stream].bits == 32) {

@@ -204,6 +204,10 @@ FP8OPT_LANE Bits amax_lanes(const float* values) {
   }
 }
 
+// Kernels work on four vectors at a time: their bytes fill a register, and their chains of dependent
+// instructions overlap. Unrolling further is slower.
+inline constexpr int kQuadLanes = 4 * kLanes;
+
 // Stores code(0) to code(3), which are no wider than the format, one after the other.
 template <DType Type, class Code>
 FP8OPT_LANE void store_four_codes(const Code& code, std::uint8_t* codes, std::ptrdiff_t index) {
@@ -225,13 +229,13 @@ FP8OPT_LANE void store_four_codes(const Code& code, std::uint8_t* codes, std::pt
   for (int i = 0; i < 4; ++i) store_codes<Type>(four[i], codes, index + i * kLanes);
 }
 
-// Fetches the block that lies kPrefetchDistance elements past `start`.
-template <DType Type>
-FP8OPT_LANE void prefetch_block(const void* codes, std::ptrdiff_t start) {
+// Fetches the Count elements that lie kPrefetchDistance past `start`.
+template <DType Type, int Count = kBlock>
+FP8OPT_LANE void prefetch_ahead(const void* codes, std::ptrdiff_t start) {
   const auto* ahead =
       static_cast<const std::uint8_t*>(codes) + (start + kPrefetchDistance) * kCodeBytes<Type>;
 #pragma GCC unroll 8
-  for (int line = 0; line < kBlock * kCodeBytes<Type>; line += 64) __builtin_prefetch(ahead + line);
+  for (int line = 0; line < Count * kCodeBytes<Type>; line += 64) __builtin_prefetch(ahead + line);
 }
 
 // The noise of consecutive elements, a vector at a time.

@@ -27,8 +27,8 @@ struct Blocks {
   template <DType Type>
   HWY_INLINE void prefetch(int start) const {
     if (count != kTile) return;
-    prefetch_block<Type>(codes, start);
-    if (kCodeBytes<Type> == 2 && remainder != nullptr) prefetch_block<Type>(remainder, start);
+    prefetch_ahead<Type>(codes, start);
+    if (kCodeBytes<Type> == 2 && remainder != nullptr) prefetch_ahead<Type>(remainder, start);
   }
 };
 
@@ -166,12 +166,10 @@ void store_with_block_scales(Blocks blocks, std::int64_t begin, const TileRoundi
   }
 }
 
-constexpr int kRun = 4 * kLanes;
-
 template <DType Type, bool Finite>
 void store_with_remainder(Blocks blocks, const float* HWY_RESTRICT values) {
   auto* const remainders = reinterpret_cast<std::uint8_t*>(blocks.remainder);
-  for (int run = 0; run < blocks.count; run += kRun) {
+  for (int run = 0; run < blocks.count; run += kQuadLanes) {
     const auto at = [&](int i) HWY_ATTR {
       return split_master<Type, Finite>(load_floats(values + run + i * kLanes));
     };
@@ -190,7 +188,7 @@ __attribute__((flatten)) void store_with_one_scale(Blocks blocks, std::int64_t b
   for (int start = 0; start < blocks.count; start += kBlock) {
     blocks.prefetch<Type>(start);
     const auto store_block = [&](const auto& encode) HWY_ATTR {
-      for (int run = start; run < start + kBlock; run += kRun) {
+      for (int run = start; run < start + kBlock; run += kQuadLanes) {
         store_four_codes<Type>([&](int i) HWY_ATTR { return encode(load_floats(values + run + i * kLanes)); },
                                blocks.codes, run);
       }
