@@ -1,8 +1,9 @@
 # The tests' own code is left out, so that ccache has it from the release build. That halves the time.
+# So is debug information, which adds a sixth: for line numbers in a stack trace, set CMAKE_CXX_FLAGS to -g1.
 function(fp8opt_sanitize target)
   if(FP8OPT_SANITIZE)
     target_compile_options(${target} PRIVATE
-      -fsanitize=${FP8OPT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -Og -g1)
+      -fsanitize=${FP8OPT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -Og)
   endif()
 endfunction()
 

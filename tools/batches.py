@@ -26,9 +26,7 @@ DECLARATION = re.compile(
 ALIAS = re.compile(r"^using (\w+) = (.*);", re.MULTILINE)
 UNQUALIFIED_NAME = re.compile(r"(?<![\w.])(?<!->)(?<!std::)[A-Za-z_]\w*")
 # These would reach into the files that follow.
-LEAKS = re.compile(
-    r"^(#define|#pragma (?!omp|once)|using namespace|int main\(|static )|-inl\.h\"", re.MULTILINE
-)
+LEAKS = re.compile(r"^(#define|#pragma (?!omp|once)|using namespace|static )|-inl\.h\"", re.MULTILINE)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,15 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from batches import make_batches
 
 ROOT = Path(__file__).resolve().parent.parent
+# Assertions are linted too. GoogleTest finds threads by itself, and its flag would split batches.
+NEEDLESS_FLAGS = ("-DNDEBUG", "-DGTEST_HAS_PTHREAD=1")
 
 
 def preprocessor_flags(command: str) -> list[str]:
@@ -23,7 +26,7 @@ def preprocessor_flags(command: str) -> list[str]:
     for word in words:
         if word == "-isystem":
             flags += [word, next(words)]
-        elif word.startswith(("-I", "-D", "-m")) and word != "-DNDEBUG":
+        elif word.startswith(("-I", "-D", "-m")) and word not in NEEDLESS_FLAGS:
             flags.append(word)
     return flags
 
@@ -71,16 +74,19 @@ class Linter:
 
     def findings(self, batch: list[Path]) -> str:
         first, *others = batch
-        includes = [word for other in others for word in ("-include", str(other))]
-        flags = [*self.common_flags, *self.flags.get(first, []), *includes]
-        command = [self.clang_tidy, "--quiet", str(first), "--", *flags]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        with tempfile.NamedTemporaryFile("w", suffix=".cpp") as prelude:
+            # Each may have a main() of its own.
+            for index, other in enumerate(others):
+                print(f'#define main main_{index}\n#include "{other}"\n#undef main', file=prelude, flush=True)
+            flags = [*self.common_flags, *self.flags.get(first, []), "-include", prelude.name]
+            command = [self.clang_tidy, "--quiet", str(first), "--", *flags]
+            result = subprocess.run(command, capture_output=True, text=True, check=False)
         return "" if result.returncode == 0 else f"{result.stdout}{result.stderr}\n"
 
     def is_clean(self, batch: list[Path]) -> bool:
         findings = self.findings(batch)
         if len(batch) > 1 and "clang-diagnostic-error" in findings:
-            # The fault may lie in putting these files together.
+            print(f"clang-tidy cannot compile the batch of {batch[0]}, so it takes each file alone")
             findings = "".join(self.findings([source]) for source in batch)
         print(findings, end="", flush=True)
         return not findings

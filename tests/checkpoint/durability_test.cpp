@@ -150,7 +150,7 @@ TEST_P(Durability, KillingARealWriterKeepsTheOldOrTheNew) {
     ASSERT_GE(child, 0);
     for (std::int64_t step = before + 1; child == 0; ++step) {
       save_sample(files, {scratch / "run", GetParam(), step}, 20'000);
-      if (write(pipe_ends[1], &step, sizeof step) < 0) _exit(1);
+      if (::write(pipe_ends[1], &step, sizeof step) < 0) _exit(1);
     }
     close(pipe_ends[1]);
     std::int64_t acknowledged = 0;

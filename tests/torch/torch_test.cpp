@@ -55,7 +55,7 @@ std::shared_ptr<optim::Optimizer> torch_adamw(const NamedTensors& tensors) {
   return std::make_shared<optim::AdamW>(tensors.values(), optim::AdamWOptions(kRate).weight_decay(kDecay));
 }
 
-void train(Net& net, TorchOptimizer& optimizer, int first, int last) {
+void run_steps(Net& net, TorchOptimizer& optimizer, int first, int last) {
   for (int step = first; step < last; ++step) {
     optimizer.backward(net.loss(step));
     optimizer.step();
@@ -109,7 +109,7 @@ TEST_P(EitherOptimizer, FollowsTorchAdamW) {
 
   Net net;
   TorchOptimizer optimizer(net, adamw(StatePrecision::fp32), options());
-  train(net, optimizer, 0, kSteps);
+  run_steps(net, optimizer, 0, kSteps);
   const torch::Tensor expected = flat(plain.parameters());
   const auto error = ((flat(net.parameters()) - expected).norm() / (expected - start).norm()).item<double>();
   std::cout << "displacement error " << error << '\n';
@@ -121,18 +121,18 @@ TEST_P(EitherOptimizer, ResumesExactlyWithBuffersAndOwnBytes) {
   const Scratch scratch;
   Net unbroken;
   TorchOptimizer first(unbroken, adamw(StatePrecision::fp8), options());
-  train(unbroken, first, 1, 3);  // `rare` has no state yet
+  run_steps(unbroken, first, 1, 3);  // `rare` has no state yet
   first.save(scratch / "run", {.user_data = "user", .rank_data = "rank"});
-  train(unbroken, first, 3, 8);
+  run_steps(unbroken, first, 3, 8);
 
   Net resumed(1);
   TorchOptimizer second(resumed, adamw(StatePrecision::fp8), options());
-  train(resumed, second, 0, 1);
+  run_steps(resumed, second, 0, 1);
   const LoadReport report = second.load(scratch / "run");
   EXPECT_EQ(report.user_data, "user");
   EXPECT_EQ(report.rank_data, std::vector<std::string>{"rank"});
   EXPECT_EQ(resumed.norm->num_batches_tracked.item<std::int64_t>(), 2);
-  train(resumed, second, 3, 8);
+  run_steps(resumed, second, 3, 8);
   EXPECT_TRUE(same(resumed, unbroken));
 }
 

@@ -29,13 +29,13 @@ void compare(torch::Dtype dtype, bool whole) {
   const std::vector<torch::Tensor> weights = gpt2(dtype).values();
   const bool has_masters = whole && dtype != torch::kFloat32;
   const std::vector<torch::Tensor> masters = has_masters ? gpt2(torch::kFloat32).values() : weights;
-  torch::optim::AdamW adamw(masters);
+  torch::optim::AdamW rival(masters);
   const auto theirs = [&] {
     const torch::NoGradGuard no_grad;
     for (std::size_t i = 0; has_masters && i < weights.size(); ++i)
       masters[i].grad().copy_(weights[i].grad());
     if (whole) torch::nn::utils::clip_grad_norm_(masters, config.gradient_clipping);
-    adamw.step();
+    rival.step();
     for (std::size_t i = 0; has_masters && i < weights.size(); ++i) weights[i].copy_(masters[i]);
   };
   const auto times = fp8opt::tools::time_in_pairs(theirs, [&] { ours.step(); });
