@@ -58,17 +58,19 @@ def names_from_headers(path: Path) -> frozenset[str]:
     return frozenset(names)
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path, will_link: bool) -> Source:
     text = path.read_text()
     private_names = declared_names("".join(UNNAMED_NAMESPACE.findall(text)))
     mentioned_names = names_from_headers(path).union(UNQUALIFIED_NAME.findall(NOT_CODE.sub("", text)))
     aliases = frozenset(ALIAS.findall(text))
-    return Source(path, frozenset(private_names), mentioned_names, aliases, LEAKS.search(text) is not None)
+    # A library's main() has to be an object of its own, for a program to replace it.
+    stands_alone = LEAKS.search(text) is not None or (will_link and "\nint main(" in text)
+    return Source(path, frozenset(private_names), mentioned_names, aliases, stands_alone)
 
 
-def make_batches(paths: list[Path]) -> list[list[Path]]:
+def make_batches(paths: list[Path], will_link: bool = True) -> list[list[Path]]:
     batches: list[list[Source]] = []
-    for source in map(read_source, paths):
+    for source in (read_source(path, will_link) for path in paths):
         for batch in batches:
             if len(batch) < BATCH_SIZE and all(map(source.fits_with, batch)):
                 batch.append(source)

@@ -69,7 +69,7 @@ class Linter:
         by_flags: dict[tuple[str, ...], list[Path]] = {}
         for source in sources:
             by_flags.setdefault(tuple(self.flags.get(source, [])), []).append(source)
-        batches = [batch for alike in by_flags.values() for batch in make_batches(alike)]
+        batches = [batch for alike in by_flags.values() for batch in make_batches(alike, will_link=False)]
         return sorted(batches, key=len, reverse=True)
 
     def findings(self, batch: list[Path]) -> str:
