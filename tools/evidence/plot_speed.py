@@ -15,7 +15,7 @@ def main() -> None:
     names = ["fp8opt", *(name for name, _ in rows)]
     ratios = [1, *(float(ratio) for _, ratio in rows)]
     with figure(
-        DOCS / "plots/speed.svg", "Time of a whole step on GPT-2 124M, two CPU cores", height=2
+        DOCS / "plots/speed.svg", "Time of a whole step on GPT-2 124M, two CPU cores", height=2.6
     ) as axes:
         bars = axes.barh(names, ratios, color=["tab:blue", *["tab:gray"] * len(rows)])
         axes.bar_label(bars, [f" {ratio:g}×" for ratio in ratios])
