@@ -24,6 +24,8 @@ consume() {
   echo "passed: $folder"
 }
 
+has_cuda() { grep -q 'FP8OPT_CUDA:BOOL=ON' "$root/build/CMakeCache.txt"; }
+
 without_cuda_or_mpi=("-DCMAKE_DISABLE_FIND_PACKAGE_"{CUDAToolkit,MPI}"=ON")
 
 installed() {
@@ -40,7 +42,7 @@ installed() {
   if grep -E '^(\w+ )*fp8opt::detail::' symbols; then return 1; fi
 
   local cuda_rule=OFF
-  if grep -q 'FP8OPT_CUDA:BOOL=ON' "$root/build/CMakeCache.txt"; then cuda_rule=ON; fi
+  if has_cuda; then cuda_rule=ON; fi
   consume installed-shared "-DCMAKE_PREFIX_PATH=$scratch/moved" '-DFP8OPT_COMPONENTS=mpi;layers' \
     -DCUDA_RULE=$cuda_rule -DCMAKE_CUDA_ARCHITECTURES=90
   consume installed-static "-DCMAKE_PREFIX_PATH=$scratch/moved" '-DFP8OPT_COMPONENTS=static;mpi;layers'
@@ -57,6 +59,11 @@ tarball() {
   mkdir unpacked
   tar -xf archives/*.tar.gz -C unpacked --strip-components=1
   consume tarball "-DCMAKE_PREFIX_PATH=$scratch/unpacked" "${without_cuda_or_mpi[@]}"
+
+  # Layers that need cuBLASLt are refused by name, before the linker would fail.
+  has_cuda || return 0
+  if cmake tarball -DFP8OPT_COMPONENTS=layers >refusal 2>&1; then return 1; fi
+  grep -q 'CUDAToolkit' refusal
 }
 
 fetched() {
