@@ -33,7 +33,6 @@ cat >root/init <<END
 #!/busybox sh
 /busybox mount -t proc proc /proc
 /busybox mount -t devtmpfs dev /dev
-export LD_BIND_NOW=1
 { /busybox grep -q avx512bw /proc/cpuinfo && ${program@Q} ${@@Q}; echo "exit status \$?"; } >/dev/ttyS1 2>&1
 /busybox sleep 1
 /busybox poweroff -f
@@ -43,8 +42,7 @@ chmod +x root/init
 
 cp "$system"/boot/vmlinuz-* disc/linux
 cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 disc
-# Bochs reports a wrong size for compacted register state: the kernel would turn AVX off, and lazy binding crash.
-echo 'default linux initrd=initrd console=ttyS0 quiet mitigations=off clearcpuid=xsaves,xsavec' >disc/isolinux.cfg
+echo 'default linux initrd=initrd console=ttyS0 quiet mitigations=off' >disc/isolinux.cfg
 xorriso -as mkisofs -quiet -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table -o disc.iso disc 2>/dev/null
 
 cat >machine <<END
