@@ -107,7 +107,9 @@ FP8OPT_HOST_DEVICE inline Hyperparameters scheduled(const ScheduleConfig& schedu
   // peak.
   const double reference = reference_lr != 0 ? reference_lr : group.lr;
   const double peak = schedule.max_lr != 0 ? schedule.max_lr : reference;
-  const std::int64_t steps = schedule.steps_before + applied_steps;
+  const std::int64_t in_stage =
+      applied_steps > schedule.stage_start ? applied_steps - schedule.stage_start : 0;
+  const std::int64_t steps = schedule.steps_before + in_stage;
 
   Hyperparameters result = group;
   if (schedule.type == ScheduleType::one_cycle) {

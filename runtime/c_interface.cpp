@@ -293,7 +293,8 @@ fp8opt_status fp8opt_load(fp8opt_optimizer* optimizer, const char* path, const f
     fp8opt::LoadReport loaded =
         optimizer_of(optimizer).load(given(path, "path"), {.optimizer_state = settings.weights_only == 0,
                                                            .keep_settings = settings.keep_settings != 0,
-                                                           .partial = settings.partial != 0});
+                                                           .partial = settings.partial != 0,
+                                                           .stage = settings.stage});
     optimizer->user_data = std::move(loaded.user_data);
     if (report == nullptr) return;
     *report = {loaded.step, optimizer->user_data.data(), optimizer->user_data.size(),

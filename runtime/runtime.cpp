@@ -14,8 +14,9 @@
 namespace fp8opt::detail {
 namespace {
 
-Config validated(const Config& config) {
+Config validated(Config config) {
   config.validate();
+  config.schedule.stage_start = 0;  // the settings may be those of a run that had earlier stages
   return config;
 }
 
@@ -33,6 +34,20 @@ void check_rule(const Rule& rule) {
            quote(name));
     }
   }
+}
+
+std::set<DType> trained_weight_types(const ParameterTable& table, const HostCollectives& world) {
+  std::vector<std::uint64_t> counts(static_cast<std::size_t>(DType::hif8) + 1);
+  for (const Entry& entry : table.entries) {
+    const auto index = static_cast<std::size_t>(entry.weight.dtype);
+    if (!entry.parameter.frozen && index < counts.size()) ++counts[index];
+  }
+  counts = world.sum(std::move(counts));
+  std::set<DType> types;
+  for (std::size_t index = 0; index < counts.size(); ++index) {
+    if (counts[index] != 0) types.insert(static_cast<DType>(index));
+  }
+  return types;
 }
 
 // Only formats too narrow to hold a weight unscaled get a scale.
@@ -57,6 +72,7 @@ Runtime::Runtime(const std::vector<Parameter>& parameters, const Config& setting
       table(ranks.together([&] { return ParameterTable(parameters, config, *device); })) {
   ranks.world().together([&] { choose_optimizer(choice); });
   ranks.agree(*this, start == Start::from_weights);
+  weight_types = trained_weight_types(table, ranks.world());
   plan_parameters();
   ranks.share(*this);
   ranks.world().together([&] {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -80,6 +81,7 @@ class Runtime {
   Ranks ranks;
   Config config;
   ParameterTable table;
+  std::set<DType> weight_types;  // of the parameters that any rank trains
 
   std::shared_ptr<Optimizer> subclass;  // null for a rule
   std::vector<std::string> slot_names;

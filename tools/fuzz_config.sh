@@ -26,7 +26,7 @@ sed -n 's/^{"config": \(.*\), "applied.*/\1/p' "$root/tests/data/config/deepspee
   split -l 1 - "$out/corpus/schedule-"
 cat >"$out/corpus/own-section" <<'SAMPLE'
 fp16: {enabled: true, loss_scale: 0}, train_batch_size: 8, zero_optimization: {stage: 1} # note
-fp8opt: {seed: 1, loss_scale: {factor: 4}, groups: [{name: '''a''', lr: 1}], schedule: {type: "warmup"},
+fp8opt: {seed: 1, loss_scale: {factor: 4}, groups: [{name: '''a''', lr: 1}], schedule: {type: "warmup", stage: 2, stage_start: 3},
          recipe: {base: "fp16_with_mxfp8_mixed", fp8_margin: 1}}
 SAMPLE
 

@@ -128,7 +128,8 @@ typedef struct {
   int32_t weights_only;
   int32_t keep_settings;
   int32_t partial;
-  int64_t reserved[4];
+  int64_t stage;  // above the checkpoint's, which is 1 at first, the configured schedule starts here
+  int64_t reserved[3];
 } fp8opt_load_options;
 
 typedef struct {

@@ -27,6 +27,11 @@ struct LoadOptions {
   bool optimizer_state = true;  // false takes the weights alone, and leaves moments, counters and scaler
   bool keep_settings = false;   // the configured rates, schedule, scaler settings, clipping and seed win
   bool partial = false;         // loads the parameters that fit, and lists the others in the report
+
+  // Above the checkpoint's stage, which is 1 at first, this starts that stage of training: the moments go on,
+  // the configured settings win, and the schedule counts from here. The stage's own checkpoints then resume
+  // as usual, so a restart may pass the same number. 0 stays in the checkpoint's stage.
+  std::int64_t stage = 0;
 };
 
 struct LoadReport {

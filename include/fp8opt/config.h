@@ -96,6 +96,10 @@ struct ScheduleConfig {
   double min_momentum = 0.8;
   double max_momentum = 0.9;
   double momentum_step_rate = 0;
+
+  // A load sets these two, and checkpoints keep them; see LoadOptions::stage.
+  std::int64_t stage = 1;
+  std::int64_t stage_start = 0;  // the applied steps of earlier stages, of which a new optimizer has none
 };
 
 // For the loop to read: total = micro * accumulation_steps * data-parallel ranks.

@@ -78,6 +78,8 @@ std::vector<Field> schedule_fields(ScheduleConfig& schedule) {
       field("schedule.min_momentum", schedule.min_momentum, momentum),
       field("schedule.max_momentum", schedule.max_momentum, momentum),
       field("schedule.momentum_step_rate", schedule.momentum_step_rate, momentum),
+      field("schedule.stage", schedule.stage, schedule.stage != 1),
+      field("schedule.stage_start", schedule.stage_start, schedule.stage_start != 0),
   };
 }
 

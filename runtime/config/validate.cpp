@@ -70,6 +70,8 @@ void check_ranges(const ScheduleConfig& schedule) {
   require_below_one("schedule.min_momentum", schedule.min_momentum);
   require_below_one("schedule.max_momentum", schedule.max_momentum);
   require_not_negative("schedule.momentum_step_rate", schedule.momentum_step_rate);
+  require_steps("schedule.stage", schedule.stage, 1);
+  require_steps("schedule.stage_start", schedule.stage_start, 0);
 }
 
 void check(const ScheduleConfig& schedule) {

@@ -81,6 +81,7 @@ class Load {
     std::vector<Change> changes(runtime_.plans.size(), Change::none);
     world_.together([&] {
       if (run_) run_->run(runtime_);
+      if (!run_) enter_stage(runtime_, options_.stage);
       load_tensors(changes);
     });
     runtime_.rebuild_weights(changes);
@@ -190,11 +191,7 @@ class Load {
           "{} has no optimizer state, so moments, counters and the scaler stay as they were", what()));
     }
     if (!manifest().finite) log_warning(fmt::format("{} holds values that are not finite", what()));
-    if (!report_.changed_settings.empty()) {
-      log_warning(fmt::format("settings differ from those of {}, and the {} ones win: {}", what(),
-                              options_.keep_settings ? "configured" : "saved",
-                              fmt::join(report_.changed_settings, "; ")));
-    }
+    if (run_) run_->announce(what());
   }
 
   Runtime& runtime_;
@@ -233,6 +230,7 @@ std::vector<std::string> candidates_at(Runtime& runtime, const std::string& path
 LoadReport load_checkpoint(Runtime& runtime, const std::string& path, const LoadOptions& options,
                            Start start) {
   finish_background_save(runtime);
+  require_agreed(options, runtime.ranks.world());
   std::vector<std::string> damage;
   std::vector<std::string> candidates = candidates_at(runtime, path);
   const std::size_t found = candidates.size();

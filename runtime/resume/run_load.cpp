@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "runtime/config/require.h"
 #include "runtime/resume/settings.h"
+#include "tensor/log.h"
 #include "tensor/text.h"
 
 namespace fp8opt::detail {
@@ -30,37 +32,101 @@ const GroupRecord* saved_group(const Manifest& manifest, const Config& config, s
   return found == manifest.groups.end() ? nullptr : &*found;
 }
 
+std::set<DType> trained_weight_types(const Manifest& manifest) {
+  std::set<DType> types;
+  for (const TensorRecord& tensor : manifest.tensors) {
+    if (!tensor.frozen) types.insert(tensor.weight_dtype);
+  }
+  return types;
+}
+
+bool used_delayed_scaling(const Manifest& manifest) {
+  return std::ranges::any_of(manifest.tensors,
+                             [](const TensorRecord& tensor) { return tensor.amax_history.has_value(); });
+}
+
 }  // namespace
+
+void require_agreed(const LoadOptions& options, const HostCollectives& world) {
+  const std::string terms = fmt::format("optimizer_state {}, keep_settings {}, stage {}",
+                                        options.optimizer_state, options.keep_settings, options.stage);
+  const std::string root_terms = world.broadcast(terms);
+  world.together([&] {
+    if (terms != root_terms) fail("this rank loads with {}, and rank 0 with {}", terms, root_terms);
+    if (options.stage < 0 || options.stage > kMaxSteps)
+      fail("LoadOptions::stage is {}; it must be from 0 to 2^52", options.stage);
+  });
+}
+
+void enter_stage(Runtime& runtime, std::int64_t stage) {
+  if (stage <= runtime.config.schedule.stage) return;
+  StepScalars scalars = runtime.scalars.read(0);
+  runtime.config.schedule.stage = stage;
+  runtime.config.schedule.stage_start = scalars.counts.applied;
+  scalars.settings = runtime.configured_settings();
+  runtime.write_scalars(scalars);
+}
 
 RunLoad::RunLoad(const Runtime& runtime, const Manifest& manifest, const LoadOptions& options,
                  const std::string& what)
-    : manifest_(manifest),
-      keep_settings_(options.keep_settings),
-      saved_(with_trajectory_of(runtime.config, read_config(manifest, what))) {
-  // Nesterov's is another kernel, so it cannot be taken over like a rate.
-  const bool nesterov = runtime.config.optimizer.nesterov;
+    : manifest_(manifest) {
+  const Config theirs = read_config(manifest, what);
+  if (options.stage != 0 && options.stage < theirs.schedule.stage) {
+    fail<CheckpointError>(
+        "{} is from stage {} of its run, and LoadOptions::stage asks for the earlier stage {}", what,
+        theirs.schedule.stage, options.stage);
+  }
+  starts_stage_ = options.stage > theirs.schedule.stage;
+  keep_settings_ = options.keep_settings || starts_stage_;
+  keep_scaler_ = training_type(runtime.config.recipe, runtime.weight_types) !=
+                     training_type(theirs.recipe, trained_weight_types(manifest)) ||
+                 asks_for_another_scaler(runtime.config.loss_scale, theirs.loss_scale);
+  choose_settings(runtime, theirs, options.stage);
+  require_same_optimizer(runtime, what);
+  list_changes(runtime);
+}
+
+void RunLoad::require_same_optimizer(const Runtime& runtime, const std::string& what) const {
   std::vector<std::string> slots;
-  slots.reserve(manifest.slots.size());
-  for (const SlotRecord& slot : manifest.slots) slots.push_back(slot.name);
-  const std::string theirs =
-      optimizer_text(manifest.optimizer, slots, keep_settings_ ? nesterov : saved_.optimizer.nesterov);
-  const std::string ours = optimizer_text(runtime.rule.name, runtime.slot_names, nesterov);
+  slots.reserve(manifest_.slots.size());
+  for (const SlotRecord& slot : manifest_.slots) slots.push_back(slot.name);
+  // Nesterov's is another kernel, so it cannot be taken over like a rate.
+  const std::string theirs = optimizer_text(manifest_.optimizer, slots, chosen_.optimizer.nesterov);
+  const std::string ours =
+      optimizer_text(runtime.rule.name, runtime.slot_names, runtime.config.optimizer.nesterov);
   if (theirs != ours) {
     fail<CheckpointError>(
         "{} holds the state of optimizer {}, and this one is {}; to load the weights alone, turn off "
         "LoadOptions::optimizer_state",
         what, theirs, ours);
   }
-  saved_.optimizer.type = runtime.config.optimizer.type;
-  list_changes(runtime);
+}
+
+void RunLoad::choose_settings(const Runtime& runtime, const Config& theirs, std::int64_t stage) {
+  const Config& configured = runtime.config;
+  saved_ = with_trajectory_of(configured, theirs);
+  saved_.optimizer.type = configured.optimizer.type;
+  chosen_ = keep_settings_ ? configured : saved_;
+  if (keep_scaler_) chosen_.loss_scale = configured.loss_scale;
+  if (!used_delayed_scaling(manifest_)) chosen_.delayed_scaling = configured.delayed_scaling;
+
+  // These go with the counters, whichever settings win. An import may have lowered the count.
+  const std::int64_t applied = manifest_.counts.applied;
+  chosen_.schedule.stage = std::max(stage, theirs.schedule.stage);
+  chosen_.schedule.stage_start = starts_stage_ ? applied : std::min(theirs.schedule.stage_start, applied);
 }
 
 void RunLoad::list_changes(const Runtime& runtime) {
-  const auto add = [&](const std::string& name, const auto& saved, const auto& configured) {
+  const auto add = [&](const std::string& name, const auto& saved, const auto& configured, bool saved_wins) {
     changes_.push_back(printable(fmt::format("{}: {} saved, {} configured", name, saved, configured)));
+    (saved_wins ? won_by_saved_ : won_by_configured_).push_back(changes_.back());
   };
-  for (const SettingChange& change : compare_settings(saved_, runtime.config))
-    add(change.name, change.first, change.second);
+  const std::vector<SettingChange> taken = compare_settings(chosen_, runtime.config);
+  for (const SettingChange& change : compare_settings(saved_, runtime.config)) {
+    if (change.name.starts_with("schedule.stage")) continue;  // where the run is, which nobody configures
+    add(change.name, change.first, change.second,
+        std::ranges::count(taken, change.name, &SettingChange::name) != 0);
+  }
 
   // The rates that set_lr has moved.
   const std::vector<GroupState> groups = runtime.groups.read();
@@ -72,13 +138,13 @@ void RunLoad::list_changes(const Runtime& runtime) {
         saved->hyperparameters.lr == groups[index].base.lr)
       continue;
     add(index == 0 ? "set_lr" : "set_lr of " + quote(saved->name), saved->hyperparameters.lr,
-        groups[index].base.lr);
+        groups[index].base.lr, !keep_settings_);
   }
 }
 
 void RunLoad::run(Runtime& runtime) const {
+  runtime.config = chosen_;
   if (!keep_settings_) {
-    runtime.config = saved_;
     std::vector<GroupState> groups = runtime.configured_groups();
     for (std::size_t index = 0; index < groups.size(); ++index) {
       if (const GroupRecord* saved = saved_group(manifest_, saved_, index)) {
@@ -88,14 +154,29 @@ void RunLoad::run(Runtime& runtime) const {
     runtime.groups.write(groups);
   }
   runtime.engine->clear_fault();
-  runtime.write_scalars({.settings = runtime.configured_settings(),
-                         .scaler = scaler_for(runtime.config.loss_scale),
-                         .counts = manifest_.counts});
+  runtime.write_scalars(
+      {.settings = runtime.configured_settings(), .scaler = scaler_for(runtime), .counts = manifest_.counts});
   load_history(runtime);
 }
 
+void RunLoad::announce(const std::string& what) const {
+  if (starts_stage_) {
+    log_info(fmt::format("stage {} starts its schedule after {} applied steps", chosen_.schedule.stage,
+                         chosen_.schedule.stage_start));
+  }
+  const auto warn = [&](std::string_view winner, const std::vector<std::string>& lines) {
+    if (lines.empty()) return;
+    log_warning(fmt::format("settings differ from those of {}, and the {} ones win: {}", what, winner,
+                            fmt::join(lines, "; ")));
+  };
+  warn("saved", won_by_saved_);
+  warn("configured", won_by_configured_);
+}
+
 // Under other settings, a dynamic scale goes on within their bounds, and any other starts from them.
-ScalerState RunLoad::scaler_for(const LossScaleConfig& settings) const {
+ScalerState RunLoad::scaler_for(const Runtime& runtime) const {
+  if (keep_scaler_) return runtime.scalars.read(0).scaler;
+  const LossScaleConfig& settings = chosen_.loss_scale;
   const ScalerRecord& saved = manifest_.scaler;
   ScalerState scaler{saved.scale, saved.override_scale.value_or(0), saved.clean_steps, saved.overflows_left};
   if (!keep_settings_) return scaler;

@@ -18,6 +18,16 @@ std::vector<SettingChange> compare_settings(Config first, Config second) {
   return changes;
 }
 
+DType training_type(const Recipe& recipe, const std::set<DType>& weight_types) {
+  if (recipe.dtype() != DType::f32) return recipe.dtype();
+  if (weight_types.contains(DType::f16)) return DType::f16;
+  return weight_types.contains(DType::bf16) ? DType::bf16 : DType::f32;
+}
+
+bool asks_for_another_scaler(const LossScaleConfig& configured, const LossScaleConfig& saved) {
+  return configured.dynamic != saved.dynamic && (configured.dynamic || configured.initial != 1);
+}
+
 Config with_trajectory_of(Config configured, const Config& saved) {
   configured.optimizer = saved.optimizer;
   for (ParameterGroup& group : configured.groups) {

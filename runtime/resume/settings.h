@@ -1,6 +1,7 @@
 // Which settings a checkpoint brings with it, and how two configurations differ.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,12 @@ struct SettingChange {
 
 // The settings that differ and have an effect in either.
 std::vector<SettingChange> compare_settings(Config first, Config second);
+
+// The type that a run computes in: the one that its recipe names, or else that of its 16-bit weights.
+DType training_type(const Recipe& recipe, const std::set<DType>& weight_types);
+
+// Whether one scale is static and the other dynamic. A configuration that does not scale has chosen neither.
+bool asks_for_another_scaler(const LossScaleConfig& configured, const LossScaleConfig& saved);
 
 // `configured`, with everything that shapes the trajectory taken from `saved`.
 Config with_trajectory_of(Config configured, const Config& saved);

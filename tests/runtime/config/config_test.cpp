@@ -11,8 +11,8 @@ using testing::HasSubstr;
 
 // Structured bindings stop compiling when a field is added, so these comparisons cannot fall behind.
 auto members(const ScheduleConfig& schedule) {
-  const auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r] = schedule;
-  return std::tuple(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r);
+  const auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t] = schedule;
+  return std::tuple(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t);
 }
 
 auto members(const LossScaleConfig& scale) {
@@ -103,7 +103,9 @@ class RandomConfigs {
             count(),
             real(),
             real(),
-            real()};
+            real(),
+            count(),
+            count()};
   }
 
   Recipe recipe() {
