@@ -16,6 +16,7 @@ class SegmentList {
 
   std::vector<Segment> segments;
   std::int64_t length = 0;
+  std::vector<std::int64_t> cuts{0};  // between the peers' shares
 };
 
 Range code_range(DType dtype, Range elements) {
@@ -63,6 +64,18 @@ void add_share(const WorkingWeight& working, Range share, SegmentList& list) {
   if (!working.transposed.empty()) add_transposed(working, share, list);
 }
 
+SegmentList list_segments(const ShardGroup& group, const std::vector<WorkingWeight>& weights) {
+  SegmentList list;
+  for (int peer = 0; peer < group.peers.size(); ++peer) {
+    const Range members = group.map.tensors_of(peer);
+    for (std::int64_t member = members.begin; member < members.end; ++member) {
+      add_share(weights[group.parameters[member]], group.map.share(member, peer), list);
+    }
+    list.cuts.push_back(list.length);
+  }
+  return list;
+}
+
 }  // namespace
 
 WeightGather::WeightGather(Link link, const std::vector<ShardGroup>& groups,
@@ -76,21 +89,18 @@ WeightGather::WeightGather(Link link, const std::vector<ShardGroup>& groups,
 
 WeightGather::Line WeightGather::make_line(const ShardGroup& group,
                                            const std::vector<WorkingWeight>& weights) const {
-  SegmentList list;
-  std::vector<std::int64_t> cuts{0};
-  for (int peer = 0; peer < group.peers.size(); ++peer) {
-    const Range members = group.map.tensors_of(peer);
-    for (std::int64_t member = members.begin; member < members.end; ++member) {
-      add_share(weights[group.parameters[member]], group.map.share(member, peer), list);
-    }
-    cuts.push_back(list.length);
-  }
-  const std::int64_t stretch = longest_stretch(cuts);
+  const SegmentList list = list_segments(group, weights);
+  const std::int64_t stretch = longest_stretch(list.cuts);
   const std::int64_t units =
       std::max<std::int64_t>(link_.bucket_bytes / group.peers.size() / kCopyAlignment, 1);
   constexpr std::string_view kPurpose = "the weight gather's bookkeeping";
-  return {group.peers, Buffer(link_.device, cuts, kPurpose), Buffer(link_.device, list.segments, kPurpose),
-          stretch, std::min(units * kCopyAlignment, stretch)};
+  return {group.peers, Buffer(link_.device, list.cuts, kPurpose),
+          Buffer(link_.device, list.segments, kPurpose), stretch, std::min(units * kCopyAlignment, stretch)};
+}
+
+void WeightGather::follow(const std::vector<ShardGroup>& groups, const std::vector<WorkingWeight>& weights) {
+  for (std::size_t index = 0; index < groups.size(); ++index)
+    lines_[index].segments.write(list_segments(groups[index], weights).segments);
 }
 
 void WeightGather::gather(const BucketMemory& staging) const {

@@ -20,6 +20,9 @@ class WeightGather {
   WeightGather(Link link, const std::vector<ShardGroup>& groups, const std::vector<WorkingWeight>& weights,
                BucketMemory& staging);
 
+  // Takes new addresses of the same weights. The tables stay where they are, as a graph may hold them.
+  void follow(const std::vector<ShardGroup>& groups, const std::vector<WorkingWeight>& weights);
+
   void gather(const BucketMemory& staging) const;
 
  private:

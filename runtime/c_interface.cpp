@@ -117,6 +117,14 @@ fp8opt::Parameter parameter_of(const fp8opt_parameter& described) {
   return parameter;
 }
 
+std::vector<fp8opt::Parameter> parameters_of(const fp8opt_parameter* described, std::size_t count) {
+  std::vector<fp8opt::Parameter> parameters;
+  for (const fp8opt_parameter& each : given(described, count, "parameters")) {
+    parameters.push_back(parameter_of(each));
+  }
+  return parameters;
+}
+
 fp8opt::Config config_of(const fp8opt_options& options) {
   fp8opt::ConfigOptions additions;
   for (const char* const* each = options.settings; each != nullptr && *each != nullptr; ++each) {
@@ -163,10 +171,7 @@ fp8opt_status fp8opt_create(const fp8opt_parameter* parameters, size_t count, co
                             fp8opt_optimizer** optimizer) {
   return guarded([&] {
     given(optimizer, "the place for the optimizer");
-    std::vector<fp8opt::Parameter> converted;
-    for (const fp8opt_parameter& each : given(parameters, count, "parameters")) {
-      converted.push_back(parameter_of(each));
-    }
+    const std::vector<fp8opt::Parameter> converted = parameters_of(parameters, count);
     const fp8opt_options settings = or_defaults(options);
     const fp8opt::Context context{
         .backend = settings.use_cuda != 0 ? fp8opt::Backend::cuda : fp8opt::Backend::cpu,
@@ -244,6 +249,11 @@ fp8opt_status fp8opt_set_lr(fp8opt_optimizer* optimizer, const char* group, doub
 
 fp8opt_status fp8opt_refresh_masters(fp8opt_optimizer* optimizer) {
   return guarded([&] { optimizer_of(optimizer).refresh_masters(); });
+}
+
+fp8opt_status fp8opt_take_weights(fp8opt_optimizer* optimizer, const fp8opt_parameter* written,
+                                  size_t count) {
+  return guarded([&] { optimizer_of(optimizer).take_weights(parameters_of(written, count)); });
 }
 
 fp8opt_status fp8opt_read(fp8opt_optimizer* optimizer, const char* name, const char* slot, float* values,

@@ -160,6 +160,11 @@ void FP8Optimizer::refresh_masters() {
   runtime_->take_masters(false);
 }
 
+void FP8Optimizer::take_weights(const std::vector<Parameter>& written) {
+  const IeeeMode ieee;
+  runtime_->take_weights(written);
+}
+
 std::vector<float> FP8Optimizer::read_master(const std::string& name, std::int64_t expert) const {
   const detail::Entry& entry = runtime_->table.at(name, expert);
   return decoded(*runtime_, entry, entry.plan < 0 ? entry.weight : runtime_->plans[entry.plan].master);

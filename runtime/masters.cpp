@@ -85,19 +85,6 @@ void write_unit_scale(Device& device, const TensorRef& weight) {
   if (weight.scale_inv != nullptr) device.upload(weight.scale_inv, &one, sizeof one);
 }
 
-// No step writes a frozen weight's transposed copy, so it is cast here, from the weight as it stands.
-void transpose_frozen(const Runtime& runtime, const Entry& entry) {
-  if (entry.transposed.empty() || entry.weight.size() == 0) return;
-  Device& device = *runtime.device;
-  TensorRef unscaled = entry.weight;
-  unscaled.scale_inv = nullptr;
-  device.cast(unscaled, entry.transposed, unscaled.all(),
-              {.arrangement = transposing_into(entry.transposed)});
-  if (entry.transposed.scale_inv != entry.weight.scale_inv) {
-    device.copy(entry.transposed.scale_inv, entry.weight.scale_inv, sizeof(float));
-  }
-}
-
 }  // namespace
 
 void Runtime::take_masters(bool use_initial, const std::vector<bool>& chosen) {
@@ -146,7 +133,18 @@ void Runtime::rebuild_weights(const std::vector<Change>& changes) {
   states.write(values);
   finish_weights();
   for (const Entry& entry : table.entries) {
-    if (entry.plan < 0) transpose_frozen(*this, entry);
+    if (entry.plan < 0) transpose_weight(entry);  // no step writes a frozen one's
+  }
+}
+
+void Runtime::transpose_weight(const Entry& entry) const {
+  if (entry.transposed.empty() || entry.weight.size() == 0) return;
+  TensorRef unscaled = entry.weight;
+  unscaled.scale_inv = nullptr;
+  device->cast(unscaled, entry.transposed, unscaled.all(),
+               {.arrangement = transposing_into(entry.transposed)});
+  if (entry.transposed.scale_inv != entry.weight.scale_inv) {
+    device->copy(entry.transposed.scale_inv, entry.weight.scale_inv, sizeof(float));
   }
 }
 

@@ -200,4 +200,37 @@ TensorRef ParameterTable::gradient_ref(const Entry& entry, const TensorView& gra
   return tensor;
 }
 
+TensorRef ParameterTable::weight_ref(const Entry& entry, const Parameter& described, Device& device) {
+  const std::string what = entry.label + ": weight";
+  const TensorRef weight = checked_ref(described.weight, described.shape, device, what);
+  check_weight(weight, what);
+  // The other names of a tied weight may see it in another shape.
+  const bool same_shape = described.name == entry.parameter.name ? described.shape == entry.parameter.shape
+                                                                 : weight.size() == entry.weight.size();
+  if (!same_shape || weight.dtype != entry.weight.dtype) {
+    fail("{} is {} {}, but was {} {} when the optimizer was made", what, name_of(weight.dtype),
+         shape_text(described.shape), name_of(entry.weight.dtype), shape_text(entry.parameter.shape));
+  }
+  TensorRef in_place = weight;
+  in_place.data = entry.weight.data;
+  if (weight.size() != 0 && !same_memory(in_place, entry.weight))
+    fail("{} has other scales than when the optimizer was made", what);
+  return weight;
+}
+
+void ParameterTable::move_weights(const std::map<std::size_t, void*>& addresses) {
+  std::vector<Region> regions = written_;
+  for (Region& region : regions) {
+    const auto move = addresses.find(region.entry);
+    if (move == addresses.end() || region.begin != address(entries[region.entry].weight.data)) continue;
+    region.end = address(move->second) + (region.end - region.begin);
+    region.begin = address(move->second);
+  }
+  std::ranges::stable_sort(regions, {}, &Region::begin);
+  require_disjoint(regions);
+  written_ = std::move(regions);
+  for (const auto& [index, data] : addresses)
+    entries[index].parameter.weight.data = entries[index].weight.data = data;
+}
+
 }  // namespace fp8opt::detail

@@ -49,6 +49,12 @@ class ParameterTable {
   // Checks a new gradient of the entry.
   TensorRef gradient_ref(const Entry& entry, const TensorView& grad, Device& device) const;
 
+  // Checks the entry's weight as it is described anew, which may differ in its address alone.
+  static TensorRef weight_ref(const Entry& entry, const Parameter& described, Device& device);
+
+  // Takes new addresses, by the entry's index. If weights would overlap, it throws and changes nothing.
+  void move_weights(const std::map<std::size_t, void*>& addresses);
+
   std::vector<Entry> entries;
 
  private:

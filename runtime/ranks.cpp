@@ -35,6 +35,13 @@ void check_context(const Context& context) {
   }
 }
 
+std::vector<WorkingWeight> working_weights(const Runtime& runtime) {
+  std::vector<WorkingWeight> weights;
+  weights.reserve(runtime.plans.size());
+  for (const ParameterPlan& plan : runtime.plans) weights.push_back({plan.weight, plan.transposed});
+  return weights;
+}
+
 }  // namespace
 
 Ranks::Ranks(const Context& context, std::shared_ptr<Device> device) {
@@ -64,12 +71,7 @@ void Ranks::attach(const Runtime& runtime) {
     }
     reducer_.emplace(setup, staging_);
   }
-  if (sharded_) {
-    std::vector<WorkingWeight> weights;
-    weights.reserve(runtime.plans.size());
-    for (const ParameterPlan& plan : runtime.plans) weights.push_back({plan.weight, plan.transposed});
-    weight_gather_.emplace(data_parallel_link_, groups_, weights, staging_);
-  }
+  if (sharded_) weight_gather_.emplace(data_parallel_link_, groups_, working_weights(runtime), staging_);
   if (!alone()) {
     replica_check_.emplace(ReplicaCheckSetup{
         .link = world_link_,
@@ -82,6 +84,10 @@ void Ranks::attach(const Runtime& runtime) {
         .fault = &step_.scalars->fault,
         .progress = {&step_.scalars->counts.applied, &step_.scalars->loss_scale, &step_.groups->base.lr}});
   }
+}
+
+void Ranks::follow_weights(const Runtime& runtime) {
+  if (weight_gather_) weight_gather_->follow(groups_, working_weights(runtime));
 }
 
 void Ranks::reduce_gradients() {

@@ -58,6 +58,9 @@ class Ranks {
   // Takes a new gradient of the loop, if the step reads it through a reduction.
   void set_gradient(int plan, const TensorRef& gradient) { reducer_->set_gradient(plan, gradient); }
 
+  // After some of the plans' weights have moved.
+  void follow_weights(const Runtime& runtime);
+
   // Points the backend's plans back at the loop's gradients, until the next reduction.
   void restore_gradients() { reducer_->restore(); }
 

@@ -174,6 +174,7 @@ void Runtime::allocate_step() {
   history = Buffer<StepRecord>(device, config.history_length, "the history of steps");
   tally = Buffer<std::uint64_t>(device, step_plan.tally_words() + ranks.extra_tally_words(), kPurpose);
   weight_amax = Buffer<std::uint32_t>(device, step_plan.amax_count, kPurpose);
+  written_amax = Buffer<std::uint32_t>(device, 1, kPurpose);
   write_scalars({.settings = configured_settings(),
                  .scaler = {.scale = static_cast<float>(config.loss_scale.initial),
                             .overflows_left = config.loss_scale.hysteresis}});

@@ -67,8 +67,14 @@ class Runtime {
   // Rebuilds working weights and their scales from masters that changed outside a step: a change for each
   // plan.
   void rebuild_weights(const std::vector<Change>& changes);
+  // Casts the transposed copy, if any, from the weight as it stands.
+  void transpose_weight(const Entry& entry) const;
   // Decodes a range, which starts on a block, into host memory, through a bounded buffer.
   void read_floats(const TensorRef& tensor, Range range, float* host) const;
+
+  // written_weights.cpp
+
+  void take_weights(const std::vector<Parameter>& written);
 
   // runtime.cpp
 
@@ -103,6 +109,8 @@ class Runtime {
   Buffer<std::uint32_t> weight_amax;
   Buffer<float> amax_histories;
   StepPlan step_plan;
+
+  Buffer<std::uint32_t> written_amax;  // kept, because a loop may write a weight before every step
 
   std::unique_ptr<Engine> engine;
   std::optional<WholeTensorStep> whole_tensor_step;

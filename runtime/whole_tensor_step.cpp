@@ -22,7 +22,6 @@ WholeTensorStep::WholeTensorStep(const Runtime& runtime) {
                            .shape = parameter.shape,
                            .size = plan.weight.size(),
                            .group = parameter.group,
-                           .master = static_cast<float*>(plan.master.data),
                            .grad = next_grad,
                            .hyperparameters = groups[plan.group].base};
     for (std::size_t slot = 0; slot < runtime.slot_names.size(); ++slot) {
@@ -35,7 +34,11 @@ WholeTensorStep::WholeTensorStep(const Runtime& runtime) {
   grad_of_plan_ = Buffer(runtime.device, grad_of_plan, kPurpose);
 }
 
-void WholeTensorStep::attach(const Runtime& runtime) { runtime.subclass->attach(tensors_, runtime.context); }
+void WholeTensorStep::attach(const Runtime& runtime) {
+  for (std::size_t index = 0; index < tensors_.size(); ++index)
+    tensors_[index].master = static_cast<float*>(runtime.plans[index].master.data);
+  runtime.subclass->attach(tensors_, runtime.context);
+}
 
 void WholeTensorStep::run(Runtime& runtime) {
   if (runtime.scalars.read(0).applying == 0) return;

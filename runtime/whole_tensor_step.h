@@ -14,6 +14,7 @@ class WholeTensorStep {
  public:
   explicit WholeTensorStep(const Runtime& runtime);
 
+  // Tells the subclass where the masters are now.
   void attach(const Runtime& runtime);
 
   // Follows Engine::decide, and leaves the weights finished.

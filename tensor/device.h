@@ -48,6 +48,8 @@ class Device {
   virtual void copy(void* destination, const void* source, std::size_t bytes) = 0;
   virtual void zero(void* memory, std::size_t bytes) = 0;
   virtual void wait() = 0;
+  // False while work is being captured in a graph.
+  virtual bool can_wait() const = 0;
 
   // Raises *amax_bits to the bits of the largest magnitude in the range. Inf and NaN rank above all else.
   virtual void amax(const TensorRef& source, Range range, std::uint32_t* amax_bits) = 0;
@@ -65,6 +67,10 @@ class Device {
   // destination's scale_inv is left to the caller. Finite values saturate; others stay non-finite.
   virtual void cast(const TensorRef& source, const TensorRef& destination, Range range,
                     const CastSettings& settings) = 0;
+
+  // Where a master no longer rounds to its 16-bit weight, it takes the weight's value, if that is finite. The
+  // master is f32, or the weight with a remainder. The range starts on a block.
+  virtual void follow_weight(const TensorRef& weight, const TensorRef& master, Range range) = 0;
 
   static constexpr std::size_t kSmallUpload = 256;
 };

@@ -170,6 +170,9 @@ FP8OPT_API fp8opt_status fp8opt_lr(fp8opt_optimizer* optimizer, const char* grou
 FP8OPT_API fp8opt_status fp8opt_set_lr(fp8opt_optimizer* optimizer, const char* group, double lr);
 
 FP8OPT_API fp8opt_status fp8opt_refresh_masters(fp8opt_optimizer* optimizer);
+// Of each parameter it takes the name, the shape and the weight.
+FP8OPT_API fp8opt_status fp8opt_take_weights(fp8opt_optimizer* optimizer, const fp8opt_parameter* written,
+                                             size_t count);
 // Decodes a slot such as "m", or the master if `slot` is null, into host memory of exactly its size.
 FP8OPT_API fp8opt_status fp8opt_read(fp8opt_optimizer* optimizer, const char* name, const char* slot,
                                      float* values, size_t count);

@@ -55,4 +55,13 @@ class FP8OPT_API CommunicationError : public Error {
   using Error::Error;
 };
 
+namespace detail {
+
+// The one refusal of FP8Optimizer::take_weights that a load can mend.
+class FP8OPT_API NonFiniteWeight : public ArgumentError {
+ public:
+  using ArgumentError::ArgumentError;
+};
+
+}  // namespace detail
 }  // namespace fp8opt

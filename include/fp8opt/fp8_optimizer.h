@@ -79,6 +79,11 @@ class FP8OPT_API FP8Optimizer {
 
   // Takes the working weights as the new masters, after the loop has changed them. Every rank calls it.
   void refresh_masters();
+  // Takes up these f32, f16 or bf16 weights, which the loop has written or moved to other memory. It reads
+  // each one's name, expert, shape and weight. A master keeps its extra precision wherever it still rounds to
+  // the weight. Each rank calls it for itself. Values that are not finite are refused, with the new addresses
+  // followed and no master changed.
+  void take_weights(const std::vector<Parameter>& written);
 
   // Every rank calls these three together. The path is a directory that all ranks see; whatever happens, it
   // holds either the whole old checkpoint or the whole new one.

@@ -26,7 +26,7 @@ using NamedTensors = torch::OrderedDict<std::string, torch::Tensor>;
 
 struct TorchOptions {
   // Makes your own optimizer over the fp32 masters, in place of config.optimizer. The masters get their
-  // memory after this call, and keep it for as long as the TorchOptimizer lives.
+  // memory after this call. That of an f32 weight is the weight's own, and moves with it.
   std::function<std::shared_ptr<torch::optim::Optimizer>(const NamedTensors& masters)> optimizer{};
 
   // May set a parameter's name, group, expert, place or save_frozen.
@@ -39,7 +39,8 @@ struct TorchOptions {
   std::string optimizer_name{};
 };
 
-// The parameters are f32, f16 or bf16, and stay where they are: move the model before making its optimizer.
+// The parameters are f32, f16 or bf16, and keep their type, shape and device: convert the model before making
+// its optimizer. Weights that libtorch writes, or moves to other memory, are taken up.
 // On a GPU, every call is ordered with the stream that is current then.
 class TorchOptimizer : private FP8Optimizer {
  public:
@@ -69,45 +70,55 @@ class TorchOptimizer : private FP8Optimizer {
 
   void measure() {
     stream_.run([&] {
+      follow_weights();
       parameters_.follow_gradients(*this, stream_.is_capturing());
       FP8Optimizer::measure();
     });
   }
 
   void apply() {
-    stream_.run([&] { FP8Optimizer::apply(); });
+    stream_.run([&] {
+      follow_weights();
+      FP8Optimizer::apply();
+    });
     parameters_.release_gradients();
     parameters_.mark_written();
   }
 
   void skip() {
-    stream_.run([&] { FP8Optimizer::skip(); });
+    stream_.run([&] {
+      follow_weights();
+      FP8Optimizer::skip();
+    });
     parameters_.release_gradients();
   }
 
   // Makes the gradients undefined, which frees them.
   void zero_grad() const { parameters_.drop_gradients(); }
 
+  // For writes that libtorch does not count. Every master loses its extra precision.
   void refresh_masters() {
-    parameters_.require_in_place();
-    stream_.run([&] { FP8Optimizer::refresh_masters(); });
+    stream_.run([&] {
+      follow_finite_weights();  // the call below refuses the others, on every rank
+      FP8Optimizer::refresh_masters();
+    });
   }
 
   // These two include the buffers.
   void save(const std::string& path, SaveOptions options = {}) {
-    parameters_.require_in_place();
     buffers_.require_unchanged();
     stream_.run([&] {
+      follow_weights();
       options.rank_data = buffers_.pack(options.rank_data);
       FP8Optimizer::save(path, options);
     });
   }
 
   LoadReport load(const std::string& path, const LoadOptions& options = {}) {
-    parameters_.require_in_place();
     buffers_.require_unchanged();
     LoadReport report;
     stream_.run([&] {
+      follow_finite_weights();
       report = FP8Optimizer::load(path, options);
       buffers_.unpack(report.rank_data, rank_);
     });
@@ -117,7 +128,7 @@ class TorchOptimizer : private FP8Optimizer {
 
   // For ThroughputMeter. What it reads comes after all that the current stream holds now, such as a replay.
   const FP8Optimizer& core() const {
-    stream_.run([] {});
+    stream_.run([&] { follow_finite_weights(); });
     return *this;
   }
 
@@ -138,29 +149,48 @@ class TorchOptimizer : private FP8Optimizer {
   }
 
   // These wait for their results, so they leave nothing to join.
-  double lr(const std::string& group = "") const { return core().lr(group); }
-  float loss_scale() const { return core().loss_scale(); }
-  StepReport measured() const { return core().measured(); }
-  StepReport last_step() const { return core().last_step(); }
-  std::vector<StepReport> history() const { return core().history(); }
-  StepCounts counts() const { return core().counts(); }
+  double lr(const std::string& group = "") const { return ordered().lr(group); }
+  float loss_scale() const { return ordered().loss_scale(); }
+  StepReport measured() const { return ordered().measured(); }
+  StepReport last_step() const { return ordered().last_step(); }
+  std::vector<StepReport> history() const { return ordered().history(); }
+  StepCounts counts() const { return ordered().counts(); }
   ParameterCounts counts(const std::string& name, std::int64_t expert = -1) const {
-    return core().counts(name, expert);
+    return ordered().counts(name, expert);
   }
-  PhaseTimes times() const { return core().times(); }
-  std::string summary() const { return core().summary(); }
+  PhaseTimes times() const { return ordered().times(); }
+  std::string summary() const { return ordered().summary(); }
   std::vector<float> read_master(const std::string& name, std::int64_t expert = -1) const {
     return core().read_master(name, expert);
   }
   std::vector<float> read_slot(const std::string& name, const std::string& slot,
                                std::int64_t expert = -1) const {
-    return core().read_slot(name, slot, expert);
+    return ordered().read_slot(name, slot, expert);
   }
 
   using FP8Optimizer::config;
   using FP8Optimizer::state_bytes;
 
  private:
+  const FP8Optimizer& ordered() const {
+    stream_.run([] {});
+    return *this;
+  }
+
+  // To the caller, a master has changed as soon as its weight was written, so getters may catch up too.
+  void follow_weights() const {
+    parameters_.follow_weights(const_cast<TorchOptimizer&>(*this), stream_.is_capturing());
+  }
+
+  // For the calls that can mend a weight that is not finite. It stays due, so a step or a save refuses it.
+  void follow_finite_weights() const {
+    try {
+      follow_weights();
+    } catch (const detail::NonFiniteWeight&) {
+      return;
+    }
+  }
+
   TorchOptimizer(detail::TorchParameters parameters, detail::TorchBuffers buffers, const Config& config,
                  const TorchOptions& options)
       : TorchOptimizer(detail::TorchStream(parameters.device()), parameters, buffers, config, options) {}
@@ -193,7 +223,7 @@ class TorchOptimizer : private FP8Optimizer {
         context};
   }
 
-  detail::TorchParameters parameters_;
+  mutable detail::TorchParameters parameters_;
   detail::TorchBuffers buffers_;
   detail::TorchStream stream_;
   std::size_t rank_ = 0;

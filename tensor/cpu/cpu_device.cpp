@@ -9,6 +9,7 @@
 #include "tensor/device.h"
 #include "tensor/scales.h"
 #include "tensor/text.h"
+#include "tensor/written_weight.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -70,6 +71,7 @@ class CpuDevice final : public Device {
   }
 
   void wait() override {}
+  bool can_wait() const override { return true; }
 
   void amax(const TensorRef& source, Range range, std::uint32_t* amax_bits) override {
     const Tasks tasks(range, kBlock);
@@ -100,7 +102,31 @@ class CpuDevice final : public Device {
     });
   }
 
+  void follow_weight(const TensorRef& weight, const TensorRef& master, Range range) override {
+    const Tasks tasks(range, kBlock);
+    processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) {
+      for_each_tile(tasks[task], [&](TileSpan span) {
+        if (rounds_to(master, weight, span)) return;
+        for (int i = 0; i < span.count; ++i) follow_element(weight, master, span.begin + i);
+      });
+    });
+  }
+
  private:
+  // Most tiles of a written weight are as they were, which vectors find out much sooner.
+  bool rounds_to(const TensorRef& master, const TensorRef& weight, TileSpan span) const {
+    alignas(64) float values[kTile];
+    alignas(64) std::uint16_t codes[kTile];
+    alignas(64) std::int16_t remainder[kTile];
+    const TensorRef rounded{.data = codes,
+                            .remainder = master.remainder != nullptr ? remainder : nullptr,
+                            .first = span.begin,
+                            .dtype = weight.dtype};
+    caster_.load(master, span, 1, values);
+    caster_.tiles().store(rounded, span, {}, values);
+    return std::memcmp(codes, weight.codes_at(span.begin), span.count * sizeof codes[0]) == 0;
+  }
+
   Processor processor_;
   Caster caster_;
 };

@@ -77,6 +77,7 @@ class CudaDevice final : public Device {
   }
 
   void wait() override { stream_.wait(); }
+  bool can_wait() const override { return !stream_.is_capturing(); }
 
   void amax(const TensorRef& source, Range range, std::uint32_t* amax_bits) override {
     if (!range.empty()) launch_amax(stream_, source, range, amax_bits);
@@ -95,6 +96,10 @@ class CudaDevice final : public Device {
   void cast(const TensorRef& source, const TensorRef& destination, Range range,
             const CastSettings& settings) override {
     if (!range.empty()) launch_cast(stream_, source, destination, range, settings);
+  }
+
+  void follow_weight(const TensorRef& weight, const TensorRef& master, Range range) override {
+    if (!range.empty()) launch_follow_weight(stream_, weight, master, range);
   }
 
  private:

@@ -4,6 +4,7 @@
 
 #include "tensor/cuda/panels.h"
 #include "tensor/scales.h"
+#include "tensor/written_weight.h"
 
 namespace fp8opt::detail {
 namespace gpu {
@@ -12,6 +13,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kResidentBlocks = 5;
+constexpr int kResidentFollowers = 12;  // each of their threads has only one element in flight
 
 struct SmallBytes {
   std::uint8_t values[Device::kSmallUpload];
@@ -50,6 +52,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   });
 }
 
+__global__ void __launch_bounds__(kThreads, kResidentFollowers)
+    follow_weight_kernel(const __grid_constant__ TensorRef weight, const __grid_constant__ TensorRef master,
+                         Range range) {
+  const std::int64_t stride = std::int64_t{gridDim.x} * kThreads;
+  const std::int64_t first = range.begin + std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  for (std::int64_t element = first; element < range.end; element += stride)
+    follow_element(weight, master, element);
+}
+
 unsigned grid_for(const CudaStream& stream, Range range) {
   return stream.grid_for(ceil_div(range.size(), kThreads * kStrip), kResidentBlocks);
 }
@@ -61,6 +72,7 @@ void preload_tensor_kernels(const CudaStream& stream) {
   stream.preload(gpu::small_upload_kernel);
   stream.preload(gpu::amax_kernel);
   stream.preload(gpu::cast_kernel);
+  stream.preload(gpu::follow_weight_kernel);
   stream.preload(gpu::scale_task_kernel);
   preload_panel_kernels(stream);
 }
@@ -79,6 +91,13 @@ void launch_scale_task(const CudaStream& stream, const ScaleTask& task) {
 void launch_amax(const CudaStream& stream, const TensorRef& source, Range range, std::uint32_t* amax_bits) {
   stream.launch("taking an amax", gpu::amax_kernel, gpu::grid_for(stream, range), gpu::kThreads, source,
                 range, amax_bits);
+}
+
+void launch_follow_weight(const CudaStream& stream, const TensorRef& weight, const TensorRef& master,
+                          Range range) {
+  const unsigned grid = stream.grid_for(ceil_div(range.size(), gpu::kThreads), gpu::kResidentFollowers);
+  stream.launch("taking up a written weight", gpu::follow_weight_kernel, grid, gpu::kThreads, weight, master,
+                range);
 }
 
 void launch_cast(const CudaStream& stream, const TensorRef& source, const TensorRef& destination, Range range,

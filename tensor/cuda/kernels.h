@@ -22,6 +22,9 @@ void launch_amax(const CudaStream& stream, const TensorRef& source, Range range,
 void launch_cast(const CudaStream& stream, const TensorRef& source, const TensorRef& destination, Range range,
                  const CastSettings& settings);
 
+void launch_follow_weight(const CudaStream& stream, const TensorRef& weight, const TensorRef& master,
+                          Range range);
+
 // The kernels of panels.h. preload_tensor_kernels and launch_cast turn to them by themselves.
 void preload_panel_kernels(const CudaStream& stream);
 void launch_panel_amax(const CudaStream& stream, const TensorRef& source, Arrangement arrangement,

@@ -37,6 +37,13 @@ int attribute_of(int device, cudaDeviceAttr attribute) {
   return value;
 }
 
+bool captures(const CudaStream& stream, std::string_view doing) {
+  const DeviceGuard guard(stream.device());
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_cuda(cudaStreamIsCapturing(stream.get(), &status), doing);
+  return status != cudaStreamCaptureStatusNone;
+}
+
 }  // namespace
 
 void check_cuda(cudaError_t status, std::string_view doing) {
@@ -83,11 +90,10 @@ void CudaStream::check_loaded(cudaError_t status) const {
   check_cuda(status, "loading a kernel");
 }
 
+bool CudaStream::is_capturing() const { return captures(*this, "asking about the stream"); }
+
 void CudaStream::require_no_capture(std::string_view doing) const {
-  const DeviceGuard guard(device_);
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check_cuda(cudaStreamIsCapturing(stream_, &status), doing);
-  if (status != cudaStreamCaptureStatusNone) {
+  if (captures(*this, doing)) {
     fail("{} is not possible while the stream is being captured in a CUDA graph", doing);
   }
 }

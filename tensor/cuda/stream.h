@@ -69,6 +69,7 @@ class FP8OPT_API CudaStream {
     check_loaded(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)));
   }
 
+  bool is_capturing() const;
   // Throws ArgumentError if the stream is being captured, which a wait would spoil.
   void require_no_capture(std::string_view doing) const;
   void wait() const;

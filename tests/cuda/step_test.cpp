@@ -233,6 +233,44 @@ TEST(CudaGraph, AGetterIsRefusedAndLeavesTheCaptureWhole) {
   EXPECT_EQ(optimizer.read_master("w"), Floats{0.5});
 }
 
+TEST(CudaGraph, ReplaysTakeUpWrittenWeightsAndFollowMovedOnes) {
+  Model model{{.initial = {1, 1}, .weight = DType::bf16}};
+  FP8Optimizer optimizer = model.optimizer(sgd(0.25));
+  model[0].grad.write({1, 1});
+  TestArray elsewhere(test_context(), DType::bf16, 2, 0);
+  const Parameter moved{"w", {2}, elsewhere.view()};
+  const Graph taking([&] {
+    optimizer.take_weights(model.parameters());
+    EXPECT_TRUE(throws_naming([&] { optimizer.take_weights({moved}); }, {"'w'", "captured"}));
+  });
+  const Graph stepping([&] { optimizer.step(); });
+  model[0].weight.write({5, NAN});
+  taking.replay();
+  stepping.replay();
+  EXPECT_EQ(model[0].weight.read(), (Floats{4.75, 0.75}));
+
+  elsewhere.write({2, 3});
+  optimizer.take_weights({moved});
+  stepping.replay();
+  EXPECT_EQ(elsewhere.read(), (Floats{1.75, 2.75}));
+}
+
+TEST(CudaStep, WrittenWeightsGiveTheMastersOfTheCpu) {
+  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::lean}) {
+    Twins twins({{"f16", gaussian(5001, 1, 1e-4), DType::f16}, {"bf16", gaussian(5001, 2), DType::bf16}});
+    FP8Optimizer on_cpu = twins.cpu.optimizer({.state = state});
+    FP8Optimizer on_gpu = twins.gpu.optimizer({.state = state});
+    for (std::size_t tensor = 0; tensor < 2; ++tensor) {
+      Floats values = twins.cpu[tensor].weight.read();
+      for (std::size_t i = 1000; i < values.size(); i += 2) values[i] = static_cast<float>(i % 11) - 2;
+      for (Model* model : {&twins.cpu, &twins.gpu}) (*model)[tensor].weight.write(values);
+    }
+    on_cpu.take_weights(twins.cpu.parameters());
+    on_gpu.take_weights(twins.gpu.parameters());
+    EXPECT_TRUE(twins.cpu.snapshot(on_cpu) == twins.gpu.snapshot(on_gpu));
+  }
+}
+
 TEST(CudaGraph, AFaultMakesLaterReplaysDoNothingUntilItIsThrown) {
   Model model{{.initial = {1}}};
   Config config = sgd(0.25);

@@ -65,6 +65,17 @@ TEST_F(CInterfaceOnCpu, StepsAndReports) {
   EXPECT_THAT(grad, ElementsAre(0, 0));
 }
 
+TEST_F(CInterfaceOnCpu, FollowsAWeightThatMoves) {
+  std::array<float, 2> elsewhere{1, 2};
+  parameter.weight.data = elsewhere.data();
+  ASSERT_EQ(fp8opt_take_weights(optimizer, &parameter, 1), FP8OPT_OK);
+  ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
+  EXPECT_THAT(elsewhere, ElementsAre(-0.5, 0));
+  EXPECT_THAT(weight, ElementsAre(10, 20));
+  elsewhere[0] = std::numeric_limits<float>::infinity();
+  EXPECT_TRUE(fails(fp8opt_take_weights(optimizer, &parameter, 1), FP8OPT_ARGUMENT_ERROR, "infinity"));
+}
+
 TEST_F(CInterfaceOnCpu, MeasuresAndThenSkipsOrApplies) {
   ASSERT_EQ(fp8opt_set_loss_scale(optimizer, 4), FP8OPT_OK);
   ASSERT_EQ(fp8opt_measure(optimizer, &report), FP8OPT_OK);

@@ -73,6 +73,25 @@ TEST(CudaCounts, SettersAreQueued) {
   expect_no_waits_or_allocations(take_counters());
 }
 
+TEST(CudaCounts, TakingUpAWeightCostsTheSameBeside10And1000Others) {
+  std::vector<Counters> costs;
+  for (const int count : {10, 1000}) {
+    const Vectors vectors(count);
+    std::vector<Parameter> parameters = vectors.parameters();
+    parameters[0].weight.dtype = DType::bf16;
+    FP8Optimizer optimizer(parameters, {}, test_context());
+    take_counters();
+    optimizer.take_weights({});
+    const Counters of_none = take_counters();
+    EXPECT_EQ(of_none.launches + of_none.waits, 0);
+    optimizer.take_weights({parameters[0]});
+    costs.push_back(take_counters());
+    EXPECT_EQ(costs.back().allocations, 0);
+  }
+  EXPECT_EQ(costs[1].launches, costs[0].launches);
+  EXPECT_EQ(costs[1].waits, 1);
+}
+
 TEST(CudaCounts, NothingUsesTheDefaultStream) {
   take_counters();
   {

@@ -4,8 +4,10 @@
 #include <torch/ordered_dict.h>
 #include <torch/types.h>
 
+#include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,11 +25,33 @@ inline std::string sizes_text(const torch::Tensor& tensor) {
   return '[' + text + ']';
 }
 
-// Follows the parameters' gradients, which autograd may move or leave undefined.
+// What changes when libtorch writes a tensor, or gives it other memory.
+class TensorStamp {
+ public:
+  explicit TensorStamp(const torch::Tensor& tensor)
+      : storage_(tensor.storage().getWeakStorageImpl()), version_(version_of(tensor)) {}
+
+  bool matches(const torch::Tensor& tensor) const {
+    return storage_._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl() &&
+           version_ == version_of(tensor);
+  }
+
+ private:
+  static std::int64_t version_of(const torch::Tensor& tensor) {
+    return tensor.is_inference() ? 0 : tensor._version();
+  }
+
+  // set_data leaves the version, and new memory may have the old address. This keeps no data alive.
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  std::int64_t version_;
+};
+
+// Follows the parameters' weights, which the loop may write or move, and their gradients, which autograd may
+// move or leave undefined.
 class TorchParameters {
  public:
   TorchParameters(const NamedTensors& named, const std::function<void(Parameter&)>& describe) {
-    std::map<const void*, const NamedTensors::Item*> first_at;
+    std::map<const void*, std::size_t> first_at;
     for (const auto& item : named) {
       const torch::Tensor& weight = item.value();
       if (!weight.defined()) continue;  // such as the bias of a layer that has none
@@ -39,13 +63,15 @@ class TorchParameters {
       parameter.frozen = !weight.requires_grad();
       if (describe) describe(parameter);
 
-      const NamedTensors::Item& first = *first_at.try_emplace(parameter.weight.data, &item).first->second;
-      const bool tied = &first != &item && weight.numel() != 0;
-      if (tied && !first.value().is_same(weight) && weight.requires_grad()) {
-        refuse(parameter.name, "it shares memory with '" + first.key() +
+      const std::size_t first = first_at.try_emplace(parameter.weight.data, entries_.size()).first->second;
+      const bool tied = first != entries_.size() && weight.numel() != 0;
+      if (tied && !entries_[first].weight.is_same(weight) && weight.requires_grad()) {
+        refuse(parameter.name, "it shares memory with '" + entries_[first].parameter.name +
                                    "' but has a gradient of its own; register one tensor under both names");
       }
-      entries_.push_back({std::move(parameter), weight, tied, !weight.requires_grad()});
+      entries_.push_back({std::move(parameter), weight, weight.sizes().vec(), weight.scalar_type(),
+                          TensorStamp(weight), tied ? std::optional(first) : std::nullopt,
+                          !weight.requires_grad()});
     }
   }
 
@@ -69,19 +95,30 @@ class TorchParameters {
     return weights;
   }
 
-  void require_in_place() const {
-    for (const Entry& entry : entries_) {
-      const TensorView now = view_of(entry.weight, entry.parameter.name, "weight");
-      if (!same(now, entry.parameter.weight)) {
-        refuse(entry.parameter.name, "its weight has moved; call to() before making the optimizer");
+  // Hands over the weights that were written or moved since the last time. They stay due after a refusal, and
+  // after a capture, which runs nothing.
+  void follow_weights(FP8Optimizer& optimizer, bool capturing) {
+    std::vector<Parameter> written;
+    for (Entry& entry : entries_) {
+      require_same_kind(entry);
+      void* data = entry.weight.data_ptr();
+      if (entry.tied_to && data != entries_[*entry.tied_to].weight.data_ptr()) {
+        refuse(entry.parameter.name, "it no longer shares memory with '" +
+                                         entries_[*entry.tied_to].parameter.name + "'; make a new optimizer");
       }
+      entry.due = entry.due || data != entry.parameter.weight.data || !entry.stamp.matches(entry.weight);
+      entry.parameter.weight.data = data;
+      if (entry.due) written.push_back(entry.parameter);
     }
+    if (written.empty()) return;
+    optimizer.take_weights(written);
+    for (Entry& entry : entries_) entry.due = entry.due && capturing;
+    stamp_all();
   }
 
   // A graph has to set every gradient that it reads, and a replay then changes them unseen. So from the first
   // capture on, each step sets them all.
   void follow_gradients(FP8Optimizer& optimizer, bool capturing) {
-    require_in_place();
     ever_captured_ = ever_captured_ || capturing;
     for (Entry& entry : entries_) {
       Parameter& parameter = entry.parameter;
@@ -107,10 +144,11 @@ class TorchParameters {
   }
 
   // Autograd then refuses a backward pass through weights that have changed since the forward one.
-  void mark_written() const {
+  void mark_written() {
     for (const Entry& entry : entries_) {
       if (entry.is_trained()) entry.weight.unsafeGetTensorImpl()->bump_version();
     }
+    stamp_all();  // afterwards, as views of one buffer share a version
   }
 
   void drop_gradients() const {
@@ -121,15 +159,36 @@ class TorchParameters {
   struct Entry {
     Parameter parameter;
     torch::Tensor weight;
-    bool tied;  // to an earlier one
+    std::vector<std::int64_t> sizes;  // TorchOptions::describe may give the parameter another shape
+    torch::ScalarType type;
+    TensorStamp stamp;
+    std::optional<std::size_t> tied_to;  // an earlier one
     bool frozen_at_start;
+    bool due = false;               // written, and not yet taken up
     torch::Tensor measured_grad{};  // kept alive until the step ends
 
-    bool is_trained() const { return !tied && !parameter.frozen; }
+    bool is_trained() const { return !tied_to && !parameter.frozen; }
   };
 
   [[noreturn]] static void refuse(const std::string& name, const std::string& reason) {
     throw ArgumentError("parameter '" + name + "': " + reason);
+  }
+
+  void stamp_all() {
+    for (Entry& entry : entries_) {
+      if (!entry.stamp.matches(entry.weight)) entry.stamp = TensorStamp(entry.weight);
+    }
+  }
+
+  void require_same_kind(const Entry& entry) const {
+    const torch::Tensor& weight = entry.weight;
+    const c10::IntArrayRef sizes = entry.sizes;
+    if (weight.scalar_type() != entry.type || weight.sizes() != sizes || weight.device() != device_) {
+      refuse(entry.parameter.name, c10::str("its weight has moved from ", entry.type, sizes, " on ", device_,
+                                            " to ", weight.scalar_type(), weight.sizes(), " on ",
+                                            weight.device(), "; move it back, or make a new optimizer"));
+    }
+    view_of(weight, entry.parameter.name, "weight");
   }
 
   static bool same(const TensorView& a, const TensorView& b) {

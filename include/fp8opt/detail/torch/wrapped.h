@@ -57,6 +57,7 @@ class WrappedTorchOptimizer final : public Optimizer {
   std::string name() const override { return name_; }
 
   void attach(const std::vector<OptimizerTensor>& tensors, const Context& /*context*/) override {
+    grads_.clear();
     for (const OptimizerTensor& tensor : tensors) {
       if (!tensor.group.empty()) {
         throw ArgumentError("parameter '" + tensor.name + "' is in the group '" + tensor.group +
