@@ -7,6 +7,8 @@
 #include <exception>
 #include <mutex>
 
+#include "tensor/cpu/live_threads.h"
+
 namespace fp8opt::detail {
 
 void run_tasks(std::size_t count, int threads, const std::function<void(std::size_t)>& task) {
@@ -15,19 +17,21 @@ void run_tasks(std::size_t count, int threads, const std::function<void(std::siz
   std::atomic<std::size_t> first_failed = count;
   std::exception_ptr error;
   std::mutex mutex;
+  with_live_threads([&] {
 #pragma omp parallel for schedule(dynamic) num_threads(team) if (count > 1 && team > 1)
-  for (std::size_t index = 0; index < count; ++index) {
-    if (index > first_failed) continue;
-    try {
-      task(index);
-    } catch (...) {
-      const std::lock_guard lock(mutex);
-      if (index < first_failed) {
-        first_failed = index;
-        error = std::current_exception();
+    for (std::size_t index = 0; index < count; ++index) {
+      if (index > first_failed) continue;
+      try {
+        task(index);
+      } catch (...) {
+        const std::lock_guard lock(mutex);
+        if (index < first_failed) {
+          first_failed = index;
+          error = std::current_exception();
+        }
       }
     }
-  }
+  });
   if (error) std::rethrow_exception(error);
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "layers/product.h"
+#include "tensor/cpu/live_threads.h"
 
 // Null under another BLAS.
 #pragma weak openblas_get_num_threads
@@ -109,7 +110,10 @@ class BlasBackend final : public ProductBackend {
     for (std::int64_t j = 0; j < right.panels(); ++j) {
       for (std::int64_t i = 0; i < left.panels(); ++i) {
         if (overlap(left.depth(i), right.depth(j)).empty()) continue;
-        multiply_panels(left.read(i), right.read(j), product);
+        const Panel left_panel = left.read(i);
+        const Panel right_panel = right.read(j);
+        // A BLAS that has threads of its own may take them from OpenMP too.
+        with_live_threads([&] { multiply_panels(left_panel, right_panel, product); });
       }
     }
     return true;

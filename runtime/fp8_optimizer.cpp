@@ -72,18 +72,21 @@ FP8Optimizer& FP8Optimizer::operator=(FP8Optimizer&&) noexcept = default;
 FP8Optimizer::~FP8Optimizer() = default;
 
 void FP8Optimizer::step() {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   runtime_->measure();
   runtime_->apply(false);
 }
 
 void FP8Optimizer::measure() {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   runtime_->measure();
   runtime_->engine->enter(detail::Phase::idle);
 }
 
 StepReport FP8Optimizer::measured() const {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   if (!runtime_->measured) fail("measured() belongs between measure() and apply() or skip()");
   return runtime_->report_of(detail::assess(runtime_->read_scalars(), runtime_->groups.read(0),
@@ -91,26 +94,36 @@ StepReport FP8Optimizer::measured() const {
 }
 
 void FP8Optimizer::apply() {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   runtime_->apply(false);
 }
 
 void FP8Optimizer::skip() {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   runtime_->apply(true);
 }
 
 void FP8Optimizer::set_grad(const std::string& name, const TensorView& grad, std::int64_t expert) {
+  runtime_->require_usable_here();
   runtime_->set_grad(runtime_->table.at(name, expert), grad);
 }
 
-void FP8Optimizer::zero_grad() { runtime_->zero_grad(); }
+void FP8Optimizer::zero_grad() {
+  runtime_->require_usable_here();
+  runtime_->zero_grad();
+}
 
-float FP8Optimizer::loss_scale() const { return runtime_->read_scalars().loss_scale; }
+float FP8Optimizer::loss_scale() const {
+  runtime_->require_usable_here();
+  return runtime_->read_scalars().loss_scale;
+}
 
 const float* FP8Optimizer::loss_scale_pointer() const { return &runtime_->step_plan.scalars->loss_scale; }
 
 void FP8Optimizer::set_loss_scale(float scale) {
+  runtime_->require_usable_here();
   runtime_->require_between_steps("set_loss_scale");
   check_scale(scale, "set_loss_scale");
   detail::StepScalars* scalars = runtime_->step_plan.scalars;
@@ -119,6 +132,7 @@ void FP8Optimizer::set_loss_scale(float scale) {
 }
 
 void FP8Optimizer::override_loss_scale(std::optional<float> scale) {
+  runtime_->require_usable_here();
   runtime_->require_between_steps("override_loss_scale");
   if (scale) check_scale(*scale, "override_loss_scale");
   detail::ScalerState* scaler = &runtime_->step_plan.scalars->scaler;
@@ -130,12 +144,14 @@ void FP8Optimizer::override_loss_scale(std::optional<float> scale) {
 }
 
 double FP8Optimizer::lr(const std::string& group) const {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   const int index = detail::group_index(runtime_->config, group, "lr");
   return detail::next_hyperparameters(runtime_->read_scalars(), runtime_->groups.read(index)).lr;
 }
 
 void FP8Optimizer::set_lr(double lr) {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   check_lr(lr);
   const Config& settings = runtime_->config;
@@ -151,27 +167,32 @@ void FP8Optimizer::set_lr(double lr) {
 }
 
 void FP8Optimizer::set_lr(const std::string& group, double lr) {
+  runtime_->require_usable_here();
   check_lr(lr);
   write_lr(*runtime_, detail::group_index(runtime_->config, group, "set_lr"), lr);
 }
 
 void FP8Optimizer::refresh_masters() {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   runtime_->take_masters(false);
 }
 
 void FP8Optimizer::take_weights(const std::vector<Parameter>& written) {
+  runtime_->require_usable_here();
   const IeeeMode ieee;
   runtime_->take_weights(written);
 }
 
 std::vector<float> FP8Optimizer::read_master(const std::string& name, std::int64_t expert) const {
+  runtime_->require_usable_here();
   const detail::Entry& entry = runtime_->table.at(name, expert);
   return decoded(*runtime_, entry, entry.plan < 0 ? entry.weight : runtime_->plans[entry.plan].master);
 }
 
 std::vector<float> FP8Optimizer::read_slot(const std::string& name, const std::string& slot,
                                            std::int64_t expert) const {
+  runtime_->require_usable_here();
   const detail::Entry& entry = runtime_->table.at(name, expert);
   const detail::ParameterPlan& plan = plan_of(*runtime_, entry);
   const std::vector<std::string>& names = runtime_->slot_names;
@@ -184,6 +205,7 @@ std::vector<float> FP8Optimizer::read_slot(const std::string& name, const std::s
 }
 
 StepReport FP8Optimizer::last_step() const {
+  runtime_->require_usable_here();
   const StepCounts steps = counts();
   if (steps.applied + steps.skipped == 0) return {};
   return runtime_->report_of(
@@ -191,15 +213,20 @@ StepReport FP8Optimizer::last_step() const {
 }
 
 std::vector<StepReport> FP8Optimizer::history() const {
+  runtime_->require_usable_here();
   std::vector<StepReport> reports;
   for (const detail::StepRecord& record : runtime_->read_history())
     reports.push_back(runtime_->report_of(record));
   return reports;
 }
 
-StepCounts FP8Optimizer::counts() const { return runtime_->read_scalars().counts; }
+StepCounts FP8Optimizer::counts() const {
+  runtime_->require_usable_here();
+  return runtime_->read_scalars().counts;
+}
 
 ParameterCounts FP8Optimizer::counts(const std::string& name, std::int64_t expert) const {
+  runtime_->require_usable_here();
   const detail::Entry& entry = runtime_->table.at(name, expert);
   if (entry.plan < 0) return {};
   runtime_->read_scalars();
@@ -207,12 +234,18 @@ ParameterCounts FP8Optimizer::counts(const std::string& name, std::int64_t exper
   return {state.updates, state.overflows};
 }
 
-PhaseTimes FP8Optimizer::times() const { return runtime_->engine->times(); }
+PhaseTimes FP8Optimizer::times() const {
+  runtime_->require_usable_here();
+  return runtime_->engine->times();
+}
 
 std::int64_t FP8Optimizer::state_bytes() const { return runtime_->arena.bytes(); }
 
 const Config& FP8Optimizer::config() const { return runtime_->config; }
 
-std::string FP8Optimizer::summary() const { return detail::summarize(*runtime_); }
+std::string FP8Optimizer::summary() const {
+  runtime_->require_usable_here();
+  return detail::summarize(*runtime_);
+}
 
 }  // namespace fp8opt

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "comm/membership.h"
 #include "optimizer/loss_scaler.h"
 #include "optimizer/rules.h"
 #include "optimizer/weight_scale.h"
@@ -190,6 +191,12 @@ void Runtime::allocate_step() {
   step_plan.parameter_count = static_cast<std::int32_t>(plans.size());
   step_plan.group_count = static_cast<std::int32_t>(groups.size());
   step_plan.slot_count = static_cast<std::int32_t>(rule.slots.size());
+}
+
+void Runtime::require_usable_here() const {
+  if (ranks.world().size() > 1) require_same_process(process_);
+  if (context.backend == Backend::cpu || process_.is_current()) return;
+  fail<DeviceError>("this process was forked from the one that made the optimizer, and cannot use its GPU");
 }
 
 StepSettings Runtime::configured_settings() const {

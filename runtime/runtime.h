@@ -20,6 +20,7 @@
 #include "runtime/ranks.h"
 #include "runtime/state_arena.h"
 #include "runtime/whole_tensor_step.h"
+#include "tensor/process.h"
 
 namespace fp8opt::detail {
 
@@ -78,6 +79,9 @@ class Runtime {
 
   // runtime.cpp
 
+  // Throws in a forked child, unless the optimizer is on the CPU and has no other ranks.
+  void require_usable_here() const;
+
   // From `config`. The rule's hyperparameters, whoever supplied them, are in config.optimizer.
   StepSettings configured_settings() const;
   std::vector<GroupState> configured_groups() const;
@@ -122,6 +126,8 @@ class Runtime {
   std::shared_ptr<ResumeState> resume;  // last, so that a background save ends first
 
  private:
+  Process process_;
+
   void choose_optimizer(const OptimizerChoice& choice);
   void plan_parameters();
   void allocate_state();

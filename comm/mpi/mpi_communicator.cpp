@@ -5,6 +5,7 @@
 #include <string>
 
 #include "comm/deadline.h"
+#include "comm/membership.h"
 #include "fp8opt/mpi.h"
 
 namespace fp8opt {
@@ -36,7 +37,7 @@ class MpiCommunicator final : public Communicator {
   }
 
   ~MpiCommunicator() override {
-    if (failure_.empty() && mpi_is_running()) MPI_Comm_free(&lent_->comm);
+    if (process_.is_current() && failure_.empty() && mpi_is_running()) MPI_Comm_free(&lent_->comm);
   }
 
   int rank() const override { return rank_; }
@@ -95,6 +96,7 @@ class MpiCommunicator final : public Communicator {
   }
 
   void begin() {
+    detail::require_same_process(process_);
     check();
     if (!mpi_is_running()) throw CommunicationError("the communicator was used after MPI_Finalize");
     requests_.clear();
@@ -144,6 +146,7 @@ class MpiCommunicator final : public Communicator {
   Seconds deadline_;
   int rank_ = 0;
   int size_ = 1;
+  detail::Process process_;
   std::unique_ptr<Lent> lent_ = std::make_unique<Lent>();
   std::vector<MPI_Request> requests_;  // of the call in progress, receives first
   std::vector<int> peers_;

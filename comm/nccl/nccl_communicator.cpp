@@ -8,8 +8,10 @@
 #include <thread>
 
 #include "comm/deadline.h"
+#include "comm/membership.h"
 #include "fp8opt/nccl.h"
 #include "tensor/cuda/stream.h"
+#include "tensor/fork.h"
 
 namespace fp8opt {
 namespace {
@@ -180,6 +182,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   void check() override {
+    detail::require_same_process(process_);
     const std::lock_guard lock(mutex_);
     poll_for_errors();
     throw_any_failure();
@@ -193,6 +196,7 @@ class NcclCommunicator final : public Communicator {
 
   template <class Call>
   void queue(const char* operation, void* stream, const Call& call) {
+    detail::require_same_process(process_);
     const std::lock_guard lock(mutex_);
     throw_any_failure();
     const DeviceGuard guard(device_);
@@ -267,6 +271,7 @@ class NcclCommunicator final : public Communicator {
   int rank_ = 0;
   int size_ = 1;
   int device_ = 0;
+  detail::Process process_;
 
   std::string failure_;  // written once, before failed_
   std::atomic<bool> failed_ = false;
@@ -312,7 +317,7 @@ ncclUniqueId share_id(Communicator& host, int device) {
 
 std::shared_ptr<Communicator> nccl_communicator(ncclComm_t comm, std::chrono::duration<double> deadline) {
   if (comm == nullptr) throw ArgumentError("nccl_communicator was given a null ncclComm_t");
-  return std::make_shared<NcclCommunicator>(comm, false, detail::checked_deadline(deadline));
+  return detail::make_process_bound<NcclCommunicator>(comm, false, detail::checked_deadline(deadline));
 }
 
 std::shared_ptr<Communicator> nccl_communicator_from(const std::shared_ptr<Communicator>& host, int device,
@@ -334,7 +339,7 @@ std::shared_ptr<Communicator> nccl_communicator_from(const std::shared_ptr<Commu
     if (comm != nullptr) ncclCommAbort(comm);
     throw CommunicationError(failure_text(host->rank(), host->size(), "the start of NCCL", result, deadline));
   }
-  return std::make_shared<NcclCommunicator>(comm, true, deadline);
+  return detail::make_process_bound<NcclCommunicator>(comm, true, deadline);
 }
 
 }  // namespace fp8opt

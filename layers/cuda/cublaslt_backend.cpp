@@ -91,6 +91,10 @@ class CublasLtBackend final : public ProductBackend {
     preload_scale_kernels(stream_);
   }
 
+  ~CublasLtBackend() override {
+    if (!stream_.in_own_process()) std::ignore = handle_.release();
+  }
+
   OperandRules rules(TensorFormat format, std::string_view what) const override {
     const OperandRules found = cublaslt_rules(format, stream_.compute_capability(), what);
     const bool blockwise = is_narrow(format.dtype) && block_of(format.scaling).cols == 128;

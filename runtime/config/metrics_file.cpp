@@ -52,14 +52,17 @@ std::string last_error() { return std::generic_category().message(errno); }
 
 }  // namespace
 
-MetricsFile::MetricsFile(std::string path) : path_(std::move(path)), file_(path_, std::ios::app) {
+MetricsFile::MetricsFile(std::string path) : path_(std::move(path)) {
+  file_.rdbuf()->pubsetbuf(nullptr, 0);  // a forked child would write what a buffer holds a second time
+  file_.open(path_, std::ios::app);
   if (!file_) fail<IoError>("cannot append to {}: {}", quote(path_), last_error());
 }
 
 void MetricsFile::append(const Throughput& throughput) {
   if (!file_) return;
-  for (const StepReport& report : throughput.reports) file_ << line_of(report) << '\n';
-  file_ << line_of(throughput) << '\n' << std::flush;
+  std::string lines;
+  for (const StepReport& report : throughput.reports) lines += line_of(report) + '\n';
+  file_ << lines + line_of(throughput) + '\n';
   if (!file_) log_warning(fmt::format("no more metrics go to {}: {}", quote(path_), last_error()));
 }
 

@@ -36,6 +36,7 @@ FP8Optimizer::FP8Optimizer(const FromCheckpoint& checkpoint, const std::vector<P
     : runtime_(start_from(checkpoint, parameters, config, context, {.subclass = std::move(optimizer)})) {}
 
 void FP8Optimizer::save(const std::string& path, const SaveOptions& options) {
+  runtime_->require_usable_here();
   const detail::IeeeMode ieee;
   save_checkpoint(*runtime_, path, options);
 }
@@ -43,6 +44,7 @@ void FP8Optimizer::save(const std::string& path, const SaveOptions& options) {
 void FP8Optimizer::wait_for_save() { finish_background_save(*runtime_); }
 
 LoadReport FP8Optimizer::load(const std::string& path, const LoadOptions& options) {
+  runtime_->require_usable_here();
   const detail::IeeeMode ieee;
   return load_checkpoint(*runtime_, path, options, detail::Start::from_weights);
 }

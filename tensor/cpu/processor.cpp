@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include "tensor/cpu/live_threads.h"
 #include "tensor/cpu/targets.h"
 #include "tensor/text.h"
 
@@ -53,11 +54,13 @@ Processor::Processor(const Context& context)
 void Processor::run(const std::function<void()>& work, bool in_parallel) const {
   if (!in_parallel || threads_ == 1) {
     work();
-  } else if (run_on_threads_) {
+  } else if (run_on_threads_ && lender_.is_current()) {
     run_on_threads_(threads_, work);
   } else {
+    with_live_threads([&] {
 #pragma omp parallel num_threads(threads_)
-    work();
+      work();
+    });
   }
 }
 

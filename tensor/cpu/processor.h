@@ -10,6 +10,7 @@
 #include "fp8opt/context.h"
 #include "tensor/enum_names.h"
 #include "tensor/float_mode.h"
+#include "tensor/process.h"
 
 namespace fp8opt::detail {
 
@@ -51,6 +52,7 @@ class Processor {
   int threads_;
   InstructionSet instruction_set_;
   decltype(Context::run_on_threads) run_on_threads_;
+  Process lender_;  // a pool's threads stay there
 };
 
 }  // namespace fp8opt::detail

@@ -2,6 +2,7 @@
 #include "tensor/cuda/staging.h"
 #include "tensor/cuda/stream.h"
 #include "tensor/device.h"
+#include "tensor/fork.h"
 #include "tensor/text.h"
 
 namespace fp8opt::detail {
@@ -33,11 +34,11 @@ class CudaDevice final : public Device {
 
   // cudaFree finds the memory's device by itself, and waits for the work that may still use it.
   void release(void* memory, std::size_t /*bytes*/) noexcept override {
-    warn_cuda(cudaFree(memory), "freeing memory");
+    if (stream_.in_own_process()) warn_cuda(cudaFree(memory), "freeing memory");
   }
 
   void check_pointer(const void* pointer, std::string_view what) override {
-    const DeviceGuard guard(stream_.device());
+    const DeviceGuard guard = select_device();
     cudaPointerAttributes attributes{};
     check_cuda(cudaPointerGetAttributes(&attributes, pointer), "checking a pointer");
     if (attributes.type == cudaMemoryTypeManaged) return;
@@ -65,14 +66,14 @@ class CudaDevice final : public Device {
 
   void copy(void* destination, const void* source, std::size_t bytes) override {
     if (bytes == 0) return;
-    const DeviceGuard guard(stream_.device());
+    const DeviceGuard guard = select_device();
     check_cuda(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDeviceToDevice, stream_.get()),
                "copying device memory");
   }
 
   void zero(void* memory, std::size_t bytes) override {
     if (bytes == 0) return;
-    const DeviceGuard guard(stream_.device());
+    const DeviceGuard guard = select_device();
     check_cuda(cudaMemsetAsync(memory, 0, bytes, stream_.get()), "zeroing device memory");
   }
 
@@ -103,6 +104,11 @@ class CudaDevice final : public Device {
   }
 
  private:
+  DeviceGuard select_device() const {
+    stream_.require_own_process();
+    return DeviceGuard(stream_.device());
+  }
+
   [[noreturn]] void fail_out_of_memory(std::size_t bytes, std::string_view purpose) const {
     cudaGetLastError();
     std::size_t free = 0;
@@ -120,7 +126,7 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::shared_ptr<Device> make_cuda_device(const Context& context) {
-  return std::make_shared<CudaDevice>(context);
+  return make_process_bound<CudaDevice>(context);
 }
 
 }  // namespace fp8opt::detail

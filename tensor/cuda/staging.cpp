@@ -10,7 +10,7 @@
 namespace fp8opt::detail {
 
 void FreePinned::operator()(std::byte* memory) const noexcept {
-  warn_cuda(cudaFreeHost(memory), "freeing pinned memory");
+  if (owner.is_current()) warn_cuda(cudaFreeHost(memory), "freeing pinned memory");
 }
 
 PinnedMemory allocate_pinned(std::size_t bytes, std::string_view purpose) {

@@ -14,6 +14,8 @@ namespace fp8opt::detail {
 
 struct FreePinned {
   void operator()(std::byte* memory) const noexcept;
+
+  Process owner;
 };
 
 // Host memory that kernels can use at the same address.

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "tensor/fork.h"
 #include "tensor/log.h"
 #include "tensor/text.h"
 
@@ -24,7 +25,8 @@ void require_device(int device) {
                       CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, take_error(status));
   }
   if (status != cudaSuccess) {
-    fail<DeviceError>("the context asks for CUDA, but there is no usable GPU: {}", take_error(status));
+    fail<DeviceError>("the context asks for CUDA, but there is no usable GPU: {}{}", take_error(status),
+                      is_forked_child() ? ". A forked child has none if its parent had used CUDA" : "");
   }
   if (device < 0 || device >= count) {
     fail<DeviceError>("the context asks for CUDA device {}, but the devices are 0 to {}", device, count - 1);
@@ -38,6 +40,7 @@ int attribute_of(int device, cudaDeviceAttr attribute) {
 }
 
 bool captures(const CudaStream& stream, std::string_view doing) {
+  stream.require_own_process();
   const DeviceGuard guard(stream.device());
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check_cuda(cudaStreamIsCapturing(stream.get(), &status), doing);
@@ -88,6 +91,12 @@ void CudaStream::check_loaded(cudaError_t status) const {
         device_, compute_capability_, take_error(status));
   }
   check_cuda(status, "loading a kernel");
+}
+
+void CudaStream::require_own_process() const {
+  if (in_own_process()) return;
+  fail<DeviceError>("this process was forked from the one that set up CUDA device {}, and cannot use it",
+                    device_);
 }
 
 bool CudaStream::is_capturing() const { return captures(*this, "asking about the stream"); }

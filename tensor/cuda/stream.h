@@ -10,6 +10,7 @@
 
 #include "fp8opt/context.h"
 #include "fp8opt/detail/macros.h"
+#include "tensor/process.h"
 
 namespace fp8opt::detail {
 
@@ -51,6 +52,7 @@ class FP8OPT_API CudaStream {
   template <class... Parameters, class... Arguments>
   void launch(std::string_view doing, void (*kernel)(Parameters...), dim3 grid, unsigned threads,
               Arguments&&... arguments) const {
+    require_own_process();
     const DeviceGuard guard(device_);
     cudaLaunchConfig_t config{};
     config.gridDim = grid;
@@ -69,6 +71,10 @@ class FP8OPT_API CudaStream {
     check_loaded(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)));
   }
 
+  bool in_own_process() const { return process_.is_current(); }
+  // Throws DeviceError in a forked child, where a call of CUDA fails or hangs.
+  void require_own_process() const;
+
   bool is_capturing() const;
   // Throws ArgumentError if the stream is being captured, which a wait would spoil.
   void require_no_capture(std::string_view doing) const;
@@ -81,6 +87,7 @@ class FP8OPT_API CudaStream {
   cudaStream_t stream_;
   int compute_capability_ = 0;
   int multiprocessors_ = 0;
+  Process process_;
 };
 
 }  // namespace fp8opt::detail

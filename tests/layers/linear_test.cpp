@@ -5,6 +5,7 @@
 
 #include "tests/layers/support/harness.h"
 #include "tests/support/errors.h"
+#include "tests/support/forked.h"
 
 namespace fp8opt::test {
 namespace {
@@ -42,6 +43,14 @@ TEST_F(CpuLayers, DelayedScalesComeFromEarlierBackwardPasses) {
     const Dense expected = rounded(input, recipe.activation_format(), 224, remembered);
     EXPECT_LT(relative_error(run(layer, showing(input)).y, expected), 1e-6) << amax;
   }
+}
+
+TEST_F(CpuLayers, RunInAForkedChild) {
+  LayerWorkspace workspace({.threads = 2});
+  Linear layer(workspace, {"up", 320, 320, recipe_case("mxfp8")});
+  const Inputs inputs = random_inputs(320, 320, 320);
+  const Outputs in_parent = run(layer, inputs);
+  EXPECT_TRUE(passes_in_a_child([&] { expect_near(run(layer, inputs), in_parent, 1e-6); }));
 }
 
 TEST_F(CpuLayers, AForwardPassLeavesTheStateAlone) {
