@@ -155,6 +155,27 @@ TEST_P(EitherOptimizer, AnotherBufferIsRefusedBeforeAnythingChanges) {
   EXPECT_TRUE(throws_naming([&] { optimizer.load(scratch / "run"); }, {"become Float[9]"}));
 }
 
+TEST_P(EitherOptimizer, ASecondStageStartsItsOwnRateAndSchedule) {
+  const Scratch scratch;
+  const torch::Tensor weight = leaf(0);
+  const auto make = [&](double lr) {
+    Config config = sgd(lr);
+    config.schedule = {.type = ScheduleType::warmup, .linear_warmup = true, .warmup_steps = 2};
+    const auto own = [lr](const NamedTensors& masters) {
+      return std::make_shared<optim::SGD>(masters.values(), lr);
+    };
+    return TorchOptimizer({{"w", weight}}, config, GetParam() ? TorchOptions{own} : TorchOptions{});
+  };
+  weight.mutable_grad() = torch::ones({2, 3});
+  TorchOptimizer first = make(1);
+  for (int step = 0; step < 4; ++step) first.step();  // at 0, 0, 1/2 and all of the rate
+  first.save(scratch / "run");
+  TorchOptimizer second = make(0.25);
+  second.load(scratch / "run", {.stage = 2});
+  for (int step = 0; step < 4; ++step) second.step();
+  EXPECT_EQ(weight.max().item<float>(), -1.5 * 1.25);
+}
+
 TEST(TorchOptimizer, LoadsAnExpandedBuffer) {
   const Scratch scratch;
   const torch::Tensor row = torch::arange(3);
