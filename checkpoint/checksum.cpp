@@ -18,6 +18,10 @@ void Checksum::add(const void* data, std::size_t bytes) {
   if (bytes != 0) XXH3_64bits_update(&state_->hash, data, bytes);
 }
 
-std::uint64_t Checksum::value() const { return XXH3_64bits_digest(&state_->hash); }
+std::uint64_t Checksum::take() {
+  const std::uint64_t value = XXH3_64bits_digest(&state_->hash);
+  XXH3_64bits_reset(&state_->hash);
+  return value;
+}
 
 }  // namespace fp8opt::detail

@@ -17,7 +17,8 @@ class Checksum {
   ~Checksum();
 
   void add(const void* data, std::size_t bytes);
-  std::uint64_t value() const;
+  // Starts again.
+  std::uint64_t take();
 
  private:
   struct State;

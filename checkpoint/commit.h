@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "checkpoint/file_system.h"
@@ -16,14 +17,24 @@ struct Destination {
   int keep_last = 0;
   std::int64_t step = 0;
   bool optimizer_state = true;
+  bool finite = true;
+
+  // The step that the run last loaded or saved, by default the one before. Later ones are of another branch.
+  std::optional<std::int64_t> follows{};
+  // Whether this writer's last save went here and succeeded, so that there is nothing to clear up first.
+  bool is_tidy = false;
 
   std::string directory() const;
 };
 
+// Throws ArgumentError for what is not a path.
+std::string resolved_path(FileSystem& files, const std::string& path);
+
 // One process holds it from before the first data file is written. Without commit(), it removes them again.
 class Transaction {
  public:
-  // Creates and locks the directory. Throws IoError if it has a writer already, or holds something else.
+  // Creates and locks the directory, and frees what interrupted saves have left. Throws IoError if it has a
+  // writer already, or holds something else.
   Transaction(std::shared_ptr<FileSystem> files, Destination destination);
   Transaction(const Transaction&) = delete;
   Transaction& operator=(const Transaction&) = delete;
@@ -32,13 +43,16 @@ class Transaction {
   // Names the new data files.
   std::int64_t generation() const { return generation_; }
 
-  // The data files have been written and synced.
-  void commit(const Manifest& manifest);
+  // The data files have been finished. It fills in Manifest::index.
+  void commit(Manifest& manifest);
 
  private:
+  std::int64_t follows() const;
+  void make_room();
   void check_data_files(const Manifest& manifest);
-  void remove_leftovers();
-  void prune_run(bool has_full_state);
+  IndexFile save_index(const Manifest& manifest);
+  void publish(const std::string& text);
+  void remove_other_files();
 
   std::shared_ptr<FileSystem> files_;
   Destination destination_;
@@ -47,26 +61,6 @@ class Transaction {
   std::unique_ptr<FileLock> lock_;
   std::int64_t generation_ = 1;
   bool maybe_committed_ = false;
-};
-
-// A file that takes its name only when it is whole and durable.
-class AtomicFile {
- public:
-  // Throws IoError if the path exists and `replace` is false.
-  AtomicFile(std::shared_ptr<FileSystem> files, std::string path, bool replace = false);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
-
-  OutputFile& file() { return *file_; }
-  // The file has been synced.
-  void commit();
-
- private:
-  std::shared_ptr<FileSystem> files_;
-  std::string path_;
-  std::string part_path_;
-  std::unique_ptr<OutputFile> file_;
 };
 
 }  // namespace fp8opt::detail

@@ -4,11 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
-#include <set>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -20,42 +17,36 @@
 
 namespace fp8opt::detail {
 
-// Declares bytes that DataWriter::append will bring; absent if there are none.
+// The one entry of a data file.
+inline constexpr std::string_view kDataKey = "data";
+
+// Declares bytes that DataWriter::write will bring; absent if there are none.
 std::optional<Blob> blob_for(std::string_view bytes);
 
+// Blobs and pieces lie in the order in which they come, and each learns its place and its checksums.
 class DataWriter {
  public:
-  // The manifest has this rank's file alone, the formats of its arrays, and the sizes of its other blobs. The
-  // writer fills in the rest, so nothing in the manifest may move until finish().
+  // The manifest has this rank's file alone, the cuts of its pieces, and the sizes of its other blobs.
   DataWriter(OutputFile& file, Manifest& manifest, int rank);
 
-  // The array's next chunk.
-  void append(StoredArray& array, const HostChunk& chunk);
-  void append(std::optional<Blob>& blob, std::string_view bytes);
+  void write(std::optional<Blob>& blob, std::string_view bytes);
+  // The next chunk of an array. A piece's arrays come in order, with nothing between them.
+  void write(Piece& piece, std::size_t role, const HostChunk& chunk);
 
-  // Checks that everything has come, and syncs the file.
-  void finish() { writer_->finish(); }
+  // Checks that everything has come, and finishes the file.
+  void finish() { writer_.finish(); }
 
  private:
-  struct Pending {
-    std::size_t entry;
-    std::int64_t written = 0;
-    std::optional<Checksum> checksum{};
-  };
-
-  void declare(Blob& blob, const std::string& key, std::string dtype, std::vector<std::int64_t> shape);
-  void declare(std::optional<Blob>& blob, const std::string& key);
-  void declare(const Piece& piece, StoredArray& array, const std::string& key);
-  void write(Blob& blob, const void* data, std::size_t bytes);
+  void append(const void* data, std::size_t bytes);
 
   int rank_;
-  std::vector<SafetensorsEntry> entries_;
-  std::set<std::string> keys_;
-  std::map<const Blob*, Pending> pending_;
-  std::optional<SafetensorsWriter> writer_;
+  SafetensorsWriter writer_;
+  std::int64_t offset_ = 0;
+  Checksum checksum_;
+  std::vector<std::uint8_t> scales_;  // of the array whose codes are being written
 };
 
-// A whole save by one process. `fill` appends everything that the manifest declares.
+// A whole save by one process. `fill` writes everything that the manifest declares.
 void write_checkpoint(const std::shared_ptr<FileSystem>& files, const Destination& destination,
                       Manifest& manifest, const std::function<void(DataWriter&)>& fill);
 

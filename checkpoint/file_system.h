@@ -26,25 +26,26 @@ class InputFile {
   }
 };
 
+// Written once, front to back, which is all that a mount of an object store allows.
 class OutputFile {
  public:
   virtual ~OutputFile() = default;
 
   // Announces the final size, before the first write.
   virtual void reserve(std::int64_t /*bytes*/) {}
-  // Returns how many bytes it wrote, at least one.
-  virtual std::size_t write_some(std::int64_t offset, const void* data, std::size_t bytes) = 0;
-  // Makes the contents durable, though not the name.
-  virtual void sync() = 0;
+  // Returns how many bytes it appended, at least one.
+  virtual std::size_t write_some(const void* data, std::size_t bytes) = 0;
+  // Makes the contents durable, though not the name, and closes the file. Nothing counts as written before.
+  virtual void finish() = 0;
 
-  void write(std::int64_t offset, const void* data, std::size_t bytes) {
+  void write(const void* data, std::size_t bytes) {
     for (std::size_t done = 0; done < bytes;) {
-      done += write_some(offset + done, static_cast<const char*>(data) + done, bytes - done);
+      done += write_some(static_cast<const char*>(data) + done, bytes - done);
     }
   }
 };
 
-// Held until it is destroyed or its process dies.
+// Held until it is destroyed or its process dies. A forked child has no share in it.
 class FileLock {
  public:
   virtual ~FileLock() = default;
@@ -56,6 +57,8 @@ class FileSystem {
  public:
   virtual ~FileSystem() = default;
 
+  // A path that keeps its meaning when the working directory or a link changes.
+  virtual std::string resolve(const std::string& path) { return path; }
   virtual PathKind kind(const std::string& path) = 0;
   virtual std::vector<std::string> list(const std::string& directory) = 0;
 
@@ -66,20 +69,28 @@ class FileSystem {
   virtual std::unique_ptr<FileLock> lock(const std::string& path) = 0;
 
   virtual void make_directory(const std::string& path) = 0;
-  virtual void rename(const std::string& from, const std::string& to) = 0;
-  // A file, or an empty directory.
+  // Returns false, with nothing changed, on a file system that cannot rename.
+  [[nodiscard]] virtual bool rename(const std::string& from, const std::string& to) = 0;
+  // A file or a directory, if it is there. A directory that is not empty stays.
   virtual void remove(const std::string& path) = 0;
   // Makes the directory's names durable.
   virtual void sync_directory(const std::string& path) = 0;
 
   bool exists(const std::string& path) { return kind(path) != PathKind::none; }
   bool is_directory(const std::string& path) { return kind(path) >= PathKind::directory; }
+
+  // For a file that another machine has just made. NFS remembers for up to a minute that a name was absent,
+  // unless its directory is listed.
+  bool has_appeared(const std::string& path);
+
+  // Creates, writes and finishes it.
+  void write_file(const std::string& path, std::string_view bytes = {});
 };
 
+// It warns once of each thing that the mount lacks.
 std::shared_ptr<FileSystem> make_posix_file_system();
 
-inline std::string join_path(const std::string& directory, std::string_view name) {
-  return directory + (directory.ends_with('/') ? "" : "/") + std::string(name);
-}
+std::string join_path(const std::string& directory, std::string_view name);
+std::string parent_of(std::string path);
 
 }  // namespace fp8opt::detail

@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "tensor/text.h"
 
@@ -21,17 +22,33 @@ bool nests_too_deeply(std::string_view text) {
   return depth > kMaxJsonDepth;
 }
 
+void empty_out(nlohmann::json& value) {
+  if (!value.is_structured()) return;
+  for (nlohmann::json& child : value) empty_out(child);
+  value.clear();
+}
+
 }  // namespace
 
-nlohmann::json parse_json(std::string_view text, std::string_view what) {
+void DeleteLeavesFirst::operator()(nlohmann::json* root) const {
+  empty_out(*root);
+  delete root;
+}
+
+JsonDocument parse_json(std::string_view text, std::string_view what) {
   if (nests_too_deeply(text)) fail<CheckpointError>("{} nests deeper than {} levels", what, kMaxJsonDepth);
+  JsonDocument document(new nlohmann::json);
+  std::istringstream stream{std::string(text)};
   try {
-    return nlohmann::json::parse(text);
+    stream >> *document;  // unlike parse(), this leaves even half a tree to our deleter
   } catch (const nlohmann::json::exception& error) {
     constexpr std::size_t kLongest = 200;  // the parser quotes its last token, which may be huge
     const std::string_view cause = error.what();
     fail<CheckpointError>("{} is not JSON: {}", what, printable(cause.substr(0, kLongest)));
   }
+  if (char next = 0; stream >> next && next != '\0')
+    fail<CheckpointError>("{} is not JSON: text follows it", what);
+  return document;
 }
 
 std::optional<std::int64_t> json_integer(const nlohmann::json& value) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -11,8 +12,14 @@ namespace fp8opt::detail {
 
 inline constexpr int kMaxJsonDepth = 16;
 
+// The JSON library allocates in order to destroy a tree, which ends the process when memory has run out.
+struct DeleteLeavesFirst {
+  void operator()(nlohmann::json* root) const;
+};
+using JsonDocument = std::unique_ptr<nlohmann::json, DeleteLeavesFirst>;
+
 // Throws CheckpointError, starting with `what`, if the text is not JSON or nests too deeply.
-nlohmann::json parse_json(std::string_view text, std::string_view what);
+JsonDocument parse_json(std::string_view text, std::string_view what);
 
 std::optional<std::int64_t> json_integer(const nlohmann::json& value);
 

@@ -2,18 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <iterator>
 #include <set>
 
 #include "checkpoint/file_names.h"
-#include "checkpoint/host_chunk.h"
+#include "checkpoint/record_fields.h"
 #include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {
 
 constexpr std::int64_t kMaxCount = std::int64_t{1} << 60;
-constexpr std::size_t kMaxDimensions = 64;
 
 void check_count(std::int64_t count, std::string_view what) {
   if (count < 0 || count > kMaxCount) fail("{} is {}", what, count);
@@ -23,91 +21,72 @@ void check_scale(float scale, std::string_view what) {
   if (!(scale > 0) || std::isinf(scale)) fail("{} is {}", what, scale);
 }
 
-void check_array(const Piece& piece, const StoredArray& array, const std::string& what) {
-  const TensorRef layout = layout_of(piece, array);
-  if (piece.range.begin < 0 || piece.range.empty() || piece.range.end > layout.size()) {
-    fail("{} holds elements {} to {} of {}", what, piece.range.begin, piece.range.end, layout.size());
-  }
-  // Only the format is checked, so any address will do.
-  alignas(16) static constexpr float kMemory = 1;
-  const TensorView view(&kMemory, array.dtype, array.scale_inv ? &kMemory : nullptr, array.scaling,
-                        array.scales ? &kMemory : nullptr);
-  make_ref(view, piece.shape, what);
-  if (array.scales.has_value() != has_blocks(array.scaling)) {
-    fail("the scales of {} do not fit its scaling, {}", what, name_of(array.scaling));
-  }
-  const auto cuts_block = [&](std::int64_t at) {
-    return at != layout.size() && at % granule_of(layout) != 0;
-  };
-  if (array.scales && (cuts_block(piece.range.begin) || cuts_block(piece.range.end))) {
-    fail("{} is cut inside a block", what);
-  }
-  const std::int64_t scale_bytes = array.scales ? array.scales->bytes : 0;
-  if (array.codes.bytes != code_bytes(array.dtype, piece.range.size()) ||
-      scale_bytes != scale_span(layout, piece.range).size()) {
-    fail("{} has {} bytes of codes and {} of scales, which do not fit {} elements", what, array.codes.bytes,
-         scale_bytes, piece.range.size());
-  }
-}
-
 void check_tensor(const Manifest& manifest, const TensorRecord& tensor) {
-  const std::string what = quote(label_of(tensor.key()));
-  if (tensor.shape.size() > kMaxDimensions) fail("{} has {} dimensions", what, tensor.shape.size());
-  check_count(tensor.counts.updates, "the update count of " + what);
-  check_count(tensor.counts.overflows, "the overflow count of " + what);
-  if (!(tensor.feedback_lr >= 0)) fail("the feedback rate of {} is {}", what, tensor.feedback_lr);
+  check_count(tensor.counts.updates, "its update count");
+  check_count(tensor.counts.overflows, "its overflow count");
+  if (!(tensor.feedback_lr >= 0)) fail("its feedback rate is {}", tensor.feedback_lr);
   if (tensor.amax_history && tensor.amax_history->bytes % sizeof(float) != 0) {
-    fail("the amax history of {} has {} bytes", what, tensor.amax_history->bytes);
+    fail("its amax history has {} bytes", tensor.amax_history->bytes);
   }
-  const std::vector<std::string> roles = manifest.roles(tensor);
-  std::int64_t unclaimed = tensor.size();
+  if (tensor.group < 0 || tensor.group >= std::ssize(manifest.groups)) {
+    fail("it is in group {} of {}", tensor.group, manifest.groups.size());
+  }
+  const std::size_t roles = 1 + manifest.slots(tensor).size();
+  std::int64_t unclaimed = element_count(tensor.shape, "the whole");
   for (const Piece& piece : tensor.pieces) {
-    const bool split = !piece.place.whole_shape.empty();
-    if ((split ? piece.place.whole_shape : piece.shape) != tensor.shape) {
-      fail("a piece of {} belongs to a tensor of another shape", what);
-    }
-    make_placement(piece.shape, piece.place, what);
-    if (piece.arrays.size() != roles.size()) {
-      fail("a piece of {} has {} arrays, not {}", what, piece.arrays.size(), roles.size());
-    }
-    for (std::size_t role = 0; role < roles.size(); ++role) {
-      check_array(piece, piece.arrays[role], fmt::format("{} of {}", quote(roles[role]), what));
-    }
-    unclaimed -= piece.range.size();
-    if (unclaimed < 0) fail("the pieces of {} hold more elements than its shape", what);
+    const Cut& cut = *piece.cut;
+    if (cut.whole_shape() != tensor.shape) fail("a piece belongs to a tensor of another shape");
+    if (cut.arrays.size() != roles) fail("a piece has {} arrays, not {}", cut.arrays.size(), roles);
+    unclaimed -= cut.range.size();
+    if (unclaimed < 0) fail("its pieces hold more elements than its shape");
   }
 }
 
-void check_names(const Manifest& manifest) {
-  std::set<TensorKey> keys;
+void check_tensors(const Manifest& manifest) {
+  std::set<std::pair<std::string_view, std::int64_t>> keys;
   for (const TensorRecord& tensor : manifest.tensors) {
-    if (!keys.insert(tensor.key()).second) fail("{} is listed twice", quote(label_of(tensor.key())));
+    try {
+      if (!keys.emplace(tensor.name, tensor.expert).second) fail("it is listed twice");
+      check_tensor(manifest, tensor);
+    } catch (const ArgumentError& error) {
+      fail("tensor {}: {}", quote(label_of(tensor.key())), error.what());
+    }
   }
-  if (manifest.slots.size() > kMaxSlots) fail("there are {} slots", manifest.slots.size());
-  if (!manifest.optimizer_state && !manifest.slots.empty()) fail("there are slots without optimizer state");
-  std::set<std::string_view> files;
+}
+
+void check_groups(const Manifest& manifest) {
+  if (manifest.groups.empty() || !manifest.groups[0].name.empty()) fail("it lacks the default group");
+  for (const GroupRecord& group : manifest.groups) {
+    if (group.slots.size() > kMaxSlots) fail("there are {} slots", group.slots.size());
+    if (!manifest.optimizer_state && !group.slots.empty()) fail("there are slots without optimizer state");
+  }
+}
+
+// The blobs of a file take no more than it has, which bounds a reader's work by the size of the files.
+void check_files(const Manifest& manifest) {
+  std::set<std::string_view> names;
+  std::vector<std::int64_t> room;
   for (const DataFile& file : manifest.files) {
-    if (!generation_of(file.name) || !files.insert(file.name).second) {
+    if (!generation_of(file.name) || !names.insert(file.name).second) {
       fail("{} is not the name of a data file in the checkpoint's own directory", quote(file.name));
     }
     if (file.bytes < 0 || file.bytes > kMaxElements) fail("{} has {} bytes", quote(file.name), file.bytes);
+    room.push_back(file.bytes);
   }
-  if (files.empty() || manifest.ranks.empty()) fail("it lists no data file, or no rank");
-}
+  if (names.empty() || manifest.ranks.empty()) fail("it lists no data file, or no rank");
 
-// Each entry serves once and lies within its file, which bounds a reader's work by the size of the files.
-void check_blobs(const Manifest& manifest) {
-  std::set<std::pair<int, std::string_view>> seen;
-  std::vector<std::int64_t> used(manifest.files.size());
-  for (const Blob* blob : manifest.blobs()) {
-    if (blob->file < 0 || blob->file >= std::ssize(manifest.files)) {
-      fail("{} is in file {} of {}", quote(blob->key), blob->file, manifest.files.size());
+  const auto claim = [&](const Blob& blob) {
+    if (blob.file < 0 || blob.file >= std::ssize(room))
+      fail("data is in file {} of {}", blob.file, room.size());
+    const DataFile& file = manifest.files[blob.file];
+    if (blob.bytes < 0 || blob.bytes > room[blob.file] || blob.offset < 0 || blob.offset > file.bytes) {
+      fail("{} cannot hold {} more bytes at {}", quote(file.name), blob.bytes, blob.offset);
     }
-    if (!seen.emplace(blob->file, blob->key).second) fail("{} is used twice", quote(blob->key));
-    if (blob->bytes < 0 || blob->bytes > manifest.files[blob->file].bytes - used[blob->file]) {
-      fail("{} has {} bytes, which its file cannot hold", quote(blob->key), blob->bytes);
-    }
-    used[blob->file] += blob->bytes;
+    room[blob.file] -= blob.bytes;
+  };
+  for (const Blob* blob : manifest.loose_blobs()) claim(*blob);
+  for (const TensorRecord& tensor : manifest.tensors) {
+    for (const Piece& piece : tensor.pieces) claim({piece.file, piece.offset, piece.cut->bytes()});
   }
 }
 
@@ -129,31 +108,47 @@ void check_progress(const Manifest& manifest) {
 
 }  // namespace
 
+void require_within_limits(std::int64_t tensors, std::int64_t pieces) {
+  if (tensors > kMaxTensors) fail("the model has {} tensors, and the limit is {}", tensors, kMaxTensors);
+  if (pieces > kMaxPieces) {
+    fail("the ranks hold the model in {} pieces, and a checkpoint's limit is {}", pieces, kMaxPieces);
+  }
+}
+
 std::int64_t TensorRecord::stored_size() const {
   std::int64_t total = 0;
-  for (const Piece& piece : pieces) total += piece.range.size();
+  for (const Piece& piece : pieces) total += piece.cut->range.size();
   return total;
 }
 
-std::vector<const Blob*> TensorRecord::blobs() const {
-  std::vector<const Blob*> all;
-  for (const Piece& piece : pieces) {
-    for (const StoredArray& array : piece.arrays) {
-      all.push_back(&array.codes);
-      if (array.scales) all.push_back(&*array.scales);
-    }
-  }
-  return all;
+std::int64_t TensorRecord::bytes() const {
+  std::int64_t total = 0;
+  for (const Piece& piece : pieces) total += piece.cut->bytes();
+  return total;
+}
+
+const std::vector<SlotRecord>& Manifest::slots(const TensorRecord& tensor) const {
+  static const std::vector<SlotRecord> kNone;
+  return tensor.frozen ? kNone : groups[tensor.group].slots;
 }
 
 std::vector<std::string> Manifest::roles(const TensorRecord& tensor) const {
   std::vector<std::string> names{std::string(kMasterRole)};
-  if (tensor.frozen) return names;
-  for (const SlotRecord& slot : slots) names.push_back(slot.name);
+  for (const SlotRecord& slot : slots(tensor)) names.push_back(slot.name);
   return names;
 }
 
-std::vector<const Blob*> Manifest::blobs() const {
+std::vector<std::string> Manifest::slot_names() const {
+  std::vector<std::string> names;
+  for (const GroupRecord& group : groups) {
+    for (const SlotRecord& slot : group.slots) {
+      if (std::ranges::count(names, slot.name) == 0) names.push_back(slot.name);
+    }
+  }
+  return names;
+}
+
+std::vector<const Blob*> Manifest::loose_blobs() const {
   std::vector<const Blob*> all;
   const auto add = [&](const std::optional<Blob>& blob) {
     if (blob) all.push_back(&*blob);
@@ -163,38 +158,32 @@ std::vector<const Blob*> Manifest::blobs() const {
     add(rank.rank_data);
     add(rank.optimizer_data);
   }
-  for (const TensorRecord& tensor : tensors) {
-    add(tensor.amax_history);
-    std::ranges::copy(tensor.blobs(), std::back_inserter(all));
-  }
+  for (const TensorRecord& tensor : tensors) add(tensor.amax_history);
   return all;
+}
+
+std::int64_t Manifest::data_bytes() const {
+  std::int64_t total = 0;
+  for (const Blob* blob : loose_blobs()) total += blob->bytes;
+  for (const TensorRecord& tensor : tensors) total += tensor.bytes();
+  return total;
 }
 
 std::string label_of(const TensorKey& key) {
   return key.second < 0 ? key.first : fmt::format("{}[expert {}]", key.first, key.second);
 }
 
-Placement placement_of(const Piece& piece) { return make_placement(piece.shape, piece.place, "a piece"); }
-
-TensorRef layout_of(const Piece& piece, const StoredArray& array) {
-  const std::int64_t size = element_count(piece.shape, "a piece");
-  const std::int64_t cols = piece.shape.empty() ? 1 : piece.shape.back();
-  return {.rows = cols == 0 ? 0 : size / cols, .cols = cols, .dtype = array.dtype, .scaling = array.scaling};
-}
-
-StoredArray array_like(const TensorRef& layout) {
-  return {layout.remainder != nullptr ? DType::f32 : layout.dtype, layout.scaling};
-}
-
 void validate_manifest(const Manifest& manifest, std::string_view what) {
   try {
     check_progress(manifest);
-    check_names(manifest);
-    check_blobs(manifest);
-    for (const TensorRecord& tensor : manifest.tensors) check_tensor(manifest, tensor);
+    check_groups(manifest);
+    check_files(manifest);
+    check_tensors(manifest);
   } catch (const ArgumentError& error) {
     fail<CheckpointError>("{} is inconsistent: {}", what, error.what());
   }
 }
+
+std::string_view name_of(SkipReason reason) { return kSkipReasons.name(reason); }
 
 }  // namespace fp8opt::detail

@@ -1,50 +1,54 @@
-// What manifest.json says. docs/checkpoint-format.md describes each field.
+// All that a checkpoint says about its data. docs/checkpoint-format.md describes each field.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "checkpoint/cut.h"
 #include "fp8opt/config.h"
 #include "fp8opt/optimizer.h"
-#include "fp8opt/parameter.h"
 #include "fp8opt/report.h"
-#include "tensor/placement.h"
-#include "tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 
-inline constexpr std::int64_t kManifestVersion = 1;
-inline constexpr std::int64_t kMaxManifestBytes = std::int64_t{256} << 20;
-inline constexpr std::string_view kManifestName = "manifest.json";
 inline constexpr std::string_view kMasterRole = "master";
+inline constexpr std::size_t kMaxArrays = 1 + kMaxSlots;
 
-// One entry of a data file.
+// Every rank that loads holds a record of each tensor and each piece, which these keep to about a gigabyte.
+inline constexpr std::int64_t kMaxTensors = 1'000'000;
+inline constexpr std::int64_t kMaxPieces = 16'000'000;
+// Throws ArgumentError for a model past them.
+void require_within_limits(std::int64_t tensors, std::int64_t pieces);
+
+// Some of the data of one file.
 struct Blob {
   int file = 0;
-  std::string key{};
+  std::int64_t offset = 0;
   std::int64_t bytes = 0;
   std::uint64_t checksum = 0;
 };
 
-// A master or a slot, over its piece's range: value = code * block scale * scale_inv.
-struct StoredArray {
-  DType dtype = DType::f32;
-  Scaling scaling = Scaling::tensor_pow2;
-  std::optional<float> scale_inv{};
-  Blob codes{};
-  std::optional<Blob> scales{};
-};
-
-// The elements `range` of a tensor of `shape`, which lies at `place` in the whole one.
+// What one rank saved of a tensor. Its arrays follow one another in the data.
 struct Piece {
-  std::vector<std::int64_t> shape;
-  Place place{};
-  Range range{};
-  std::vector<StoredArray> arrays{};  // one for each of Manifest::roles
+  std::shared_ptr<const Cut> cut;
+  int file = 0;
+  float scale_inv = 1;  // of the master, if its format has one
+  std::int64_t offset = 0;
+  std::array<std::uint64_t, kMaxArrays> checksums{};
+
+  Blob blob(std::size_t role) const {
+    const ArrayFormat& array = cut->arrays.at(role);
+    return {file, offset + array.offset, array.bytes(), checksums[role]};
+  }
+  std::optional<float> scale_inv_of(std::size_t role) const {
+    return cut->arrays.at(role).has_scale_inv ? std::optional(scale_inv) : std::nullopt;
+  }
 };
 
 using TensorKey = std::pair<std::string, std::int64_t>;  // name and expert
@@ -54,9 +58,9 @@ struct TensorRecord {
   std::int64_t expert = -1;
   std::vector<std::string> aliases{};  // the other names of a tied parameter
   std::vector<std::int64_t> shape{};   // of the whole tensor
-  std::string group{};
-  bool frozen = false;   // its one array is the weight
-  bool drifted = false;  // replicas differed when it was saved
+  int group = 0;                       // in Manifest::groups
+  bool frozen = false;                 // its one array is the weight
+  bool drifted = false;                // replicas differed when it was saved
 
   DType weight_dtype = DType::f32;
   Scaling weight_scaling = Scaling::tensor_pow2;
@@ -73,7 +77,7 @@ struct TensorRecord {
   // Fewer than size() if the ranks that saved held only part of the tensor.
   std::int64_t stored_size() const;
   // Of its arrays: codes and scales.
-  std::vector<const Blob*> blobs() const;
+  std::int64_t bytes() const;
 };
 
 struct SlotRecord {
@@ -84,6 +88,8 @@ struct SlotRecord {
 struct GroupRecord {
   std::string name;
   Hyperparameters hyperparameters{};  // before the schedule
+  std::string optimizer{};
+  std::vector<SlotRecord> slots{};  // none without optimizer state
 };
 
 struct ScalerRecord {
@@ -93,9 +99,22 @@ struct ScalerRecord {
   int overflows_left = 1;
 };
 
+// Version 1 gave the codes and the scales of each array an entry and a checksum of their own. Those entries,
+// laid end to end, stand for the file's data.
+struct KeyedBlob : Blob {
+  std::string key{};
+};
+
 struct DataFile {
   std::string name;
   std::int64_t bytes = 0;
+  std::vector<KeyedBlob> version1_entries{};
+};
+
+struct IndexFile {
+  std::string name;
+  std::int64_t bytes = 0;
+  std::uint64_t checksum = 0;
 };
 
 // The bytes that belong to one rank.
@@ -105,48 +124,40 @@ struct RankRecord {
 };
 
 struct Manifest {
-  std::string optimizer;
-  bool optimizer_state = true;  // if not, there are no slots
-  bool finite = true;           // every master and slot is
-  std::vector<SlotRecord> slots;
-  std::string config;  // as Config::to_json gives it
-  std::vector<GroupRecord> groups;
+  // What manifest.json holds, whose size does not depend on the model.
+  std::int64_t version = 0;  // that was read
+  StepCounts counts{};
+  bool optimizer_state = true;
+  bool finite = true;                 // every master and slot is
+  std::string config = "{}";          // as Config::to_json gives it
+  std::vector<GroupRecord> groups{};  // the first has the parameters that name none
+  ScalerRecord scaler{};
+  IndexFile index{};
 
-  StepCounts counts;
-  ScalerRecord scaler;
-  std::optional<Blob> user_data;
-  std::vector<RankRecord> ranks;
-  std::vector<DataFile> files;
-  std::vector<TensorRecord> tensors;
-  std::vector<StepReport> history;
+  // What the index holds.
+  std::optional<Blob> user_data{};
+  std::vector<RankRecord> ranks{};
+  std::vector<DataFile> files{};
+  std::vector<TensorRecord> tensors{};
+  std::vector<StepReport> history{};
 
   std::int64_t step() const { return counts.applied + counts.skipped; }
+  const std::string& optimizer() const { return groups.front().optimizer; }
 
+  const std::vector<SlotRecord>& slots(const TensorRecord& tensor) const;
   // The names of a tensor's arrays: "master", then the slots.
   std::vector<std::string> roles(const TensorRecord& tensor) const;
-  std::vector<const Blob*> blobs() const;
+  // Those of all groups, each once.
+  std::vector<std::string> slot_names() const;
+
+  // All but the tensors' arrays.
+  std::vector<const Blob*> loose_blobs() const;
+  std::int64_t data_bytes() const;
 };
 
 // The name, and "[expert 3]" where that applies.
 std::string label_of(const TensorKey& key);
 
-Placement placement_of(const Piece& piece);
-
-// The array's format and its piece's rows and columns, with no memory.
-TensorRef layout_of(const Piece& piece, const StoredArray& array);
-
-// An array that stores a tensor of this layout.
-StoredArray array_like(const TensorRef& layout);
-
-// Sealed with its checksum.
-std::string manifest_text(const Manifest& manifest);
-// Whether text that starts like this is a manifest of any version, sound or not.
-bool looks_like_manifest(std::string_view start);
-bool claims_newer_version(std::string_view start);
-// Whether it ends with its own checksum, as a manifest of any version does.
-bool is_sealed(std::string_view text);
-// Checks the signature, version, seal and types. Throws CheckpointError, starting with `what`.
-Manifest parse_manifest(std::string_view text, std::string_view what);
 // Throws CheckpointError, starting with `what`, unless the fields agree with each other.
 void validate_manifest(const Manifest& manifest, std::string_view what);
 

@@ -1,12 +1,13 @@
 #include "checkpoint/merge.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <iterator>
-#include <map>
 
 #include "checkpoint/checksum.h"
-#include "tensor/text.h"
+#include "checkpoint/index.h"
+#include "checkpoint/memory_file.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -16,16 +17,19 @@ struct Digest {
   std::uint64_t contents;
 };
 
+template <class Words>
+std::string_view bytes_of(const Words& words) {
+  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof words[0]};
+}
+
 Digest digest_of(const TensorRecord& tensor, const Piece& piece) {
-  const std::string place = fmt::format("{} {} {} {} {} {} {}", tensor.expert, shape_text(piece.shape),
-                                        shape_text(piece.place.offsets), piece.place.flat_offset,
-                                        piece.range.begin, piece.range.end, tensor.name);
-  std::string contents = std::to_string(tensor.counts.updates);
-  for (const StoredArray& array : piece.arrays) {
-    contents += fmt::format(" {} {} {}", array.codes.checksum, array.scales ? array.scales->checksum : 0,
-                            array.scale_inv.value_or(1));
-  }
-  return {checksum_of(place), checksum_of(contents)};
+  const std::array<std::uint64_t, 3> place{checksum_of(tensor.name),
+                                           static_cast<std::uint64_t>(tensor.expert),
+                                           checksum_of(bytes_of(piece.cut->key()))};
+  const std::array<std::uint64_t, 3> contents{static_cast<std::uint64_t>(tensor.counts.updates),
+                                              std::bit_cast<std::uint32_t>(piece.scale_inv),
+                                              checksum_of(bytes_of(piece.checksums))};
+  return {checksum_of(bytes_of(place)), checksum_of(bytes_of(contents))};
 }
 
 // Each rank counts the overflows of its own elements, and the largest count is the nearest to the tensor's.
@@ -40,56 +44,56 @@ void merge_tensor(TensorRecord& tensor, TensorRecord& other) {
 
 }  // namespace
 
-void merge_manifests(Manifest& manifest, std::vector<Manifest> others) {
-  std::map<TensorKey, std::size_t> index_of;
-  for (const TensorRecord& tensor : manifest.tensors) index_of.emplace(tensor.key(), index_of.size());
-  for (Manifest& other : others) {
-    manifest.finite = manifest.finite && other.finite;
-    std::ranges::move(other.ranks, std::back_inserter(manifest.ranks));
-    std::ranges::move(other.files, std::back_inserter(manifest.files));
-    for (TensorRecord& tensor : other.tensors) {
-      const auto [entry, is_new] = index_of.emplace(tensor.key(), manifest.tensors.size());
-      if (is_new) {
-        manifest.tensors.push_back(std::move(tensor));
-      } else {
-        merge_tensor(manifest.tensors[entry->second], tensor);
-      }
-    }
-  }
+std::string index_bytes(const Manifest& manifest) {
+  MemoryFile file;
+  write_index(manifest, file);
+  return file.take();
 }
 
 std::string piece_digests(const Manifest& manifest) {
   std::string bytes;
   for (const TensorRecord& tensor : manifest.tensors) {
-    for (const Piece& piece : tensor.pieces) {
-      const Digest digest = digest_of(tensor, piece);
-      bytes.append(reinterpret_cast<const char*>(&digest), sizeof digest);
-    }
+    for (const Piece& piece : tensor.pieces) bytes += bytes_of(std::array{digest_of(tensor, piece)});
   }
   return bytes;
 }
 
-std::vector<std::string> mark_drift(Manifest& manifest, const std::vector<std::string>& replica_digests) {
-  std::map<std::uint64_t, std::pair<TensorRecord*, std::uint64_t>> saved;
-  for (TensorRecord& tensor : manifest.tensors) {
-    for (const Piece& piece : tensor.pieces) {
-      const Digest digest = digest_of(tensor, piece);
-      saved[digest.place] = {&tensor, digest.contents};
+ManifestMerge::ManifestMerge(Manifest& manifest) : manifest_(manifest) {
+  for (const TensorRecord& tensor : manifest.tensors) index_of_.emplace(tensor.key(), index_of_.size());
+}
+
+void ManifestMerge::add_index(std::string bytes) {
+  Manifest other;
+  read_index(std::make_shared<MemoryFile>(std::move(bytes)), "a rank's index", other);
+  std::ranges::move(other.ranks, std::back_inserter(manifest_.ranks));
+  std::ranges::move(other.files, std::back_inserter(manifest_.files));
+  for (TensorRecord& tensor : other.tensors) {
+    const auto [entry, is_new] = index_of_.try_emplace(tensor.key(), manifest_.tensors.size());
+    if (is_new) {
+      manifest_.tensors.push_back(std::move(tensor));
+    } else {
+      merge_tensor(manifest_.tensors[entry->second], tensor);
     }
   }
-  std::vector<std::string> names;
-  for (const std::string& bytes : replica_digests) {
-    for (std::size_t offset = 0; offset + sizeof(Digest) <= bytes.size(); offset += sizeof(Digest)) {
-      Digest digest{};
-      std::memcpy(&digest, bytes.data() + offset, sizeof digest);
-      const auto found = saved.find(digest.place);
-      if (found == saved.end()) continue;
-      const auto [tensor, contents] = found->second;
-      if (contents != digest.contents && !std::exchange(tensor->drifted, true))
-        names.push_back(label_of(tensor->key()));
+}
+
+void ManifestMerge::add_digests(std::string_view bytes) {
+  if (!bytes.empty() && saved_.empty()) {
+    for (TensorRecord& tensor : manifest_.tensors) {
+      for (const Piece& piece : tensor.pieces) {
+        const Digest digest = digest_of(tensor, piece);
+        saved_.push_back({digest.place, digest.contents, &tensor});
+      }
+    }
+    std::ranges::sort(saved_, {}, &Saved::place);
+  }
+  for (Digest digest{}; bytes.size() >= sizeof digest; bytes.remove_prefix(sizeof digest)) {
+    std::memcpy(&digest, bytes.data(), sizeof digest);
+    const auto found = std::ranges::lower_bound(saved_, digest.place, {}, &Saved::place);
+    if (found != saved_.end() && found->place == digest.place && found->contents != digest.contents) {
+      found->tensor->drifted = true;
     }
   }
-  return names;
 }
 
 }  // namespace fp8opt::detail

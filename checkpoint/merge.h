@@ -1,20 +1,40 @@
 // Joins what each rank has to say into one manifest.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/manifest.h"
 
 namespace fp8opt::detail {
 
-// Adds the ranks, files and tensors of the others, which come in rank order, to rank 0's.
-void merge_manifests(Manifest& manifest, std::vector<Manifest> others);
-
-// Sixteen bytes for each piece, which say where it lies and what it holds.
+// What a rank sends of the pieces that it has written: its own index.
+std::string index_bytes(const Manifest& manifest);
+// And of those that it only has a replica of: sixteen bytes each, which say where one lies and what it holds.
 std::string piece_digests(const Manifest& manifest);
 
-// Marks the tensors that have a piece whose digest differs from a replica's, and returns their names.
-std::vector<std::string> mark_drift(Manifest& manifest, const std::vector<std::string>& replica_digests);
+// Adds to rank 0's manifest. All indexes come, in rank order, before the first digests.
+class ManifestMerge {
+ public:
+  explicit ManifestMerge(Manifest& manifest);
+
+  void add_index(std::string bytes);
+  // Marks the tensors that have a piece whose digest differs from the replica's.
+  void add_digests(std::string_view bytes);
+
+ private:
+  struct Saved {
+    std::uint64_t place;
+    std::uint64_t contents;
+    TensorRecord* tensor;
+  };
+
+  Manifest& manifest_;
+  std::map<TensorKey, std::size_t> index_of_;
+  std::vector<Saved> saved_;  // sorted by place
+};
 
 }  // namespace fp8opt::detail

@@ -28,12 +28,18 @@ struct Region {
     return candidates.begin;
   }
 
+  // From its first element to its last, in the whole tensor.
+  Range span() const {
+    return {placement.whole_index(range.begin), placement.whole_index(range.end - 1) + 1};
+  }
+
   // The elements that lie between the first and the last of `other`.
   Region within(const Region& other) const {
-    if (other.range.empty()) return {placement, {}};
-    return {placement,
-            {first_from(other.placement.whole_index(other.range.begin)),
-             first_from(other.placement.whole_index(other.range.end - 1) + 1)}};
+    if (range.empty() || other.range.empty()) return {placement, {}};
+    const Range ours = span();
+    const Range theirs = other.span();
+    if (ours.end <= theirs.begin || theirs.end <= ours.begin) return {placement, {}};
+    return {placement, {first_from(theirs.begin), first_from(theirs.end)}};
   }
 
   // How many elements from `index` on are neighbours in the whole tensor too.
@@ -46,9 +52,11 @@ struct Region {
 // Calls visit(index in a, index in b, count) for each run of shared elements.
 template <class Visit>
 void for_each_overlap(const Region& a, const Region& b, const Visit& visit) {
-  std::int64_t in_a = a.within(b).range.begin;
-  std::int64_t in_b = b.within(a).range.begin;
-  while (in_a < a.range.end && in_b < b.range.end) {
+  const Range near_b = a.within(b).range;
+  const Range near_a = b.within(a).range;
+  std::int64_t in_a = near_b.begin;
+  std::int64_t in_b = near_a.begin;
+  while (in_a < near_b.end && in_b < near_a.end) {
     const std::int64_t lead = a.placement.whole_index(in_a) - b.placement.whole_index(in_b);
     if (lead < 0) {
       in_a += std::min(-lead, a.run_from(in_a));

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/file_system.h"
@@ -15,26 +16,55 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/overlap.h"
 #include "checkpoint/safetensors.h"
+#include "tensor/errors.h"
 
 namespace fp8opt::detail {
 
 // Told of each stretch of bytes that is done, from any thread.
 using OnProgress = std::function<void(std::int64_t)>;
 
+// Arrays whose checksums are to be checked.
+class Selection {
+ public:
+  struct Arrays {
+    const TensorRecord* tensor;
+    const Piece* piece;
+    std::uint8_t first_role;
+    std::uint8_t end_role;
+  };
+
+  // The first `roles` arrays of the piece, or of every piece.
+  void add(const TensorRecord& tensor, const Piece& piece, std::size_t roles = kMaxArrays);
+  void add(const TensorRecord& tensor, std::size_t roles = kMaxArrays);
+
+  std::int64_t bytes() const { return bytes_; }
+  std::vector<Arrays> take() { return std::move(arrays_); }
+
+ private:
+  std::vector<Arrays> arrays_;
+  std::int64_t bytes_ = 0;
+};
+
+// Every call throws ReplacedError, and nothing about damage, if it fails after a writer has replaced the
+// checkpoint.
 class CheckpointReader {
  public:
-  // Checks the manifest. Data is checked by verify().
+  // Checks the manifest and the index. Data is checked by verify().
   CheckpointReader(std::shared_ptr<FileSystem> files, std::string directory);
 
   const std::string& path() const { return directory_; }
   const Manifest& manifest() const { return manifest_; }
+  // Tells one save from another.
+  std::uint64_t identity() const { return identity_; }
 
   // By its name or an alias; null if there is none.
   const TensorRecord* find(const TensorKey& key) const;
 
-  // Throws CheckpointError unless each blob is there and has its checksum.
-  void verify(const std::vector<const Blob*>& blobs, int threads = 0,
-              const OnProgress& on_progress = {}) const;
+  // Throws CheckpointError unless each array is there and has its checksum. It opens their files first and
+  // keeps them, because on a local disk an open file outlives the next save.
+  void verify(Selection selection, int threads = 0, const OnProgress& on_progress = {}) const;
+  // The same for all of the data.
+  void verify_all(int threads = 0, const OnProgress& on_progress = {}) const;
 
   // Verified. Empty for an absent blob.
   std::string read_bytes(const std::optional<Blob>& blob) const;
@@ -51,24 +81,39 @@ class CheckpointReader {
   void read_floats(const TensorRecord& tensor, std::size_t role, const Region& wanted, float* values) const;
 
  private:
-  struct OpenFile {
-    std::shared_ptr<const InputFile> file;
-    std::shared_ptr<const SafetensorsReader> contents;
-  };
-
-  std::shared_ptr<const SafetensorsReader> contents_of(int index) const;
-  void read(const Blob& blob, std::int64_t offset, void* data, std::size_t bytes) const;
-  void check(const Blob& blob, std::uint64_t checksum) const;
+  template <class Work>
+  auto unless_replaced(const Work& work) const;
+  void require_current() const;
+  void open_index();
+  std::unique_ptr<InputFile> open_listed(const std::string& name, std::int64_t bytes) const;
+  std::shared_ptr<const SafetensorsReader> contents_of(int file) const;
+  void read(int file, std::int64_t offset, void* data, std::size_t bytes) const;
+  void add_checked_parts(const Blob& blob, std::vector<Blob>& parts) const;
+  void verify(const Selection::Arrays& arrays, const OnProgress& on_progress) const;
+  [[noreturn]] void fail_checksum(const Blob& blob, std::string_view what, std::uint64_t checksum) const;
 
   std::shared_ptr<FileSystem> files_;
   std::string directory_;
+  std::uint64_t identity_ = 0;
   Manifest manifest_;
-  std::map<TensorKey, const TensorRecord*> by_key_;
+  std::map<std::pair<std::string_view, std::int64_t>, const TensorRecord*> by_key_;
 
   mutable std::mutex mutex_;
-  mutable std::map<int, OpenFile> open_files_;
+  mutable std::map<int, std::shared_ptr<const SafetensorsReader>> kept_files_;
+  mutable std::map<int, std::shared_ptr<const SafetensorsReader>> passing_files_;
 };
 
-inline Region region_of(const Piece& piece) { return {placement_of(piece), piece.range}; }
+// Calls `read`, and again each time that a writer has replaced a checkpoint under it.
+template <class Read>
+auto reading_again_if_replaced(const Read& read) {
+  constexpr int kAttempts = 16;
+  for (int attempt = 1;; ++attempt) {
+    try {
+      return read();
+    } catch (const ReplacedError&) {
+      if (attempt == kAttempts) throw;
+    }
+  }
+}
 
 }  // namespace fp8opt::detail

@@ -1,9 +1,12 @@
 #include "checkpoint/safetensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <set>
 
 #include "checkpoint/json_text.h"
@@ -19,6 +22,8 @@ using Json = nlohmann::json;
 
 constexpr std::int64_t kLengthBytes = 8;
 constexpr std::size_t kMaxDimensions = 64;
+// Many small tensors would otherwise cost a system call each, and a request each on a network file system.
+constexpr std::size_t kBufferBytes = std::size_t{256} << 10;
 constexpr const char* kMetadataKey = "__metadata__";
 
 struct ElementType {
@@ -128,34 +133,43 @@ void check_tiling(const std::vector<SafetensorsEntry>& entries, std::int64_t dat
   if (end != data_bytes) fail("{} bytes follow its last tensor", data_bytes - end);
 }
 
-// Wider types come first, which aligns every entry without gaps. Returns the size of the data.
-std::int64_t lay_out(std::vector<SafetensorsEntry>& entries) {
-  std::set<std::string_view> names{kMetadataKey};
-  std::multimap<int, SafetensorsEntry*, std::greater<>> by_width;
+// Sizes the entries, and returns their order in the file. The format allows no gaps, so those that would
+// misalign a later one go to the end, where wider types come first.
+std::vector<std::size_t> lay_out(std::vector<SafetensorsEntry>& entries) {
+  int widest = 1;
   for (auto& entry : entries) {
-    if (!names.insert(entry.name).second) fail("the tensor name {} is taken", quote(entry.name));
-    by_width.emplace(std::max(element_bits(entry), 8), &entry);
+    entry.bytes = entry_bytes(entry);
+    widest = std::max(widest, element_bits(entry) / 8);
   }
+  std::vector<std::size_t> order(entries.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater<>(), [&](std::size_t index) {
+    return entries[index].bytes % widest == 0 ? widest : element_bits(entries[index]) / 8;
+  });
   std::int64_t end = 0;
-  for (const auto& [width, entry] : by_width) {
-    entry->offset = end;
-    entry->bytes = entry_bytes(*entry);
-    end += entry->bytes;
+  for (const std::size_t index : order) {
+    entries[index].offset = std::exchange(end, end + entries[index].bytes);
   }
-  return end;
+  return order;
 }
 
 std::string header_text(const std::vector<SafetensorsEntry>& entries, const SafetensorsMetadata& metadata) {
-  Json header = Json::object();
-  if (!metadata.empty()) header[kMetadataKey] = metadata;
+  const auto quoted = [](const std::string& text) {
+    return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+  };
+  std::vector<std::string> members;
+  for (const auto& [key, value] : metadata) members.push_back(quoted(key) + ":" + quoted(value));
+  if (!metadata.empty()) members = {fmt::format(R"("{}":{{{}}})", kMetadataKey, fmt::join(members, ","))};
+
+  std::set<std::string_view> names{kMetadataKey};
   for (const auto& entry : entries) {
+    if (!names.insert(entry.name).second) fail("the tensor name {} is taken", quote(entry.name));
     if (!json_string(entry.name)) fail("the tensor name {} is not UTF-8", quote(entry.name));
-    Json& object = header[entry.name];
-    object["dtype"] = entry.dtype;
-    object["shape"] = entry.shape;
-    object["data_offsets"] = std::vector<std::int64_t>{entry.offset, entry.offset + entry.bytes};
+    members.push_back(fmt::format(R"({}:{{"data_offsets":[{},{}],"dtype":"{}","shape":[{}]}})",
+                                  quoted(entry.name), entry.offset, entry.offset + entry.bytes, entry.dtype,
+                                  fmt::join(entry.shape, ",")));
   }
-  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
+  std::string text = fmt::format("{{{}}}", fmt::join(members, ","));
   text.resize(round_up(static_cast<std::int64_t>(text.size()), kLengthBytes), ' ');
   if (text.size() > kMaxSafetensorsHeader) {
     fail("{} tensors need a header of {} bytes, and the limit is {}", entries.size(), text.size(),
@@ -180,7 +194,8 @@ SafetensorsReader::SafetensorsReader(std::shared_ptr<const InputFile> file, cons
     : file_(std::move(file)) {
   try {
     const std::string text = read_header(*file_);
-    const Json header = parse_json(text, "the header of " + quote(path));
+    const JsonDocument document = parse_json(text, "the header of " + quote(path));
+    const Json& header = *document;
     if (!header.is_object()) fail("its header is not an object");
     for (const auto& [name, value] : header.items()) {
       if (name == kMetadataKey) {
@@ -212,34 +227,63 @@ void SafetensorsReader::read(const SafetensorsEntry& entry, std::int64_t offset,
 
 SafetensorsWriter::SafetensorsWriter(OutputFile& file, std::vector<SafetensorsEntry> entries,
                                      const SafetensorsMetadata& metadata)
-    : file_(file), entries_(std::move(entries)), written_(entries_.size()) {
-  const std::int64_t data_bytes = lay_out(entries_);
-  std::string header = header_text(entries_, metadata);
+    : file_(file), entries_(std::move(entries)), order_(lay_out(entries_)), received_(entries_.size()) {
+  const std::string header = header_text(entries_, metadata);
   const std::uint64_t length = header.size();
-  header.insert(0, reinterpret_cast<const char*>(&length), kLengthBytes);
-  const auto data_start = static_cast<std::int64_t>(header.size());
-  for (auto& entry : entries_) entry.offset += data_start;
-  file_bytes_ = data_start + data_bytes;
+  const std::int64_t data_start = kLengthBytes + std::ssize(header);
+  file_bytes_ = data_start;
+  for (auto& entry : entries_) {
+    entry.offset += data_start;
+    file_bytes_ += entry.bytes;
+  }
   file_.reserve(file_bytes_);
-  file_.write(0, header.data(), header.size());
+  put(&length, kLengthBytes);
+  put(header.data(), header.size());
+  pass_full_entries();
 }
 
 void SafetensorsWriter::append(std::size_t entry, const void* data, std::size_t bytes) {
   const SafetensorsEntry& target = entries_.at(entry);
-  const std::int64_t end = written_[entry] + static_cast<std::int64_t>(bytes);
+  const std::int64_t end = received_[entry] + static_cast<std::int64_t>(bytes);
   if (end > target.bytes) fail("{} holds {} bytes, not {}", quote(target.name), target.bytes, end);
-  file_.write(target.offset + written_[entry], data, bytes);
-  written_[entry] = end;
+  if (bytes == 0) return;
+  received_[entry] = end;
+  if (entry != order_[turn_]) {
+    early_[entry].append(static_cast<const char*>(data), bytes);
+    return;
+  }
+  put(data, bytes);
+  pass_full_entries();
+}
+
+void SafetensorsWriter::pass_full_entries() {
+  for (; turn_ < order_.size(); ++turn_) {
+    const std::size_t entry = order_[turn_];
+    if (const auto early = early_.extract(entry)) put(early.mapped().data(), early.mapped().size());
+    if (received_[entry] != entries_[entry].bytes) return;
+  }
+}
+
+void SafetensorsWriter::put(const void* data, std::size_t bytes) {
+  const bool is_large = bytes >= kBufferBytes / 4;
+  if (is_large || buffer_.size() + bytes > kBufferBytes) {
+    file_.write(buffer_.data(), buffer_.size());
+    buffer_.clear();
+  }
+  if (is_large) {
+    file_.write(data, bytes);
+  } else {
+    buffer_.append(static_cast<const char*>(data), bytes);
+  }
 }
 
 void SafetensorsWriter::finish() {
-  for (std::size_t index = 0; index < entries_.size(); ++index) {
-    const SafetensorsEntry& entry = entries_[index];
-    if (written_[index] != entry.bytes) {
-      fail("{} got {} of its {} bytes", quote(entry.name), written_[index], entry.bytes);
-    }
+  if (turn_ < order_.size()) {
+    const SafetensorsEntry& entry = entries_[order_[turn_]];
+    fail("{} got {} of its {} bytes", quote(entry.name), received_[order_[turn_]], entry.bytes);
   }
-  file_.sync();
+  file_.write(buffer_.data(), buffer_.size());
+  file_.finish();
 }
 
 }  // namespace fp8opt::detail

@@ -53,7 +53,9 @@ class SafetensorsReader {
   SafetensorsMetadata metadata_;
 };
 
-// Writes the header at once. The entries are then filled front to back, in any order among them.
+// Writes the file front to back. Its entries lie in the order given, except that those whose size would
+// misalign the rest come last. They may be filled in any order, but what comes before its turn waits in
+// memory.
 class SafetensorsWriter {
  public:
   SafetensorsWriter(OutputFile& file, std::vector<SafetensorsEntry> entries,
@@ -61,17 +63,26 @@ class SafetensorsWriter {
 
   // In the order given.
   const std::vector<SafetensorsEntry>& entries() const { return entries_; }
+  // Their indices, as they lie in the file.
+  const std::vector<std::size_t>& order() const { return order_; }
   std::int64_t file_bytes() const { return file_bytes_; }
 
   void append(std::size_t entry, const void* data, std::size_t bytes);
 
-  // Checks that every entry is full, and syncs the file.
+  // Checks that every entry is full, and finishes the file.
   void finish();
 
  private:
+  void put(const void* data, std::size_t bytes);
+  void pass_full_entries();
+
   OutputFile& file_;
   std::vector<SafetensorsEntry> entries_;
-  std::vector<std::int64_t> written_;
+  std::vector<std::size_t> order_;
+  std::size_t turn_ = 0;  // in order_
+  std::vector<std::int64_t> received_;
+  std::map<std::size_t, std::string> early_;
+  std::string buffer_;
   std::int64_t file_bytes_ = 0;
 };
 

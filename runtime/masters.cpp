@@ -113,11 +113,10 @@ void Runtime::take_masters(bool use_initial, const std::vector<bool>& chosen) {
       device->cast(source.values, plan.master, plan.owned, {});
     }
   }
-  rebuild_weights(changes);
+  rebuild_weights(changes, states.read());
 }
 
-void Runtime::rebuild_weights(const std::vector<Change>& changes) {
-  std::vector<ParameterState> values = states.read();
+void Runtime::rebuild_weights(const std::vector<Change>& changes, std::vector<ParameterState> values) {
   device->zero(weight_amax.data(), weight_amax.size() * sizeof(std::uint32_t));
   for (std::size_t index = 0; index < plans.size(); ++index) {
     const ParameterPlan& plan = plans[index];

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/manifest.h"
 #include "comm/membership.h"
 #include "optimizer/loss_scaler.h"
 #include "optimizer/rules.h"
@@ -57,6 +58,16 @@ TensorRef as_written(TensorRef weight) {
   return weight;
 }
 
+// Now, and not at the first save, hours into the run.
+void require_saveable(const Runtime& runtime) {
+  const std::uint64_t own = std::ranges::count_if(runtime.table.entries, [&](const Entry& entry) {
+    const Range held = entry.plan < 0 ? entry.weight.all() : runtime.plans[entry.plan].owned;
+    return !held.empty() && runtime.ranks.is_owner(entry);
+  });
+  const std::uint64_t pieces = runtime.ranks.world().sum({own})[0];
+  require_within_limits(std::ssize(runtime.tensor_names), static_cast<std::int64_t>(pieces));
+}
+
 std::uint64_t noise_stream_of(const Parameter& parameter) {
   return XXH64(parameter.name.data(), parameter.name.size(),
                static_cast<std::uint64_t>(parameter.expert + 1));
@@ -70,12 +81,16 @@ Runtime::Runtime(const std::vector<Parameter>& parameters, const Config& setting
       device(make_device(context)),
       ranks(context, device),
       config(ranks.together([&] { return validated(settings); })),
-      table(ranks.together([&] { return ParameterTable(parameters, config, *device); })) {
+      table(ranks.together([&] {
+        require_within_limits(std::ssize(parameters), 0);
+        return ParameterTable(parameters, config, *device);
+      })) {
   ranks.world().together([&] { choose_optimizer(choice); });
   ranks.agree(*this, start == Start::from_weights);
   weight_types = trained_weight_types(table, ranks.world());
   plan_parameters();
   ranks.share(*this);
+  require_saveable(*this);
   ranks.world().together([&] {
     allocate_state();
     allocate_step();

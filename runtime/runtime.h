@@ -65,9 +65,9 @@ class Runtime {
   // Refuses values that are not finite before it changes anything.
   // `chosen` limits it to some entries, alike on all ranks; empty is all.
   void take_masters(bool use_initial, const std::vector<bool>& chosen = {});
-  // Rebuilds working weights and their scales from masters that changed outside a step: a change for each
-  // plan.
-  void rebuild_weights(const std::vector<Change>& changes);
+  // Rebuilds working weights and their scales from masters that changed outside a step: a change and a
+  // state for each plan. It allocates nothing.
+  void rebuild_weights(const std::vector<Change>& changes, std::vector<ParameterState> values);
   // Casts the transposed copy, if any, from the weight as it stands.
   void transpose_weight(const Entry& entry) const;
   // Decodes a range, which starts on a block, into host memory, through a bounded buffer.

@@ -58,7 +58,7 @@ void WholeTensorStep::run(Runtime& runtime) {
   runtime.broken = fmt::format("optimizer {} threw in the middle of a step", quote(runtime.rule.name));
   runtime.subclass->step(tensors_, runtime.context);
   runtime.broken.clear();
-  runtime.rebuild_weights(changes);
+  runtime.rebuild_weights(changes, states);
 }
 
 }  // namespace fp8opt::detail

@@ -1,9 +1,10 @@
 #include "runtime/resume/background_save.h"
 
 #include <algorithm>
-#include <cstring>
-#include <new>
 
+#include "checkpoint/file_names.h"
+#include "checkpoint/parallel.h"
+#include "tensor/errors.h"
 #include "tensor/float_mode.h"
 #include "tensor/log.h"
 #include "tensor/text.h"
@@ -15,86 +16,106 @@ constexpr std::chrono::milliseconds kPollInterval{100};
 // For slower ranks once the optimizer is being destroyed, or for a network file system to show their files.
 constexpr std::chrono::minutes kPatience{2};
 
+template <class Work>
+std::exception_ptr error_of(const Work& work) {
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception&) {
+    return std::current_exception();
+  }
+}
+
+void throw_any(const std::exception_ptr& error) {
+  if (error) std::rethrow_exception(error);
+}
+
 }  // namespace
 
-void Snapshot::reserve(std::int64_t bytes) {
-  size_ = bytes;
-  bytes_.reset(new (std::nothrow) char[size_]);
-  if (bytes_ == nullptr) {
-    fail<DeviceError>("out of host memory for the {} that a background save copies",
-                      bytes_text(static_cast<double>(bytes)));
-  }
-}
-
-std::size_t Snapshot::write_some(std::int64_t offset, const void* data, std::size_t bytes) {
-  std::memcpy(bytes_.get() + offset, data, bytes);
-  return bytes;
-}
-
-BackgroundSave::BackgroundSave(Job job) : job_(std::move(job)) {
-  written_ = std::async(std::launch::async, [this] { write(); }).share();
-  committed_ = std::async(std::launch::async, [this, written = written_] {
-    written.get();
-    if (job_.transaction != nullptr) commit();
-  });
-}
+BackgroundSave::BackgroundSave(Job job) : job_(std::move(job)), thread_(start_thread([this] { run(); })) {}
 
 BackgroundSave::~BackgroundSave() {
-  if (!committed_.valid()) return;
-  written_.wait();
+  wait_until_written();
   stop_waiting_after(kPatience);
+  if (thread_.joinable()) thread_.join();
   try {
-    committed_.get();
+    if (!reported_) throw_any(write_error_ ? write_error_ : commit_error_);
   } catch (const std::exception& error) {
-    if (!reported_)
-      log_warning(fmt::format("the background save to {} failed: {}", quote(job_.directory), error.what()));
+    unless_out_of_memory([&] {
+      log_warning(fmt::format("the background save to {} failed: {}", quote(job_.destination.directory()),
+                              error.what()));
+    });
   }
 }
 
-void BackgroundSave::finish(const HostCollectives& world) {
+Destination BackgroundSave::finish(const HostCollectives& world) {
   reported_ = true;
+  wait_until_written();
   try {
-    world.together([&] { written_.get(); });
+    world.together([&] { throw_any(write_error_); });
   } catch (...) {
-    stop_waiting_after({});
+    give_up();
     throw;
   }
   stop_waiting_after(kPatience);
-  world.together([&] { committed_.get(); });
+  thread_.join();
+  world.together([&] { throw_any(commit_error_); });
+  return std::move(job_.destination);
 }
 
-// The file takes its name last, so that a file with that name is whole and durable.
-void BackgroundSave::write() {
-  const std::unique_ptr<Snapshot> snapshot = std::move(job_.snapshot);
-  AtomicFile output(job_.files, join_path(job_.directory, job_.file_name));
-  snapshot->copy_to(output.file());
-  output.file().sync();
-  output.commit();
+void BackgroundSave::give_up() {
+  reported_ = true;
+  stop_waiting_after({});
 }
 
-void BackgroundSave::commit() {
+// After a failure the transaction stays until the ranks have all stopped writing, and then removes their
+// files.
+void BackgroundSave::run() {
   const IeeeMode ieee;
-  wait_for_peers();
-  job_.transaction->commit(job_.manifest);
-  job_.transaction.reset();
+  const std::exception_ptr error = error_of([&] { write(); });
+  {
+    const std::lock_guard lock(mutex_);
+    has_written_ = true;
+    write_error_ = error;
+  }
+  changed_.notify_all();
+  if (error || job_.transaction == nullptr) return;
+  commit_error_ = error_of([&] {
+    wait_for_peers();
+    job_.transaction->commit(job_.manifest);
+    job_.transaction.reset();
+    job_.manifest = {};
+  });
+}
+
+void BackgroundSave::write() {
+  const std::string snapshot = std::move(job_.snapshot);
+  const std::string path = join_path(job_.destination.directory(), job_.file_name);
+  job_.files->write_file(path, snapshot);
+  if (job_.transaction == nullptr) job_.files->write_file(path + std::string(kDoneSuffix));
 }
 
 void BackgroundSave::wait_for_peers() {
-  std::unique_lock lock(mutex_);
-  for (const DataFile& file : job_.manifest.files) {
-    const std::string path = join_path(job_.directory, file.name);
-    while (!job_.files->exists(path)) {
-      if (Clock::now() >= deadline_)
-        fail<IoError>("{} did not appear; all ranks must save to one shared directory", quote(path));
-      deadline_moved_.wait_for(lock, kPollInterval);
+  const std::string directory = job_.destination.directory();
+  for (std::size_t rank = 1; rank < job_.manifest.files.size(); ++rank) {
+    const std::string path = join_path(directory, job_.manifest.files[rank].name);
+    while (!job_.files->has_appeared(path + std::string(kDoneSuffix))) {
+      std::unique_lock lock(mutex_);
+      if (Clock::now() >= deadline_) fail<IoError>("rank {} did not finish {} in time", rank, quote(path));
+      changed_.wait_for(lock, kPollInterval);
     }
   }
+}
+
+void BackgroundSave::wait_until_written() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return has_written_; });
 }
 
 void BackgroundSave::stop_waiting_after(Clock::duration patience) {
   const std::lock_guard lock(mutex_);
   deadline_ = std::min(deadline_, Clock::now() + patience);
-  deadline_moved_.notify_all();
+  changed_.notify_all();
 }
 
 }  // namespace fp8opt::detail

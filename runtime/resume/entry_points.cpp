@@ -1,6 +1,7 @@
 // The members of FP8Optimizer that save and load.
 #include "fp8opt/fp8_optimizer.h"
 #include "runtime/resume/resume.h"
+#include "tensor/errors.h"
 #include "tensor/float_mode.h"
 
 namespace fp8opt {
@@ -16,9 +17,12 @@ std::unique_ptr<detail::Runtime> start_from(const FromCheckpoint& checkpoint,
                                             const std::vector<Parameter>& parameters, const Config& config,
                                             const Context& context, const detail::OptimizerChoice& choice) {
   const detail::IeeeMode ieee;
-  auto runtime = std::make_unique<detail::Runtime>(parameters, config, context, choice, detail::Start::empty);
-  load_checkpoint(*runtime, checkpoint.path, checkpoint.options, detail::Start::empty);
-  return runtime;
+  return detail::naming_out_of_memory([&] {
+    auto runtime =
+        std::make_unique<detail::Runtime>(parameters, config, context, choice, detail::Start::empty);
+    load_checkpoint(*runtime, checkpoint.path, checkpoint.options, detail::Start::empty);
+    return runtime;
+  });
 }
 
 }  // namespace

@@ -8,29 +8,29 @@
 
 namespace fp8opt::detail {
 
+// Role 0 is the master, or a frozen weight, and the slots follow.
+inline const TensorRef& array_of(const Runtime& runtime, const Entry& entry, std::size_t role) {
+  if (entry.plan < 0) return entry.weight;
+  const ParameterPlan& plan = runtime.plans[entry.plan];
+  return role == 0 ? plan.master : plan.slots[role - 1];
+}
+
 struct HeldState {
   HeldState(const Runtime& runtime, const Entry& of)
-      : entry(&of), piece{of.parameter.shape, of.parameter.place} {
-    if (of.plan < 0) {
-      piece.range = of.weight.all();
-      arrays = {of.weight};
-      return;
-    }
-    plan = &runtime.plans[of.plan];
-    piece.range = plan->owned;
-    arrays = {plan->master};
-    arrays.insert(arrays.end(), plan->slots, plan->slots + runtime.slot_names.size());
-  }
-
-  TensorKey key() const { return {entry->parameter.name, entry->parameter.expert}; }
-  const std::vector<std::int64_t>& whole_shape() const {
-    return piece.place.whole_shape.empty() ? piece.shape : piece.place.whole_shape;
+      : entry(&of),
+        plan(of.plan < 0 ? nullptr : &runtime.plans[of.plan]),
+        cut{.shape = of.parameter.shape,
+            .place = of.parameter.place,
+            .range = plan == nullptr ? of.weight.all() : plan->owned,
+            .placement = of.placement},
+        arrays(plan == nullptr ? 1 : 1 + runtime.slot_names.size()) {
+    for (std::size_t role = 0; role < arrays.size(); ++role) arrays[role] = array_of(runtime, of, role);
   }
 
   const Entry* entry;
-  const ParameterPlan* plan = nullptr;  // null if frozen
-  Piece piece;                          // without arrays
-  std::vector<TensorRef> arrays;        // the master, or a frozen weight, and then the slots
+  const ParameterPlan* plan;  // null if frozen
+  Cut cut;                    // without arrays
+  std::vector<TensorRef> arrays;
 };
 
 }  // namespace fp8opt::detail

@@ -1,20 +1,22 @@
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "checkpoint/directory.h"
 #include "checkpoint/parallel.h"
-#include "runtime/resume/name_list.h"
+#include "checkpoint/run_directory.h"
+#include "runtime/resume/matching.h"
 #include "runtime/resume/resume.h"
 #include "runtime/resume/run_load.h"
 #include "runtime/resume/tensor_load.h"
+#include "tensor/errors.h"
 #include "tensor/float_mode.h"
 #include "tensor/log.h"
+#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {
 
-// The load of one checkpoint, in stages. Nothing changes before apply().
+// The load of one checkpoint, in stages, each of which throws on all ranks or on none. Nothing changes before
+// overwrite().
 class Load {
  public:
   Load(Runtime& runtime, const LoadOptions& options)
@@ -24,16 +26,16 @@ class Load {
   void open(const std::string& path, bool must_be_finite) {
     world_.together([&] {
       reader_.emplace(resume_state(runtime_).files, path);
-      if (must_be_finite && !manifest().finite)
-        fail<CheckpointError>("{} holds values that are not finite", what());
-    });
-    const std::string identity = fmt::format("{} tensors at step {} in {}", manifest().tensors.size(),
-                                             manifest().step(), manifest().files[0].name);
-    const std::string root_identity = world_.broadcast(identity);
-    world_.together([&] {
+      const std::string identity = fmt::format("step {} ({:016x})", manifest().step(), reader_->identity());
+      const std::string root_identity = world_.broadcast(identity);
       if (identity != root_identity)
-        fail<IoError>("{} has {} here, and {} on rank 0", what(), identity, root_identity);
+        fail<ReplacedError>("{} holds {} here, and {} on rank 0", what(), identity, root_identity);
     });
+    if (must_be_finite) {
+      world_.together([&] {
+        if (!manifest().finite) fail<CheckpointError>("{} holds values that are not finite", what());
+      });
+    }
     report_.path = path;
     report_.step = manifest().step();
     report_.optimizer_state = options_.optimizer_state && manifest().optimizer_state;
@@ -41,30 +43,23 @@ class Load {
 
   bool lacks_wanted_state() const { return options_.optimizer_state && !report_.optimizer_state; }
 
-  // A CheckpointError means that it does not fit the model.
+  // A CheckpointError means that it does not fit the model, here and in compare_copies().
   void match() {
-    std::vector<std::uint64_t> uses(manifest().tensors.size());
     world_.together([&] {
       if (report_.optimizer_state) run_.emplace(runtime_, manifest(), options_, what());
       if (report_.optimizer_state && runtime_.subclass) choose_optimizer_data();
-      for (const Entry& entry : runtime_.table.entries) match_entry(entry, uses);
-    });
-    uses = world_.sum(std::move(uses));
-    for (std::size_t index = 0; index < uses.size(); ++index) {
-      if (uses[index] == 0) report_.extra.push_back(label_of(manifest().tensors[index].key()));
-    }
-    world_.together([&] {
-      if (options_.partial || misfits().empty()) return;
-      fail<CheckpointError>("{} does not fit the model. {}. LoadOptions::partial would load the rest", what(),
-                            misfits());
+      matching_.emplace(runtime_, *reader_, report_);
+      require_fit();
     });
   }
 
   void verify() {
     world_.together([&] {
-      std::vector<const Blob*> blobs;
-      for (const TensorLoad& tensor : tensors_) tensor.add_blobs(blobs);
-      reader_->verify(blobs, runtime_.context.threads);
+      Selection selection;
+      for (const Matching::Pair& pair : matching_->pairs()) tensor_load(pair).select(selection);
+      matching_->select_copies(selection);
+      reader_->verify(std::move(selection), runtime_.context.threads);
+      for (const Matching::Pair& pair : matching_->pairs()) reader_->read_bytes(pair.record->amax_history);
       report_.user_data = reader_->read_bytes(manifest().user_data);
       for (const RankRecord& rank : manifest().ranks)
         report_.rank_data.push_back(reader_->read_bytes(rank.rank_data));
@@ -72,60 +67,62 @@ class Load {
     });
   }
 
-  LoadReport apply(Start start) {
-    if (report_.optimizer_state && runtime_.subclass) offer_to_subclass();
-    const bool restores_all = report_.optimizer_state && report_.missing.empty() && report_.reshaped.empty();
-    const std::string still_broken = restores_all ? "" : runtime_.broken;
-    runtime_.broken = fmt::format("the load of {} failed after it had begun to change the state", what());
-    if (start == Start::empty) initialize_unloaded();
-    std::vector<Change> changes(runtime_.plans.size(), Change::none);
+  void compare_copies() {
     world_.together([&] {
-      if (run_) run_->run(runtime_);
-      if (!run_) enter_stage(runtime_, options_.stage);
-      load_tensors(changes);
+      matching_->compare_copies();
+      require_fit();
     });
-    runtime_.rebuild_weights(changes);
+  }
+
+  // The memory that this takes is set aside first, so that a load which runs out of it changes nothing.
+  void overwrite(Start start) {
+    std::string failure;
+    world_.together([&] {
+      if (run_) report_.changed_settings = run_->changes();
+      kept_report_ = report_;
+      failure = fmt::format("the load of {} failed after it had begun to change the state", what());
+      changes_.assign(runtime_.plans.size(), Change::none);
+      reserve_ = std::make_unique_for_overwrite<char[]>(working_bytes());
+    });
+    if (report_.optimizer_state && runtime_.subclass) offer_to_subclass();
+    runtime_.broken = std::move(failure);
+    if (start == Start::empty) initialize_unloaded();
+    try {
+      write_state(runtime_.device->is_host() ? runtime_.context.threads : 1);
+    } catch (const std::bad_alloc&) {
+      reserve_.reset();
+      write_state(1);
+    }
+    reserve_.reset();
+  }
+
+  bool restores_all() const {
+    return report_.optimizer_state && report_.missing.empty() && report_.reshaped.empty();
+  }
+
+  LoadReport finish(std::string still_broken) {
+    runtime_.rebuild_weights(changes_, std::move(states_));
     runtime_.device->wait();
-    runtime_.broken = still_broken;
-    if (run_) report_.changed_settings = run_->changes();
-    announce();
-    return report_;
+    runtime_.broken = std::move(still_broken);
+    ResumeState& state = resume_state(runtime_);
+    state.last_load = std::move(kept_report_);
+    if (report_.optimizer_state) state.last_step = report_.step;
+    unless_out_of_memory([&] { announce(); });
+    return std::move(report_);
   }
 
  private:
   const Manifest& manifest() const { return reader_->manifest(); }
   std::string what() const { return quote(reader_->path()); }
 
-  const TensorRecord* find_record(const Entry& entry) const {
-    const TensorRecord* record = reader_->find({entry.parameter.name, entry.parameter.expert});
-    for (const std::string& alias : entry.aliases) {
-      if (record == nullptr) record = reader_->find({alias, entry.parameter.expert});
-    }
-    return record;
+  TensorLoad tensor_load(const Matching::Pair& pair) const {
+    return {runtime_, *pair.entry, *reader_, *pair.record, report_.optimizer_state};
   }
 
-  void match_entry(const Entry& entry, std::vector<std::uint64_t>& uses) {
-    HeldState held(runtime_, entry);
-    const std::string label = label_of(held.key());
-    const TensorRecord* record = find_record(entry);
-    if (record != nullptr) uses[record - manifest().tensors.data()] = 1;
-    if (record != nullptr && record->shape != held.whole_shape()) {
-      report_.reshaped.push_back(label);
-      shape_changes_.push_back(fmt::format("{} is {} there and {} here", label, shape_text(record->shape),
-                                           shape_text(held.whole_shape())));
-    } else if (record != nullptr && covers(*record, {entry.placement, entry.weight.all()})) {
-      tensors_.emplace_back(runtime_, std::move(held), *reader_, *record, report_.optimizer_state);
-    } else if (entry.plan >= 0 || entry.parameter.save_frozen) {
-      report_.missing.push_back(label);
-    }
-  }
-
-  std::string misfits() const {
-    std::vector<std::string> parts;
-    if (!report_.missing.empty()) parts.push_back("Missing from it: " + name_list(report_.missing));
-    if (!report_.extra.empty()) parts.push_back("Extra in it: " + name_list(report_.extra));
-    if (!shape_changes_.empty()) parts.push_back("Reshaped: " + name_list(shape_changes_));
-    return fmt::format("{}", fmt::join(parts, ". "));
+  void require_fit() const {
+    if (options_.partial || matching_->misfits().empty()) return;
+    fail<CheckpointError>("{} does not fit the model. {}. LoadOptions::partial would load the rest", what(),
+                          matching_->misfits());
   }
 
   // The library cannot reshard bytes that it does not understand, but it can hand out ones that all shared.
@@ -141,6 +138,20 @@ class Load {
           what(), ranks.size(), world_.size());
     }
     optimizer_blob_ = ranks[same_ranks ? world_.rank() : 0].optimizer_data;
+  }
+
+  // What write_state takes on one thread: a chunk as it is read, decoded and encoded, and copies of the
+  // tables.
+  std::size_t working_bytes() const {
+    constexpr std::size_t kBytesPerElement = 32;
+    constexpr std::size_t kSmallThings = std::size_t{256} << 10;
+    std::int64_t chunk = 0;
+    for (const Matching::Pair& pair : matching_->pairs()) {
+      const std::int64_t longest = kChunkElements + granule_of(pair.entry->weight);
+      chunk = std::max(chunk, std::min(longest, pair.entry->whole_size));
+    }
+    return kSmallThings + chunk * kBytesPerElement + runtime_.plans.size() * sizeof(ParameterState) +
+           runtime_.history.size() * sizeof(StepRecord) + 4 * manifest().config.size();
   }
 
   // If another rank's subclass refuses, this one gets its own state back.
@@ -160,28 +171,30 @@ class Load {
 
   void initialize_unloaded() {
     std::vector<bool> unloaded(runtime_.table.entries.size(), true);
-    for (const TensorLoad& tensor : tensors_)
-      unloaded[&tensor.entry() - runtime_.table.entries.data()] = false;
+    for (const Matching::Pair& pair : matching_->pairs())
+      unloaded[pair.entry - runtime_.table.entries.data()] = false;
     runtime_.take_masters(true, unloaded);
   }
 
-  void load_tensors(std::vector<Change>& changes) {
-    std::vector<ParameterState> states = runtime_.states.read();
-    run_tasks(tensors_.size(), runtime_.device->is_host() ? runtime_.context.threads : 1,
-              [&](std::size_t index) {
-                const IeeeMode ieee;
-                const int plan = tensors_[index].entry().plan;
-                ParameterState unused;
-                const Change change = tensors_[index].run(plan < 0 ? unused : states[plan]);
-                if (plan >= 0) changes[plan] = change;
-              });
-    runtime_.states.write(states);
+  // Doing it again after a failure gives the same result.
+  void write_state(int threads) {
+    if (run_) run_->run(runtime_);
+    if (!run_) enter_stage(runtime_, options_.stage);
+    states_ = runtime_.states.read();
+    run_tasks(matching_->pairs().size(), threads, [&](std::size_t index) {
+      const IeeeMode ieee;
+      const Matching::Pair& pair = matching_->pairs()[index];
+      const int plan = pair.entry->plan;
+      ParameterState unused;
+      const Change change = tensor_load(pair).run(plan < 0 ? unused : states_[plan]);
+      if (plan >= 0) changes_[plan] = change;
+    });
   }
 
   void announce() const {
     const bool left_out_here = !report_.missing.empty() || !report_.reshaped.empty();
     if (left_out_here || (world_.rank() == 0 && !report_.extra.empty())) {
-      log_warning(fmt::format("loaded only part of {}. {}", what(), misfits()));
+      log_warning(fmt::format("loaded only part of {}. {}", what(), matching_->misfits()));
     }
     if (world_.rank() != 0) return;
     log_info(fmt::format("loaded {} of step {} from {}",
@@ -196,27 +209,29 @@ class Load {
 
   Runtime& runtime_;
   const LoadOptions& options_;
-  HostCollectives world_;
+  const HostCollectives& world_;
+  LoadReport report_;
+  LoadReport kept_report_;
   std::optional<CheckpointReader> reader_;
   std::optional<RunLoad> run_;
-  std::vector<TensorLoad> tensors_;
-  std::vector<std::string> shape_changes_;
+  std::optional<Matching> matching_;
   std::optional<Blob> optimizer_blob_;
   std::string optimizer_data_;
-  LoadReport report_;
+
+  std::unique_ptr<char[]> reserve_;
+  std::vector<Change> changes_;
+  std::vector<ParameterState> states_;
 };
 
 // Rank 0 looks, so that all try the same ones in the same order.
 std::vector<std::string> candidates_at(Runtime& runtime, const std::string& path) {
-  const HostCollectives world = runtime.ranks.world();
+  const HostCollectives& world = runtime.ranks.world();
   std::string suffixes;
-  world.together([&] {
-    runtime.require_between_steps("load");
-    if (world.rank() != 0) return;
+  if (world.rank() == 0) {
     for (const std::string& found : require_checkpoints_at(*resume_state(runtime).files, path)) {
       suffixes += found.substr(path.size()) + '\n';
     }
-  });
+  }
   suffixes = world.broadcast(suffixes);
   std::vector<std::string> candidates;
   for (std::size_t begin = 0; begin < suffixes.size(); begin = suffixes.find('\n', begin) + 1) {
@@ -225,45 +240,69 @@ std::vector<std::string> candidates_at(Runtime& runtime, const std::string& path
   return candidates;
 }
 
-}  // namespace
-
-LoadReport load_checkpoint(Runtime& runtime, const std::string& path, const LoadOptions& options,
-                           Start start) {
-  finish_background_save(runtime);
-  require_agreed(options, runtime.ranks.world());
+// Leaves in `load` the most preferred checkpoint that is sound, verified and ready to overwrite the state.
+void choose_checkpoint(Runtime& runtime, const std::string& path, const LoadOptions& options,
+                       std::optional<Load>& load) {
+  const HostCollectives& world = runtime.ranks.world();
   std::vector<std::string> damage;
   std::vector<std::string> candidates = candidates_at(runtime, path);
   const std::size_t found = candidates.size();
   for (std::size_t index = 0; index < candidates.size(); ++index) {
     const std::string candidate = candidates[index];
     const bool in_run = candidate != path;
-    const auto is_sound = [&](const std::function<void()>& stage) {
+    const auto is_sound = [&](const auto& stage) {
       try {
         stage();
         return true;
       } catch (const CheckpointError& error) {
-        if (!in_run || is_newer_checkpoint(*resume_state(runtime).files, candidate)) throw;
+        if (!in_run) throw;
+        const bool is_newer =
+            world.rank() == 0 && is_newer_checkpoint(*resume_state(runtime).files, candidate);
+        if (world.sum({is_newer ? 1U : 0U})[0] != 0) throw;
         damage.emplace_back(error.what());
-        if (runtime.ranks.world().rank() == 0) log_warning("passing over a checkpoint: " + damage.back());
+        if (world.rank() == 0) log_warning("passing over a checkpoint: " + damage.back());
         return false;
       }
     };
-    Load load(runtime, options);
-    if (!is_sound([&] { load.open(candidate, in_run); })) continue;
+    load.emplace(runtime, options);
+    if (!is_sound([&] { load->open(candidate, in_run); })) continue;
     // Weights alone would restart the moments and the schedule, so they are the last resort.
-    if (load.lacks_wanted_state() && index < found && found > 1) {
-      if (runtime.ranks.world().rank() == 0)
+    if (load->lacks_wanted_state() && index < found && found > 1) {
+      if (world.rank() == 0)
         log_warning(
             fmt::format("{} has no optimizer state; looking for an earlier one that has", quote(candidate)));
       candidates.push_back(candidate);
       continue;
     }
-    load.match();
-    if (!is_sound([&] { load.verify(); })) continue;
-    return resume_state(runtime).last_load = load.apply(start);
+    load->match();
+    if (is_sound([&] { load->verify(); })) return load->compare_copies();
   }
   fail<CheckpointError>("none of the {} checkpoints in {} is good. The newest: {}", damage.size(),
                         quote(path), damage.at(0));
+}
+
+}  // namespace
+
+LoadReport load_checkpoint(Runtime& runtime, const std::string& path, const LoadOptions& options,
+                           Start start) {
+  finish_background_save(runtime);
+  const HostCollectives& world = runtime.ranks.world();
+  return naming_out_of_memory([&] {
+    std::optional<Load> load;
+    std::string was_broken;
+    bool wrote_moments = false;  // in an attempt that a writer cut short, which only a whole load repairs
+    reading_again_if_replaced([&] {
+      world.together([&] {
+        if (!load || wrote_moments) was_broken = runtime.broken;
+        runtime.require_between_steps("load");
+        require_agreed(options, world);
+        choose_checkpoint(runtime, path, options, load);
+        wrote_moments = options.optimizer_state && !load->lacks_wanted_state();
+        load->overwrite(start);
+      });
+    });
+    return load->finish(load->restores_all() ? std::string() : std::move(was_broken));
+  });
 }
 
 }  // namespace fp8opt::detail

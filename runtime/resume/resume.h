@@ -1,4 +1,5 @@
-// Saving and loading a Runtime. Every rank makes these calls together, holding an IeeeMode.
+// Saving and loading a Runtime. Every rank makes these calls together, holding an IeeeMode. Running out of
+// memory in one is a DeviceError on all.
 #pragma once
 
 #include <memory>
@@ -15,8 +16,12 @@ namespace fp8opt::detail {
 class ResumeState {
  public:
   std::shared_ptr<FileSystem> files = make_posix_file_system();
-  std::unique_ptr<BackgroundSave> background;
+  BackgroundSave::Pointer background;
   LoadReport last_load;
+
+  // For the next Destination.
+  std::int64_t last_step = 0;  // that was loaded with its state, or saved
+  std::string tidy_path;       // of the last save, unless it failed
 };
 
 ResumeState& resume_state(Runtime& runtime);

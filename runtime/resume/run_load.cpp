@@ -87,14 +87,15 @@ RunLoad::RunLoad(const Runtime& runtime, const Manifest& manifest, const LoadOpt
 }
 
 void RunLoad::require_same_optimizer(const Runtime& runtime, const std::string& what) const {
-  std::vector<std::string> slots;
-  slots.reserve(manifest_.slots.size());
-  for (const SlotRecord& slot : manifest_.slots) slots.push_back(slot.name);
   // Nesterov's is another kernel, so it cannot be taken over like a rate.
-  const std::string theirs = optimizer_text(manifest_.optimizer, slots, chosen_.optimizer.nesterov);
   const std::string ours =
       optimizer_text(runtime.rule.name, runtime.slot_names, runtime.config.optimizer.nesterov);
-  if (theirs != ours) {
+  for (const GroupRecord& group : manifest_.groups) {
+    std::vector<std::string> slots;
+    slots.reserve(group.slots.size());
+    for (const SlotRecord& slot : group.slots) slots.push_back(slot.name);
+    const std::string theirs = optimizer_text(group.optimizer, slots, chosen_.optimizer.nesterov);
+    if (theirs == ours) continue;
     fail<CheckpointError>(
         "{} holds the state of optimizer {}, and this one is {}; to load the weights alone, turn off "
         "LoadOptions::optimizer_state",
@@ -171,6 +172,17 @@ void RunLoad::announce(const std::string& what) const {
   };
   warn("saved", won_by_saved_);
   warn("configured", won_by_configured_);
+
+  const ScheduleConfig& schedule = chosen_.schedule;
+  const std::int64_t counted = manifest_.counts.applied - schedule.stage_start;
+  const bool ends =
+      schedule.type == ScheduleType::warmup_decay || schedule.type == ScheduleType::warmup_cosine;
+  if (ends && schedule.total_steps != saved_.schedule.total_steps && counted >= schedule.total_steps) {
+    log_warning(fmt::format(
+        "the configured schedule ends after {} steps and {} has had {}, so the rate stays at its lowest; "
+        "LoadOptions::stage would start the schedule afresh",
+        schedule.total_steps, what, counted));
+  }
 }
 
 // Under other settings, a dynamic scale goes on within their bounds, and any other starts from them.

@@ -1,261 +1,193 @@
-#include <algorithm>
-
-#include "checkpoint/data_writer.h"
 #include "checkpoint/file_names.h"
+#include "checkpoint/memory_file.h"
 #include "checkpoint/merge.h"
-#include "optimizer/weight_scale.h"
-#include "runtime/resume/held_state.h"
 #include "runtime/resume/name_list.h"
 #include "runtime/resume/resume.h"
+#include "runtime/resume/saved_part.h"
+#include "tensor/errors.h"
 #include "tensor/log.h"
 
 namespace fp8opt::detail {
 namespace {
 
-constexpr std::ptrdiff_t kMaxSavedSteps = 100'000;  // keeps the manifest within its limit
-
 // For a replica, of which only the checksums are wanted.
 class DiscardedFile final : public OutputFile {
  public:
-  std::size_t write_some(std::int64_t /*offset*/, const void* /*data*/, std::size_t bytes) override {
-    return bytes;
-  }
-  void sync() override {}
+  std::size_t write_some(const void* /*data*/, std::size_t bytes) override { return bytes; }
+  void finish() override {}
 };
 
-// Some of this rank's parameters, and the manifest that describes them.
-class Part {
- public:
-  Part(const Runtime& runtime, const SaveOptions& options, bool owned) : runtime_(runtime) {
-    manifest.config = "{}";
-    manifest.optimizer_state = options.optimizer_state;
-    for (const Slot& slot : runtime.rule.slots) {
-      if (options.optimizer_state)
-        manifest.slots.push_back({runtime.slot_names[manifest.slots.size()], slot.kind});
-    }
-    manifest.files.resize(1);
-    const std::vector<ParameterState> states = runtime.states.read();
-    for (const Entry& entry : runtime.table.entries) {
-      if (runtime.ranks.is_owner(entry) != owned || (entry.plan < 0 && !entry.parameter.save_frozen))
-        continue;
-      HeldState& held = held_.emplace_back(runtime, entry);
-      if (!options.optimizer_state) held.arrays.resize(1);
-      manifest.tensors.push_back(describe(held, entry.plan < 0 ? ParameterState{} : states[entry.plan]));
-    }
-  }
-
-  bool all_finite() const {
-    const Buffer<std::uint32_t> amax(runtime_.device, 1, "checking the state");
-    for (const HeldState& held : held_) {
-      if (held.piece.range.empty()) continue;
-      for (const TensorRef& array : held.arrays) runtime_.device->amax(array, held.piece.range, amax.data());
-    }
-    return amax.read(0) < scalar::kInfinityBits;
-  }
-
-  void write_tensors(DataWriter& writer) {
-    HostChunk chunk;
-    for (std::size_t index = 0; index < held_.size(); ++index) {
-      const HeldState& held = held_[index];
-      TensorRecord& tensor = manifest.tensors[index];
-      if (tensor.amax_history) {
-        std::string bytes(tensor.amax_history->bytes, '\0');
-        runtime_.device->download(bytes.data(), held.plan->amax_history, bytes.size());
-        writer.append(tensor.amax_history, bytes);
-      }
-      for (std::size_t role = 0; role < held.arrays.size(); ++role) {
-        for (const Range range : chunks_of(held.piece.range, granule_of(held.arrays[role]))) {
-          chunk.download(*runtime_.device, held.arrays[role], range);
-          chunk.join_remainder();
-          writer.append(tensor.pieces[0].arrays[role], chunk);
-        }
-      }
-    }
-  }
-
-  Manifest manifest;
-
- private:
-  TensorRecord describe(const HeldState& held, const ParameterState& state) const {
-    const Entry& entry = *held.entry;
-    TensorRecord tensor{.name = entry.parameter.name,
-                        .expert = entry.parameter.expert,
-                        .aliases = entry.aliases,
-                        .shape = held.whole_shape(),
-                        .group = entry.parameter.group,
-                        .frozen = held.plan == nullptr,
-                        .weight_dtype = entry.weight.dtype,
-                        .weight_scaling = entry.weight.scaling,
-                        .counts = {state.updates, state.overflows}};
-    tensor.feedback_lr = state.feedback_lr;
-    if (held.plan != nullptr && has_tensor_scale(*held.plan)) {
-      tensor.weight_scale = state.scale;
-      tensor.next_weight_scale = state.next_scale;
-    }
-    if (held.plan != nullptr && held.plan->amax_history != nullptr) {
-      tensor.amax_history =
-          Blob{.bytes = code_bytes(DType::f32, runtime_.config.delayed_scaling.history_length)};
-    }
-    if (held.piece.range.empty()) return tensor;
-    Piece& piece = tensor.pieces.emplace_back(held.piece);
-    for (const TensorRef& array : held.arrays) piece.arrays.push_back(array_like(array));
-    return tensor;
-  }
-
-  const Runtime& runtime_;
-  std::vector<HeldState> held_;  // one for each of the manifest's tensors
-};
-
-// What is the same on every rank.
-void describe_run(Runtime& runtime, Manifest& manifest) {
-  const StepScalars scalars = runtime.read_scalars();
-  manifest.optimizer = runtime.rule.name;
-  manifest.config = runtime.config.to_json();
-  manifest.counts = scalars.counts;
-  manifest.scaler = {scalars.scaler.scale, std::nullopt, scalars.scaler.clean_steps,
-                     scalars.scaler.overflows_left};
-  if (scalars.scaler.override_scale != 0) manifest.scaler.override_scale = scalars.scaler.override_scale;
-  const std::vector<GroupState> groups = runtime.groups.read();
-  for (std::size_t index = 0; index < groups.size(); ++index) {
-    manifest.groups.push_back({index == 0 ? "" : runtime.config.groups[index - 1].name, groups[index].base});
-  }
-  const std::vector<StepRecord> records = runtime.read_history();
-  for (auto record = records.end() - std::min(std::ssize(records), kMaxSavedSteps); record != records.end();
-       ++record) {
-    manifest.history.push_back(runtime.report_of(*record));
-  }
+void note_success(ResumeState& state, Destination destination) {
+  state.last_step = destination.step;
+  state.tidy_path = std::move(destination.path);
 }
 
 class Save {
  public:
-  Save(Runtime& runtime, const std::string& path, const SaveOptions& options)
-      : runtime_(runtime),
-        options_(options),
-        world_(runtime.ranks.world()),
-        files_(resume_state(runtime).files),
-        destination_{path, options.keep_last, 0, options.optimizer_state} {}
+  Save(Runtime& runtime, const SaveOptions& options)
+      : runtime_(runtime), options_(options), world_(runtime.ranks.world()) {}
 
-  void run() {
-    begin();
-    std::unique_ptr<Snapshot> snapshot = options_.background ? std::make_unique<Snapshot>() : nullptr;
-    world_.together([&] {
-      if (snapshot != nullptr) {
-        write_owned(*snapshot);
-      } else {
-        write_owned(*files_->create(join_path(destination_.directory(), file_name_)));
-      }
-      digest_replicas();
-    });
-    gather_manifest();
-    world_.together([&] {
-      if (snapshot != nullptr) {
-        resume_state(runtime_).background = std::make_unique<BackgroundSave>(
-            BackgroundSave::Job{files_, destination_.directory(), file_name_, std::move(snapshot),
-                                std::move(transaction_), std::move(manifest_)});
-      } else if (is_root()) {
-        transaction_->commit(manifest_);
-      }
-    });
+  // After a failure, the destructor clears up once every rank has stopped.
+  void run(const std::string& path) {
+    try {
+      world_.together([&] {
+        describe(path);
+        begin();
+        write();
+        gather_manifest();
+        commit();
+      });
+    } catch (...) {
+      if (background_ != nullptr) background_->give_up();
+      throw;
+    }
+    if (background_ == nullptr) note_success(state(), std::move(destination_));
+    state().background = std::move(background_);
   }
 
  private:
   bool is_root() const { return world_.rank() == 0; }
+  ResumeState& state() const { return resume_state(runtime_); }
+  FileSystem& files() const { return *state().files; }
+  Manifest& manifest() { return owned_->manifest; }
 
-  void begin() {
-    world_.together([&] {
-      if (!runtime_.broken.empty())
-        throw CheckpointError(runtime_.broken + "; the state is incomplete until a load succeeds");
-      const StepCounts counts = runtime_.read_scalars().counts;
-      destination_.step = counts.applied + counts.skipped;
-    });
+  void describe(const std::string& path) {
+    if (!runtime_.broken.empty())
+      throw CheckpointError(runtime_.broken + "; the state is incomplete until a load succeeds");
+    const StepCounts counts = runtime_.read_scalars().counts;
+    destination_ = {.path = resolved_path(files(), path),
+                    .keep_last = options_.keep_last,
+                    .step = counts.applied + counts.skipped,
+                    .optimizer_state = options_.optimizer_state,
+                    .follows = state().last_step};
+    destination_.is_tidy = std::exchange(state().tidy_path, {}) == destination_.path;
+
     const std::string terms =
         fmt::format("step {}, optimizer_state {}, keep_last {}, background {}", destination_.step,
                     options_.optimizer_state, options_.keep_last, options_.background);
     const std::string root_terms = world_.broadcast(terms);
-    world_.together([&] {
-      if (terms != root_terms) fail("this rank saves with {}, and rank 0 with {}", terms, root_terms);
-      if (is_root()) transaction_ = std::make_unique<Transaction>(files_, destination_);
-    });
-    const std::string generation =
-        world_.broadcast(is_root() ? std::to_string(transaction_->generation()) : "");
-    file_name_ = data_file_name(std::stoll(generation), world_.rank());
+    if (terms != root_terms) fail("this rank saves with {}, and rank 0 with {}", terms, root_terms);
+
+    owned_.emplace(runtime_, options_.optimizer_state, SavedPart::Of::owned);
+    if (is_root()) describe_run(runtime_, manifest());
+    manifest().finite = destination_.finite = world_.sum({owned_->all_finite() ? 0U : 1U})[0] == 0;
   }
 
-  void write_owned(OutputFile& file) {
+  // Ranks that cannot see each other's files learn so before they write.
+  void begin() {
+    const auto sign_of = [&](std::int64_t generation) {
+      return join_path(destination_.directory(), save_file_name(generation, SaveFile::begun));
+    };
+    if (is_root()) transaction_ = std::make_unique<Transaction>(state().files, destination_);
+    if (is_root() && world_.size() > 1) files().write_file(sign_of(transaction_->generation()));
+    const auto generation = static_cast<std::int64_t>(
+        world_.sum({static_cast<std::uint64_t>(is_root() ? transaction_->generation() : 0)})[0]);
+    world_.together([&] {
+      if (is_root() || files().has_appeared(sign_of(generation))) return;
+      fail<IoError>("{} is not the directory that rank 0 is saving to; all ranks need one shared directory",
+                    quote(destination_.directory()));
+    });
+    file_name_ = data_file_name(generation, world_.rank());
+  }
+
+  void write() {
     const std::string optimizer_data =
         runtime_.subclass && options_.optimizer_state ? runtime_.subclass->save_state() : "";
-    Part part(runtime_, options_, true);
-    Manifest& manifest = part.manifest;
-    if (is_root()) {
-      describe_run(runtime_, manifest);
-      manifest.user_data = blob_for(options_.user_data);
+    Manifest& own = manifest();
+    if (is_root()) own.user_data = blob_for(options_.user_data);
+    own.files[0].name = file_name_;
+    own.ranks = {{blob_for(options_.rank_data), blob_for(optimizer_data)}};
+
+    std::unique_ptr<OutputFile> file;
+    if (options_.background) {
+      reserve_snapshot(own.data_bytes());
+    } else {
+      file = files().create(join_path(destination_.directory(), file_name_));
     }
-    manifest.finite = part.all_finite();
-    manifest.files[0].name = file_name_;
-    manifest.ranks = {{blob_for(options_.rank_data), blob_for(optimizer_data)}};
-
-    DataWriter writer(file, manifest, world_.rank());
-    writer.append(manifest.user_data, options_.user_data);
-    writer.append(manifest.ranks[0].rank_data, options_.rank_data);
-    writer.append(manifest.ranks[0].optimizer_data, optimizer_data);
-    part.write_tensors(writer);
+    DataWriter writer(file ? *file : snapshot_, own, world_.rank());
+    writer.write(own.user_data, options_.user_data);
+    writer.write(own.ranks[0].rank_data, options_.rank_data);
+    writer.write(own.ranks[0].optimizer_data, optimizer_data);
+    owned_->write_tensors(writer);
     writer.finish();
-    manifest_ = std::move(manifest);
   }
 
-  void digest_replicas() {
-    if (world_.size() == 1) return;
-    Part part(runtime_, options_, false);
+  void reserve_snapshot(std::int64_t data_bytes) {
+    constexpr std::int64_t kHeaderBytes = 256;
+    try {
+      snapshot_.reserve(kHeaderBytes + data_bytes);
+    } catch (const std::bad_alloc&) {
+      fail<DeviceError>("out of host memory for the {} that a background save copies",
+                        bytes_text(static_cast<double>(data_bytes)));
+    }
+  }
+
+  std::string replica_digests() const {
+    SavedPart replicas(runtime_, options_.optimizer_state, SavedPart::Of::replicas);
     DiscardedFile nowhere;
-    DataWriter writer(nowhere, part.manifest, world_.rank());
-    part.write_tensors(writer);
-    replica_digests_ = piece_digests(part.manifest);
+    DataWriter writer(nowhere, replicas.manifest, world_.rank());
+    replicas.write_tensors(writer);
+    return piece_digests(replicas.manifest);
   }
 
+  // Rank 0 owns all that it holds, so it has no digests of its own.
   void gather_manifest() {
-    const std::vector<std::string> texts = world_.gather(is_root() ? "" : manifest_text(manifest_));
-    const std::vector<std::string> digests = world_.gather(replica_digests_);
-    world_.together([&] {
-      if (!is_root()) return;
-      std::vector<Manifest> others;
-      for (std::size_t rank = 1; rank < texts.size(); ++rank) {
-        others.push_back(parse_manifest(texts[rank], fmt::format("the manifest of rank {}", rank)));
-      }
-      merge_manifests(manifest_, std::move(others));
-      warn_of(mark_drift(manifest_, digests));
-    });
+    if (world_.size() == 1) return;
+    const std::string digests = replica_digests();
+    std::optional<ManifestMerge> merge;
+    if (is_root()) merge.emplace(manifest());
+    world_.gather_in_turn(is_root() ? "" : index_bytes(manifest()),
+                          [&](std::string index) { merge->add_index(std::move(index)); });
+    world_.gather_in_turn(digests, [&](const std::string& others) { merge->add_digests(others); });
   }
 
-  void warn_of(const std::vector<std::string>& drifted) const {
+  void commit() {
+    if (is_root()) warn();
+    if (options_.background) {
+      background_.reset(
+          new BackgroundSave({state().files, destination_, file_name_, snapshot_.take(),
+                              std::move(transaction_), is_root() ? std::move(manifest()) : Manifest()}));
+    } else if (is_root()) {
+      transaction_->commit(manifest());
+    }
+  }
+
+  void warn() {
     const std::string path = quote(destination_.directory());
+    std::vector<std::string> drifted;
+    for (const TensorRecord& tensor : manifest().tensors) {
+      if (tensor.drifted) drifted.push_back(label_of(tensor.key()));
+    }
     if (!drifted.empty()) {
       log_warning(fmt::format("replicas have drifted apart, and {} holds only one of each: {}", path,
                               name_list(drifted)));
     }
-    if (!manifest_.finite) log_warning(fmt::format("the state being saved to {} is not finite", path));
+    if (!manifest().finite) log_warning(fmt::format("the state being saved to {} is not finite", path));
   }
 
   Runtime& runtime_;
   const SaveOptions& options_;
-  HostCollectives world_;
-  std::shared_ptr<FileSystem> files_;
+  const HostCollectives& world_;
   Destination destination_;
   std::unique_ptr<Transaction> transaction_;  // on rank 0
   std::string file_name_;
-  Manifest manifest_;
-  std::string replica_digests_;
+  std::optional<SavedPart> owned_;
+  MemoryFile snapshot_;
+  BackgroundSave::Pointer background_;
 };
 
 }  // namespace
 
 void save_checkpoint(Runtime& runtime, const std::string& path, const SaveOptions& options) {
   finish_background_save(runtime);
-  Save(runtime, path, options).run();
+  naming_out_of_memory([&] { Save(runtime, options).run(path); });
 }
 
 void finish_background_save(Runtime& runtime) {
-  const std::unique_ptr<BackgroundSave> background = std::move(resume_state(runtime).background);
-  if (background != nullptr) background->finish(runtime.ranks.world());
+  if (runtime.resume == nullptr) return;
+  const BackgroundSave::Pointer background = std::move(runtime.resume->background);
+  if (background == nullptr || !background->is_ours()) return;
+  naming_out_of_memory([&] { note_success(*runtime.resume, background->finish(runtime.ranks.world())); });
 }
 
 }  // namespace fp8opt::detail

@@ -22,21 +22,25 @@ std::optional<WeightScales> choose_weight_scales(const ArrayTransfer& transfer, 
   return WeightScales{scale, scale};
 }
 
-TensorLoad::TensorLoad(const Runtime& runtime, HeldState held, const CheckpointReader& reader,
+TensorLoad::TensorLoad(const Runtime& runtime, const Entry& entry, const CheckpointReader& reader,
                        const TensorRecord& record, bool optimizer_state)
     : runtime_(runtime),
-      held_(std::move(held)),
+      held_(runtime, entry),
       reader_(reader),
       record_(record),
       optimizer_state_(optimizer_state) {
   const std::size_t roles = optimizer_state && !record.frozen ? held_.arrays.size() : 1;
+  transfers_.reserve(roles);
   for (std::size_t role = 0; role < roles; ++role)
-    transfers_.emplace_back(reader, record, role, held_.piece, held_.arrays[role]);
+    transfers_.emplace_back(reader, record, role, held_.cut, held_.arrays[role]);
 }
 
-void TensorLoad::add_blobs(std::vector<const Blob*>& blobs) const {
-  for (const ArrayTransfer& transfer : transfers_) transfer.add_blobs(blobs);
-  if (record_.amax_history) blobs.push_back(&*record_.amax_history);
+// A master that needs a new scale reads all of the pieces, and the slots only those that they overlap.
+void TensorLoad::select(Selection& selection) const {
+  for (const Piece& piece : record_.pieces) {
+    if (!transfers_.front().reads(piece)) continue;
+    selection.add(record_, piece, transfers_.back().reads(piece) ? transfers_.size() : 1);
+  }
 }
 
 Change TensorLoad::run(ParameterState& state) const {
@@ -64,7 +68,7 @@ Change TensorLoad::run(ParameterState& state) const {
     // A parameter that was frozen starts with no moments.
     for (std::size_t role = transfers_.size(); role < held_.arrays.size(); ++role) {
       const TensorRef& slot = held_.arrays[role];
-      const std::int64_t count = held_.piece.range.size();
+      const std::int64_t count = held_.cut.range.size();
       if (count != 0) device.zero(slot.data, code_bytes(slot.dtype, count));
       if (count != 0 && slot.block_scales != nullptr) device.zero(slot.block_scales, ceil_div(count, kBlock));
     }

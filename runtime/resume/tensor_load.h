@@ -21,13 +21,13 @@ std::optional<WeightScales> choose_weight_scales(const ArrayTransfer& transfer, 
 class TensorLoad {
  public:
   // With `optimizer_state`, the checkpoint's slots are the optimizer's.
-  TensorLoad(const Runtime& runtime, HeldState held, const CheckpointReader& reader,
+  TensorLoad(const Runtime& runtime, const Entry& entry, const CheckpointReader& reader,
              const TensorRecord& record, bool optimizer_state);
+  TensorLoad(const TensorLoad&) = delete;
+  TensorLoad& operator=(const TensorLoad&) = delete;
 
-  const Entry& entry() const { return *held_.entry; }
-
-  // Those that run() will read.
-  void add_blobs(std::vector<const Blob*>& blobs) const;
+  // Adds the arrays that run() will read.
+  void select(Selection& selection) const;
 
   // Overwrites the parameter's memory, and returns how its weight is to be rebuilt. `state` is the host's
   // copy.

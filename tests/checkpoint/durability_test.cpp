@@ -5,6 +5,7 @@
 #include <csignal>
 #include <random>
 
+#include "checkpoint/atomic_file.h"
 #include "checkpoint/file_names.h"
 #include "tests/checkpoint/memory_file_system.h"
 #include "tests/checkpoint/sample.h"
@@ -98,8 +99,62 @@ TEST_P(Durability, NoPowerLossLosesACheckpointAndEverySyncIsNeeded) {
   }
 }
 
+TEST_P(Durability, NoPowerLossLosesOneWhereNothingCanBeRenamed) {
+  PowerLossWatch watch(GetParam(), [](const std::string& /*call*/) { return Outcome::proceed; });
+  for (const std::int64_t step : {1, 2, 3, 4}) {
+    watch.files->can_rename = step == 1 || step == 4;
+    EXPECT_TRUE(watch.save(step));
+  }
+  EXPECT_EQ(watch.losses, 0);
+}
+
+// The restart saves at another step than the killed save did, and so into another directory.
+TEST(KilledSave, LeavesNothingThatFillsADiskWithRoomForOneMore) {
+  constexpr int kKeepLast = 2;
+  for (const std::int64_t killed_step : {15, 20, 30, 50}) {
+    const auto files = std::make_shared<MemoryFileSystem>();
+    for (const int step : {10, 20}) save_sample(files, {kPath, kKeepLast, step}, 20'000);
+    const std::int64_t one_checkpoint = files->used_bytes() / kKeepLast;
+    std::vector<std::shared_ptr<MemoryFileSystem>> survivors;
+    files->before = [&](const std::string& /*call*/) {
+      survivors.push_back(files->after_kill());
+      return Outcome::proceed;
+    };
+    save_sample(files, {kPath, kKeepLast, killed_step}, 20'000);
+    ASSERT_GT(survivors.size(), 20U);
+    for (const auto& survivor : survivors) {
+      const std::int64_t resumed = sample_step(survivor, kPath);
+      ASSERT_THAT(resumed, testing::AnyOf(20, killed_step));
+      if (resumed < 20) continue;  // a rollback, whose later steps are kept besides
+      survivor->capacity = (kKeepLast + 1) * one_checkpoint;
+      ASSERT_NO_THROW(save_sample(
+          survivor, {.path = kPath, .keep_last = kKeepLast, .step = resumed + 1, .follows = resumed},
+          20'000));
+      EXPECT_EQ(survivor->used_bytes(), kKeepLast * one_checkpoint);
+    }
+  }
+}
+
+TEST(Rollback, APowerLossLeavesTheEndOfTheOldBranchOrOfTheNew) {
+  const auto files = std::make_shared<MemoryFileSystem>();
+  for (const int step : {10, 20, 30, 40}) save_sample(files, {kPath, 4, step});
+  std::set<std::int64_t> resumed;
+  const auto look = [&](const std::string& /*call*/) {
+    for (std::size_t subset = 0; subset < files->power_loss_count(); ++subset) {
+      resumed.insert(sample_step(files->after_power_loss(subset), kPath));
+    }
+    return Outcome::proceed;
+  };
+  files->before = look;
+  save_sample(files, {.path = kPath, .keep_last = 4, .step = 15, .follows = 10});
+  EXPECT_THAT(resumed, testing::IsSubsetOf({15, 40}));
+  resumed.clear();
+  look("the end");
+  EXPECT_THAT(resumed, ElementsAre(15));
+}
+
 // Returns whether the save got as far as the call. With `lasting`, every later call goes wrong too.
-bool survives_fault(int keep_last, Outcome fault, bool lasting, int faulty_call) {
+bool survives_fault(int keep_last, bool can_rename, Outcome fault, bool lasting, int faulty_call) {
   int calls = 0;
   bool armed = false;
   PowerLossWatch watch(keep_last, [&](const std::string& /*call*/) {
@@ -107,6 +162,7 @@ bool survives_fault(int keep_last, Outcome fault, bool lasting, int faulty_call)
     const int call = calls++;
     return call == faulty_call || (lasting && call > faulty_call) ? fault : Outcome::proceed;
   });
+  watch.files->can_rename = can_rename;
   watch.watching = false;
   watch.save(1);
   armed = true;
@@ -123,16 +179,19 @@ bool survives_fault(int keep_last, Outcome fault, bool lasting, int faulty_call)
   EXPECT_EQ(watch.losses, 0) << "call " << faulty_call;
   EXPECT_TRUE(watch.save(3));
   EXPECT_EQ(sample_step(watch.files, kPath), 3);
-  EXPECT_EQ(watch.files->list(kPath).size(), keep_last == 0 ? 3U : 2U) << "files were left behind";
+  EXPECT_EQ(watch.files->list(kPath).size(), keep_last == 0 ? (can_rename ? 4U : 5U) : 2U)
+      << "files were left behind";
   return calls > faulty_call;
 }
 
 TEST_P(Durability, FailingEachCallInTurnKeepsTheOldOrTheNew) {
   for (const Outcome fault : {Outcome::fail, Outcome::fail_late, Outcome::short_write}) {
     for (const bool lasting : {false, true}) {
-      int call = 0;
-      while (survives_fault(GetParam(), fault, lasting, call)) ++call;
-      EXPECT_GT(call, 20);
+      for (const bool can_rename : {true, false}) {
+        int call = 0;
+        while (survives_fault(GetParam(), can_rename, fault, lasting, call)) ++call;
+        EXPECT_GT(call, 20);
+      }
     }
   }
 }
@@ -226,15 +285,18 @@ TEST_F(Commit, KeepsTheLastOfARunAndWhatIsLaterOrLinked) {
   save_sample(files_, {path_, 2, 900});
   std::filesystem::create_directory_symlink(scratch_ / "archive", path_ + "/step-00000005");
   for (const int step : {10, 20, 30}) save_sample(files_, {path_, 2, step});
-  EXPECT_THAT(names_in(path_),
-              ElementsAre("fp8opt.lock", "step-00000005", "step-00000020", "step-00000030", "step-00000900"));
+  EXPECT_THAT(names_in(path_), ElementsAre("fp8opt.lock", "step-00000005", "step-00000020", "step-00000030",
+                                           "step-00000900", "step-00000900.abandoned"));
   EXPECT_EQ(sample_step(files_, scratch_ / "archive"), 5);
 }
 
-TEST_F(Commit, AReaderOutlivesTheNextSave) {
+TEST_F(Commit, AReaderThatHasVerifiedOutlivesTheNextSave) {
   save_sample(files_, {path_, 0, 1});
   const detail::CheckpointReader reader(files_, path_);
+  const detail::CheckpointReader late(files_, path_);
+  reader.verify_all();
   save_sample(files_, {path_, 0, 2});
+  EXPECT_THROW(late.verify_all(), detail::ReplacedError);
   EXPECT_EQ(reader.read_bytes(reader.manifest().user_data), "1");
 }
 
@@ -242,7 +304,8 @@ TEST_F(Commit, AnAtomicFileAppearsWholeOrNotAtAll) {
   { const detail::AtomicFile abandoned(files_, path_); }
   EXPECT_TRUE(names_in(scratch_ / "").empty());
   detail::AtomicFile file(files_, path_);
-  file.file().write(0, "abc", 3);
+  file.file().write("abc", 3);
+  file.file().finish();
   file.commit();
   EXPECT_EQ(read_file(path_), "abc");
   EXPECT_THROW(detail::AtomicFile(files_, path_), IoError);

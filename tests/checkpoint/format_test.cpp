@@ -1,10 +1,10 @@
 #include <gmock/gmock.h>
 #include <sys/stat.h>
 
-#include <cmath>
 #include <numeric>
 #include <random>
 
+#include "checkpoint/manifest_json.h"
 #include "checkpoint/transfer.h"
 #include "tensor/text.h"
 #include "tests/checkpoint/memory_file_system.h"
@@ -14,9 +14,7 @@
 namespace fp8opt::test {
 namespace {
 
-using detail::Manifest;
 using detail::SafetensorsReader;
-using testing::ElementsAre;
 using testing::HasSubstr;
 
 auto refused(const std::string& cause) { return testing::ThrowsMessage<CheckpointError>(HasSubstr(cause)); }
@@ -27,7 +25,7 @@ std::string with_length(const std::string& header, std::uint64_t length) {
 
 SafetensorsReader open_bytes(MemoryFileSystem& files, const std::string& bytes) {
   files.remove("file");
-  files.create("file")->write(0, bytes.data(), bytes.size());
+  files.write_file("file", bytes);
   return {files, "file"};
 }
 
@@ -39,10 +37,10 @@ TEST(Checksum, IsXxh3HoweverTheBytesAreCut) {
   detail::Checksum pieces;
   pieces.add(text.data(), 777);
   pieces.add(text.data() + 777, text.size() - 777);
-  EXPECT_EQ(pieces.value(), detail::checksum_of(text));
+  EXPECT_EQ(pieces.take(), detail::checksum_of(text));
 }
 
-TEST(Safetensors, WritesThePublishedLayoutWithWideTypesFirst) {
+TEST(Safetensors, WritesThePublishedLayoutWithEveryEntryAligned) {
   MemoryFileSystem files;
   const auto file = files.create("file");
   detail::SafetensorsWriter writer(*file, {{"a", "U8", {3}}, {"b", "F32", {}}, {"c", "I64", {0, 2}}},
@@ -68,6 +66,22 @@ TEST(Safetensors, WritesThePublishedLayoutWithWideTypesFirst) {
   EXPECT_THROW(reader.read(*reader.find("a"), 2, bytes.data(), 2), ArgumentError);
 }
 
+TEST(Safetensors, KeepsTheGivenOrderSoThatLargeEntriesNeedNotWait) {
+  MemoryFileSystem files;
+  const auto file = files.create("file");
+  constexpr std::int64_t kLarge = 1 << 20;
+  detail::SafetensorsWriter writer(
+      *file, {{"odd", "U8", {1}}, {"codes", "F8_E4M3", {kLarge}}, {"scale", "F32", {}}});
+  writer.append(0, "o", 1);
+  writer.append(2, "ssss", 4);
+  const std::string codes(kLarge / 2, 'c');
+  writer.append(1, codes.data(), codes.size());
+  EXPECT_TRUE(files.contents("file").ends_with(codes));
+  writer.append(1, codes.data(), codes.size());
+  writer.finish();
+  EXPECT_TRUE(files.contents("file").ends_with(codes + codes + "sssso"));
+}
+
 TEST(Safetensors, NamesWhatIsWrongWithAHeader) {
   MemoryFileSystem files;
   const auto entry = [](const std::string& dtype, const std::string& shape, const std::string& offsets) {
@@ -75,6 +89,7 @@ TEST(Safetensors, NamesWhatIsWrongWithAHeader) {
   };
   const std::vector<std::pair<std::string, std::string>> cases{
       {"nonsense", "not JSON"},
+      {"{} x", "not JSON"},
       {"[]", "not an object"},
       {std::string(100'000, '['), "nests deeper"},
       {R"({"a":1})", "no 'dtype'"},
@@ -95,98 +110,12 @@ TEST(Safetensors, NamesWhatIsWrongWithAHeader) {
   EXPECT_THAT([&] { open_bytes(files, with_length("{}", 1ULL << 63)); }, refused("the limit is"));
 }
 
-TEST(Manifest, KeepsOddNamesAndNumbersExactly) {
-  Manifest manifest = sample_manifest(2);
-  manifest.tensors[0].name = "a\"\n\x1b\xff";
-  manifest.tensors[0].aliases = {"größe"};
-  manifest.scaler = {0x1.fffffep127F, 0x1p-149F, 3, 2};
-  manifest.history = {
-      {.step = 1, .grad_norm = 0.1 + 0.2, .dense_norm = 1e300},
-      {.step = 2, .skip_reason = SkipReason::overflow, .grad_norm = HUGE_VAL, .dense_norm = NAN}};
-  const std::string text = manifest_text(manifest);
-  EXPECT_TRUE(
-      std::ranges::all_of(text, [](char byte) { return byte == '\n' || (byte >= ' ' && byte <= '~'); }));
-  const Manifest parsed = detail::parse_manifest(text, "it");
-  EXPECT_EQ(parsed.tensors[0].name, manifest.tensors[0].name);
-  EXPECT_THAT(parsed.tensors[0].aliases, ElementsAre("größe"));
-  EXPECT_EQ(parsed.scaler.scale, 0x1.fffffep127F);
-  EXPECT_EQ(parsed.scaler.override_scale, 0x1p-149F);
-  EXPECT_EQ(parsed.history[0].grad_norm, 0.1 + 0.2);
-  EXPECT_EQ(parsed.history[0].dense_norm, 1e300);
-  EXPECT_TRUE(parsed.history[1].skipped && std::isinf(parsed.history[1].grad_norm) &&
-              std::isnan(parsed.history[1].dense_norm));
-}
-
-class Damage : public testing::Test {
- protected:
-  Damage() { save_sample(files_, {"c", 0, 7}); }
-
-  void read() const {
-    const detail::CheckpointReader reader(files_, "c");
-    reader.verify(reader.manifest().blobs(), 1);
-  }
-
-  // Edits the manifest, and gives it the right checksum again.
-  void read_edited(const std::string& from, const std::string& to) const {
-    std::string& text = files_->contents("c/manifest.json");
-    const std::string original = text;
-    std::string body = text.substr(0, text.rfind("\"checksum\""));
-    ASSERT_NE(body.find(from), std::string::npos) << from;
-    body.replace(body.find(from), from.size(), to);
-    text = body + fmt::format("\"checksum\": \"{:016x}\"\n}}\n", detail::checksum_of(body));
-    const std::shared_ptr<void> restore(nullptr, [&](void*) { text = original; });
-    read();
-  }
-
-  std::shared_ptr<MemoryFileSystem> files_ = std::make_shared<MemoryFileSystem>();
-};
-
-TEST_F(Damage, ASealedManifestStillHasToMakeSense) {
-  const std::string data = "fp8opt-000001-rank00000.safetensors";
-  const std::vector<std::array<std::string, 3>> cases{
-      {"\"version\": 1", "\"version\": 2", "newer fp8opt"},
-      {"fp8opt-checkpoint", "other-checkpoint", "not the manifest of an fp8opt checkpoint"},
-      {data, "../" + data, "own directory"},
-      {data, "/" + data, "own directory"},
-      {data, "fp8opt-000002-rank00000.safetensors", "is missing"},
-      {"\"config\": {}", "\"config\": " + std::string(100'000, '['), "nests deeper"},
-      {"\"applied_steps\": 7", "\"applied_steps\": -7", "applied steps is -7"},
-      {"\"applied_steps\": 7", R"("applied_steps": "7")",
-       "'applied_steps' in the top level must be an integer"},
-      {"\"scale\": 1", "\"scale\": 0", "loss scale is 0"},
-      {"\"shape\": [200]", "\"shape\": [1099511627776, 1099511627776]", "more than 2^48"},
-      {"\"shape\": [200]", "\"shape\": [201]", "another shape"},
-      {"\"end\": 200", "\"end\": 201", "holds elements 0 to 201 of 200"},
-      {"\"bytes\": 800", "\"bytes\": 800000000000", "cannot hold"},
-      {R"("dtype": "f16")", R"("dtype": "f12")", "does not know"},
-      {R"("dtype": "f16")", R"("dtype": "e4m3")", "do not fit 200 elements"},
-      {R"("key": "w/m")", R"("key": "w/master")", "used twice"},
-      {R"("key": "w/m")", R"("key": "other")", "no entry 'other'"},
-      {"\"file\": 0", "\"file\": 1", "in file 1 of 1"}};
-  for (const auto& each : cases)
-    EXPECT_THAT([&] { read_edited(each[0], each[1]); }, refused(each[2])) << each[2];
-  EXPECT_NO_THROW(read_edited("\"optimizer\":", R"("added_later": [1], "optimizer":)"));
-}
-
-TEST_F(Damage, TheErrorTellsTruncationFromCorruption) {
-  std::string& data = files_->contents("c/fp8opt-000001-rank00000.safetensors");
-  data.back() ^= 1;
-  EXPECT_THAT([&] { read(); }, refused("the checksum of 'w/m.scales'"));
-  data.pop_back();
-  EXPECT_THAT([&] { read(); }, refused("is truncated"));
-  std::string& manifest = files_->contents("c/manifest.json");
-  manifest[200] ^= 1;
-  EXPECT_THAT([&] { read(); }, refused("corrupt or was edited"));
-  manifest.resize(300);
-  EXPECT_THAT([&] { read(); }, refused("is truncated"));
-}
-
 TEST(Limits, AHugeManifestOrAPipeIsRefusedUnread) {
   const Scratch scratch;
   const auto files = detail::make_posix_file_system();
   write_file(scratch / "manifest.json", "");
   std::filesystem::resize_file(scratch / "manifest.json", detail::kMaxManifestBytes + 1);
-  EXPECT_THAT([&] { read_manifest(*files, scratch / ""); }, refused("the limit is"));
+  EXPECT_THAT([&] { read_manifest(scratch / ""); }, refused("the limit is"));
   ASSERT_EQ(mkfifo((scratch / "pipe").c_str(), 0600), 0);
   EXPECT_THAT([&] { files->open(scratch / "pipe"); },
               testing::ThrowsMessage<IoError>(HasSubstr("not a regular file")));

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
+#include <limits>
 #include <map>
 #include <memory>
 #include <string>
@@ -29,6 +29,26 @@ class MemoryFileSystem final : public detail::FileSystem {
   std::function<Outcome(const std::string& call)> before = [](const std::string&) {
     return Outcome::proceed;
   };
+
+  bool can_rename = true;
+  std::int64_t capacity = std::numeric_limits<std::int64_t>::max();
+
+  std::int64_t used_bytes() const {
+    std::int64_t total = 0;
+    for (const auto& [path, node] : live_) total += std::ssize(node->data);
+    return total;
+  }
+
+  // What is left if the writer's process dies now.
+  std::shared_ptr<MemoryFileSystem> after_kill() const {
+    auto survivor = std::make_shared<MemoryFileSystem>();
+    for (const auto& [path, node] : live_) {
+      survivor->live_[path] = std::make_shared<Node>(Node{node->directory, node->data, node->data});
+    }
+    survivor->durable_ = survivor->live_;
+    survivor->can_rename = can_rename;
+    return survivor;
+  }
 
   std::string& contents(const std::string& path) { return node_at(path)->data; }
 
@@ -84,12 +104,16 @@ class MemoryFileSystem final : public detail::FileSystem {
     add(path, true);
   }
 
-  void rename(const std::string& from, const std::string& to) override {
-    run("rename", [&] { record({from, to, node_at(from)}); });
+  bool rename(const std::string& from, const std::string& to) override {
+    if (can_rename) run("rename", [&] { record({from, to, node_at(from)}); });
+    return can_rename;
   }
 
   void remove(const std::string& path) override {
-    run("remove", [&] { record({path, "", nullptr}); });
+    const auto is_inside = [&](const auto& entry) { return parent_of(entry.first) == path; };
+    run("remove", [&] {
+      if (live_.contains(path) && std::ranges::none_of(live_, is_inside)) record({path, "", nullptr});
+    });
   }
 
   void sync_directory(const std::string& path) override {
@@ -134,17 +158,17 @@ class MemoryFileSystem final : public detail::FileSystem {
       owner_.run("read", [&] { node_->data.copy(static_cast<char*>(data), bytes, offset); });
     }
 
-    std::size_t write_some(std::int64_t offset, const void* data, std::size_t bytes) override {
+    std::size_t write_some(const void* data, std::size_t bytes) override {
       const Outcome outcome = owner_.before("write");
-      if (outcome == Outcome::fail) throw IoError("injected: no space left on device");
+      const bool fits = static_cast<std::int64_t>(bytes) <= owner_.capacity - owner_.used_bytes();
+      if (outcome == Outcome::fail || !fits) throw IoError("injected: no space left on device");
       if (outcome != Outcome::proceed) bytes = (bytes + 1) / 2;
-      node_->data.resize(std::max(node_->data.size(), offset + bytes));
-      std::memcpy(node_->data.data() + offset, data, bytes);
+      node_->data.append(static_cast<const char*>(data), bytes);
       if (outcome == Outcome::fail_late) throw IoError("injected: input/output error");
       return bytes;
     }
 
-    void sync() override {
+    void finish() override {
       owner_.run("sync", [&] { node_->synced = node_->data; });
     }
 

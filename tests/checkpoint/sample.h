@@ -8,17 +8,18 @@
 #include <vector>
 
 #include "checkpoint/data_writer.h"
-#include "checkpoint/directory.h"
 #include "checkpoint/reader.h"
+#include "checkpoint/run_directory.h"
 #include "fp8opt/error.h"
 
 namespace fp8opt::test {
 
 inline detail::Manifest sample_manifest(std::int64_t step, std::int64_t size = 200) {
-  detail::Manifest manifest{.optimizer = "sgd", .slots = {{"m", SlotKind::momentum}}, .config = "{}"};
+  detail::Manifest manifest{.groups = {{.optimizer = "sgd", .slots = {{"m", SlotKind::momentum}}}}};
   manifest.counts.applied = step;
   manifest.ranks.resize(1);
-  const detail::Piece piece{{size}, {}, {0, size}, {{DType::f32}, {DType::f16, Scaling::flat_128}}};
+  const detail::Piece piece{
+      detail::CutPool().share({{size}, {}, {0, size}, {{DType::f32}, {DType::f16, Scaling::flat_128}}})};
   manifest.tensors.push_back({.name = "w", .shape = {size}, .pieces = {piece}});
   return manifest;
 }
@@ -30,15 +31,19 @@ inline void save_sample(const std::shared_ptr<detail::FileSystem>& files,
   manifest.user_data = detail::blob_for(note);
   const std::vector<float> values(size, static_cast<float>(destination.step));
   write_checkpoint(files, destination, manifest, [&](detail::DataWriter& writer) {
-    writer.append(manifest.user_data, note);
+    writer.write(manifest.user_data, note);
     detail::Piece& piece = manifest.tensors[0].pieces[0];
-    for (detail::StoredArray& array : piece.arrays) {
+    for (std::size_t role = 0; role < piece.cut->arrays.size(); ++role) {
       detail::HostChunk chunk;
-      chunk.reset(layout_of(piece, array), piece.range);
+      chunk.reset(piece.cut->layout(piece.cut->arrays[role]), piece.cut->range);
       chunk.encode(values.data());
-      writer.append(array, chunk);
+      writer.write(piece, role, chunk);
     }
   });
+}
+
+inline detail::Manifest read_manifest(const std::string& directory) {
+  return detail::CheckpointReader(detail::make_posix_file_system(), directory).manifest();
 }
 
 inline constexpr std::int64_t kNoSample = 0;
@@ -51,7 +56,7 @@ inline std::int64_t sample_step(const std::shared_ptr<detail::FileSystem>& files
   try {
     const detail::CheckpointReader reader(files, found.front());
     const detail::Manifest& manifest = reader.manifest();
-    reader.verify(manifest.blobs(), 1);
+    reader.verify_all(1);
     std::vector<float> values(manifest.tensors[0].size());
     reader.read_floats(manifest.tensors[0], 1, {{}, {0, std::ssize(values)}}, values.data());
     const bool one_step =

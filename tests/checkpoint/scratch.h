@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -47,9 +48,11 @@ inline std::set<std::string> names_in(const std::string& directory) {
   return names;
 }
 
-// Damages the first tensor in a checkpoint's first data file.
+// Damages the first byte of data in a checkpoint's first data file.
 inline void corrupt_data(const std::string& checkpoint) {
-  const std::string path = checkpoint + "/" + *names_in(checkpoint).begin();
+  const std::set<std::string> names = names_in(checkpoint);
+  const auto is_data = [](const std::string& name) { return name.ends_with("rank00000.safetensors"); };
+  const std::string path = checkpoint + "/" + *std::ranges::find_if(names, is_data);
   std::string bytes = read_file(path);
   std::uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, bytes.data(), sizeof header_bytes);

@@ -1,13 +1,12 @@
-// A manifest, sealed anew so that it gets past its checksum, is either refused with a CheckpointError, or
-// everything that it describes can be read from the fixture's data file.
+// A manifest of any version or an index, sealed anew so that it gets past its checksum, is either refused
+// with a CheckpointError, or everything that it describes can be read from a fixture's data files.
 #include <algorithm>
 
-#include "checkpoint/checksum.h"
-#include "checkpoint/file_names.h"
+#include "checkpoint/index.h"
+#include "checkpoint/memory_file.h"
+#include "checkpoint/merge.h"
 #include "checkpoint/transfer.h"
-#include "tensor/text.h"
-#include "tests/checkpoint/memory_file_system.h"
-#include "tests/checkpoint/scratch.h"
+#include "tests/checkpoint/sealing.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -18,39 +17,52 @@ void read_all(const CheckpointReader& reader) {
   for (const TensorRecord& tensor : manifest.tensors) {
     for (std::size_t role = 0; role < manifest.roles(tensor).size(); ++role) {
       reader.scan(tensor, role, [](const Piece& /*piece*/, HostChunk& chunk) { chunk.decode(); });
-      const Piece start{tensor.shape, {}, {0, std::min<std::int64_t>(tensor.size(), 300)}};
-      if (!covers(tensor, region_of(start))) continue;
-      ArrayTransfer(reader, tensor, role, start, layout_of(start, {}))
+      const Cut start{tensor.shape, {}, {0, std::min<std::int64_t>(tensor.size(), 300)}};
+      if (!covers(tensor, start.region())) continue;
+      ArrayTransfer(reader, tensor, role, start, start.layout({}))
           .run(std::nullopt, [](const HostChunk& /*chunk*/) {});
     }
   }
-  validate_manifest(parse_manifest(manifest_text(manifest), "the copy"), "the copy");
-  reader.read_bytes(manifest.user_data);
-  reader.verify(manifest.blobs(), 1);
+  reader.verify_all(1);
 }
 
-void try_manifest(std::string text) {
-  static const std::string kName = data_file_name(1, 0);
-  static const std::string kData = test::read_file(FP8OPT_TEST_DATA "/checkpoint-v1/" + kName);
-  text.resize(std::min(text.rfind("\n\"checksum\""), text.size()));
-  text += '\n';
-  text += fmt::format("\"checksum\": \"{:016x}\"\n}}\n", checksum_of(text));
+// What was accepted is accepted again as today's writer puts it, so an error here is not caught.
+void write_again(Manifest manifest) {
+  manifest.index.name = "fp8opt-000001-index.safetensors";
+  Manifest copy = parse_manifest(manifest_text(manifest), "the copy");
+  read_index(std::make_shared<MemoryFile>(index_bytes(manifest)), "the copy", copy);
+  validate_manifest(copy, "the copy");
+}
 
-  const auto files = std::make_shared<test::MemoryFileSystem>();
-  files->make_directory("c");
-  files->create("c/" + kName)->write(0, kData.data(), kData.size());
-  files->create("c/manifest.json")->write(0, text.data(), text.size());
-  try {
-    read_all(CheckpointReader(files, "c"));
-  } catch (const CheckpointError&) {
-    return;
+std::shared_ptr<test::MemoryFileSystem> checkpoint_with(const std::string& input) {
+  static const auto kVersion1 = test::copy_to_memory(FP8OPT_TEST_DATA "/checkpoint-v1");
+  static const auto kTwoRanks = test::copy_to_memory(FP8OPT_TEST_DATA "/checkpoint-v1-ranks");
+  static const auto kVersion2 = test::copy_to_memory(FP8OPT_TEST_DATA "/checkpoint-v2");
+  const auto has = [&](std::string_view text) { return input.find(text) != std::string::npos; };
+  auto files = (!has("\"version\": 1") ? kVersion2 : has("rank00001") ? kTwoRanks : kVersion1)->after_kill();
+  if (looks_like_manifest(input)) {
+    files->contents("c/manifest.json") = test::resealed(input);
+  } else if (!has("\"version\": 1")) {
+    test::replace_index(*files, "c", input);
   }
+  return files;
+}
+
+void try_input(const std::string& input) {
+  const auto files = checkpoint_with(input);
+  std::optional<CheckpointReader> reader;
+  try {
+    read_all(reader.emplace(files, "c"));
+  } catch (const CheckpointError&) {
+    if (!reader) return;
+  }
+  write_again(reader->manifest());
 }
 
 }  // namespace
 }  // namespace fp8opt::detail
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  fp8opt::detail::try_manifest({data, data + size});
+  fp8opt::detail::try_input({data, data + size});
   return 0;
 }

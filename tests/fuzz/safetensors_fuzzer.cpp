@@ -1,5 +1,6 @@
 // A file is either refused with a CheckpointError, or every entry of it can be read.
 #include <algorithm>
+#include <cstring>
 
 #include "checkpoint/safetensors.h"
 #include "tests/checkpoint/memory_file_system.h"
@@ -8,7 +9,7 @@ namespace {
 
 void read_all(const std::string& bytes) {
   fp8opt::test::MemoryFileSystem files;
-  files.create("file")->write(0, bytes.data(), bytes.size());
+  files.write_file("file", bytes);
   try {
     const fp8opt::detail::SafetensorsReader reader(files, "file");
     for (const auto& entry : reader.entries()) {

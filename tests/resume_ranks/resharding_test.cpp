@@ -5,9 +5,9 @@
 #include <optional>
 #include <thread>
 
-#include "checkpoint/directory.h"
 #include "comm/host_collectives.h"
 #include "tensor/text.h"
+#include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/comm/support/rank_model.h"
 #include "tests/comm/support/ranks.h"
@@ -109,7 +109,7 @@ class ManyRanks : public RankTest {
   }
   ~ManyRanks() { everyone().barrier(); }
 
-  detail::Manifest manifest() const { return read_manifest(*detail::make_posix_file_system(), path_); }
+  detail::Manifest manifest() const { return read_manifest(path_); }
 
   std::optional<Scratch> scratch_;
   std::string path_;
@@ -207,7 +207,7 @@ RANK_TEST_F(ManyRanks, AnotherTensorSplitIsWithinOneRoundingAndMergesAlike) {
   const std::vector<Spec> whole{{.name = "w", .shape = {90, 100}, .weight = DType::e4m3}};
   EXPECT_TRUE(Trainer({}, whole, {}, path_ + "-merged").state_of(0) ==
               Trainer({}, whole, {}, path_).state_of(0));
-  EXPECT_EQ(read_manifest(*detail::make_posix_file_system(), path_ + "-merged").tensors[0].pieces.size(), 1U);
+  EXPECT_EQ(read_manifest(path_ + "-merged").tensors[0].pieces.size(), 1U);
 }
 
 RANK_TEST_F(ManyRanks, ReplicasAreWrittenOnceAndTheirDriftIsReported) {

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/checksum.h"
-#include "checkpoint/directory.h"
 #include "checkpoint/safetensors.h"
+#include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
 #include "tests/tools/run_cli.h"
@@ -159,15 +159,14 @@ TEST_F(CheckpointCommands, DoNotPassOverACheckpointOfANewerVersion) {
     optimizer_.step();
     optimizer_.save(out_, {.keep_last = 2});
   }
-  const std::string body = R"({"format": "fp8opt-checkpoint", "version": 2, )";
+  const std::string body = R"({"format": "fp8opt-checkpoint", "version": 3, )";
   write_file(out_ + "/step-00000004/manifest.json",
              body + fmt::format("\"checksum\": \"{:016x}\"\n}}\n", detail::checksum_of(body)));
   for (const char* command : {"inspect", "verify"}) expect_error({command, out_}, 1, "newer fp8opt");
 }
 
 TEST_F(CheckpointCommands, ExportRescuesTheWeightsBesideDamagedMoments) {
-  const auto files = detail::make_posix_file_system();
-  const std::string path = after_ + "/" + read_manifest(*files, after_).files[0].name;
+  const std::string path = after_ + "/" + read_manifest(after_).files[0].name;
   const std::array m{-3.0F, 4.0F};
   std::string bytes = read_file(path);
   bytes.at(bytes.rfind(std::string_view(reinterpret_cast<const char*>(m.data()), sizeof m))) ^= 1;
@@ -200,6 +199,7 @@ void write_safetensors(const std::string& path, const std::vector<std::pair<std:
   detail::SafetensorsWriter writer(*file, entries);
   for (std::size_t index = 0; index < tensors.size(); ++index)
     writer.append(index, &tensors[index].second, sizeof(float));
+  writer.finish();
 }
 
 TEST_F(CheckpointCommands, ImportNamesWhatIsWrongWithItsInput) {
@@ -219,8 +219,7 @@ TEST_F(CheckpointCommands, ImportNamesWhatIsWrongWithItsInput) {
 
   write_safetensors(in, {{"\x1b[2J\n", 1}, {"e[expert 2]", 5}});
   run_json(command);
-  EXPECT_EQ(read_manifest(*detail::make_posix_file_system(), out_).tensors[1].key(),
-            detail::TensorKey("e", 2));
+  EXPECT_EQ(read_manifest(out_).tensors[1].key(), detail::TensorKey("e", 2));
   for (const char* name : {"inspect", "stats"}) {
     EXPECT_THAT(run_cli({name, out_}).out, AllOf(HasSubstr("\\x1b[2J\\x0a"), Not(HasSubstr("\x1b"))));
   }

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -28,11 +29,13 @@ def time_load(path: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="the directory given to checkpoint_bench")
+    parser.add_argument("--command", default="build/bin/fp8opt")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
 
-    manifest = json.loads((arguments.directory / "checkpoint/manifest.json").read_text())
-    weights = {tensor["name"]: torch.randn(tensor["shape"]) for tensor in manifest["tensors"]}
+    command = [arguments.command, "inspect", arguments.directory / "checkpoint", "--json"]
+    report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    weights = {tensor["name"]: torch.randn(tensor["shape"]) for tensor in report["tensors"]}
     for weight in weights.values():
         weight.grad = torch.randn_like(weight)
     optimizer = torch.optim.AdamW(weights.values())

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "checkpoint/reader.h"
 #include "tensor/text.h"
 #include "tools/cli/command.h"
 
@@ -79,7 +80,7 @@ struct Console {
 ExitCode run_command(Command& command, const Console& console) {
   try {
     Report report;
-    const ExitCode code = command.run(report);
+    const ExitCode code = detail::reading_again_if_replaced([&] { return command.run(report = Report()); });
     console.out << (console.json ? report.json() : report.text()) << std::flush;
     return console.out ? code : console.fail("cannot write the output", ExitCode::cannot_run);
   } catch (const ConfigError& error) {

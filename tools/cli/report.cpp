@@ -17,7 +17,7 @@ struct TextCell {
   std::string text;
   bool is_number = false;
 };
-using TextRows = std::vector<std::vector<TextCell>>;
+using TextRow = std::vector<TextCell>;
 
 TextCell label(std::string key) {
   std::replace(key.begin(), key.end(), '_', ' ');
@@ -33,40 +33,52 @@ std::size_t width_of(const std::string& text) {
   return std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
 }
 
+using VisitRow = std::function<void(const TextRow&)>;
+
 // A column that holds any number is aligned to the right.
-std::string aligned(const TextRows& rows) {
+void append_aligned(std::string& text, const std::function<void(const VisitRow&)>& for_each_row) {
   std::vector<std::size_t> widths;
   std::vector<bool> numeric;
-  for (const auto& row : rows) {
+  for_each_row([&](const TextRow& row) {
     widths.resize(std::max(widths.size(), row.size()));
     numeric.resize(widths.size());
     for (std::size_t column = 0; column < row.size(); ++column) {
       widths[column] = std::max(widths[column], width_of(row[column].text));
       numeric[column] = numeric[column] || row[column].is_number;
     }
-  }
-  std::string text;
-  for (const auto& row : rows) {
+  });
+  for_each_row([&](const TextRow& row) {
     std::string line;
     for (std::size_t column = 0; column < row.size(); ++column) {
       const std::string padding(widths[column] - width_of(row[column].text), ' ');
       line += (numeric[column] ? padding + row[column].text : row[column].text + padding) + "  ";
     }
     text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
-  }
-  return text;
+  });
 }
 
-std::string table_text(const Table& table) {
-  TextRows rows(1 + table.rows.size());
+void append_fields(std::string& text, const std::vector<TextRow>& fields) {
+  append_aligned(text, [&](const VisitRow& visit) { std::ranges::for_each(fields, visit); });
+}
+
+void append_table(std::string& text, const Table& table) {
+  std::vector<std::size_t> columns;
+  TextRow header;
   for (std::size_t column = 0; column < table.columns.size(); ++column) {
     if (std::ranges::count(table.json_only, table.columns[column]) != 0) continue;
-    rows[0].push_back(label(table.columns[column]));
-    for (std::size_t row = 0; row < table.rows.size(); ++row) {
-      if (column < table.rows[row].size()) rows[1 + row].push_back(shown(table.rows[row][column]));
-    }
+    columns.push_back(column);
+    header.push_back(label(table.columns[column]));
   }
-  return aligned(rows);
+  append_aligned(text, [&](const VisitRow& visit) {
+    visit(header);
+    table.for_each_row([&](const std::vector<Cell>& cells) {
+      TextRow row;
+      for (const std::size_t column : columns) {
+        if (column < cells.size()) row.push_back(shown(cells[column]));
+      }
+      visit(row);
+    });
+  });
 }
 
 struct ToJson {
@@ -82,19 +94,29 @@ struct ToJson {
     if (std::isinf(number)) return number > 0 ? "inf" : "-inf";
     return number;
   }
-
-  Json operator()(const Table& table) const {
-    Json rows = Json::array();
-    for (const auto& row : table.rows) {
-      Json& object = rows.emplace_back(Json::object());
-      for (std::size_t column = 0; column < row.size(); ++column) {
-        const std::string& key = table.columns.at(column);
-        if (std::ranges::count(table.text_only, key) == 0) object[key] = (*this)(row[column]);
-      }
-    }
-    return rows;
-  }
 };
+
+// As the value would stand in a document that is dumped whole, at this depth.
+void append_json(std::string& text, const Json& value, int depth) {
+  for (const char character : value.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace)) {
+    text += character;
+    if (character == '\n') text.append(2 * depth, ' ');
+  }
+}
+
+void append_json(std::string& text, const Table& table) {
+  const char* before = "[\n    ";
+  table.for_each_row([&](const std::vector<Cell>& row) {
+    Json object = Json::object();
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      const std::string& key = table.columns.at(column);
+      if (std::ranges::count(table.text_only, key) == 0) object[key] = ToJson{}(row[column]);
+    }
+    text += std::exchange(before, ",\n    ");
+    append_json(text, object, 2);
+  });
+  text += table.empty() ? "[]" : "\n  ]";
+}
 
 }  // namespace
 
@@ -121,35 +143,51 @@ Cell list_cell(const std::vector<std::string>& texts) {
           fmt::format("{}", fmt::join(texts, ", "))};
 }
 
+void Table::for_each_row(const std::function<void(const std::vector<Cell>&)>& visit) const {
+  std::ranges::for_each(rows, visit);
+  for (std::size_t row = 0; row < made_rows; ++row) visit(make_row(row));
+}
+
 std::string Report::text() const {
   std::string text;
-  TextRows fields;
+  std::vector<TextRow> fields;
   bool after_table = false;
   for (const Item& item : items_) {
     const auto* table = std::get_if<Table>(&item.content);
-    if (!item.in_text || (table != nullptr && table->rows.empty())) continue;
-    if (table != nullptr || item.key.empty()) text += aligned(std::exchange(fields, {}));
+    if (!item.in_text || (table != nullptr && table->empty())) continue;
+    if (table != nullptr || item.key.empty()) append_fields(text, std::exchange(fields, {}));
     if ((after_table || table != nullptr) && !text.empty() && !text.ends_with("\n\n")) text += '\n';
     after_table = table != nullptr;
 
     if (table != nullptr) {
-      text += table_text(*table);
+      append_table(text, *table);
     } else if (const TextCell cell = shown(std::get<Cell>(item.content)); !item.key.empty()) {
       fields.push_back({label(item.key), {cell.text}});
     } else if (!cell.text.empty() || !text.ends_with("\n\n")) {
       text += cell.text + '\n';
     }
   }
-  return text + aligned(fields);
+  append_fields(text, fields);
+  return text;
 }
 
+// A row at a time, because a tree of a large model's tensors takes ten times the room of its text.
 std::string Report::json() const {
-  Json object = Json::object();
+  std::string text = "{";
   for (const Item& item : items_) {
-    if (item.in_json) object[item.key] = std::visit(ToJson{}, item.content);
+    if (!item.in_json) continue;
+    text += fmt::format("\n  {}: ", Json(item.key).dump());
+    if (const auto* table = std::get_if<Table>(&item.content)) {
+      append_json(text, *table);
+    } else {
+      append_json(text, ToJson{}(std::get<Cell>(item.content)), 1);
+    }
+    text += ',';
   }
-  object["notices"] = notices_;
-  return object.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + '\n';
+  text += "\n  \"notices\": ";
+  append_json(text, notices_, 1);
+  text += "\n}\n";
+  return text;
 }
 
 }  // namespace fp8opt::cli

@@ -4,6 +4,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -46,6 +47,13 @@ struct Table {
   std::vector<std::vector<Cell>> rows{};
   std::vector<std::string> text_only{};  // columns that JSON leaves out
   std::vector<std::string> json_only{};
+
+  // In place of `rows`, for a table that is too long to hold.
+  std::size_t made_rows = 0;
+  std::function<std::vector<Cell>(std::size_t)> make_row{};
+
+  bool empty() const { return rows.empty() && made_rows == 0; }
+  void for_each_row(const std::function<void(const std::vector<Cell>&)>& visit) const;
 };
 
 class Report {

@@ -3,7 +3,6 @@
 #include <future>
 
 #include "checkpoint/checksum.h"
-#include "checkpoint/directory.h"
 #include "runtime/resume/resume.h"
 #include "tensor/text.h"
 #include "tests/checkpoint/memory_file_system.h"
@@ -67,9 +66,9 @@ TEST(FailedSave, LeavesTheOldCheckpointWhicheverWriteFails) {
         ++failures;
       }
       EXPECT_EQ(saved_weight(files), saved ? -1 : 0);
-      EXPECT_EQ(files->list("c").size(), 3U);
+      EXPECT_EQ(files->list("c").size(), 4U);
     }
-    EXPECT_EQ(failures, background ? 2 : 3);  // a snapshot's header and data are one write
+    EXPECT_EQ(failures, 3);  // the data, the index and the manifest
   }
 }
 
@@ -194,7 +193,12 @@ TEST(DamagedCheckpointOnCpu, EveryTruncationAndFlippedByteIsRefusedOrHarmless) {
     write_file(file, original);
   }
   EXPECT_GT(refused, 6000);
-  EXPECT_LT(harmless, 30);  // the data file's own metadata, which nothing reads
+  EXPECT_LT(harmless, 8);  // the padding of the data file's header
+}
+
+TEST(ModelLimitOnCpu, IsToldAtConstruction) {
+  const std::vector<Parameter> too_many(1'000'001);
+  EXPECT_TRUE(throws_naming([&] { FP8Optimizer(too_many, {}, Context{}); }, {"1000001 tensors", "1000000"}));
 }
 
 class RunDirectory : public testing::Test {
@@ -260,7 +264,7 @@ TEST_F(RunDirectory, ADamagedManifestDoesNotStopTheRunAtItsStepAgain) {
 
 TEST_F(RunDirectory, ANewerVersionIsNeitherPassedOverNorReplaced) {
   const std::string manifest = run_ + "/step-00000004/manifest.json";
-  const std::string body = R"({"format": "fp8opt-checkpoint", "version": 2, )";
+  const std::string body = R"({"format": "fp8opt-checkpoint", "version": 3, )";
   write_file(manifest, body);  // without its checksum it is only damage
   EXPECT_EQ(optimizer_.load(run_).step, 3);
   write_file(manifest, body + fmt::format("\"checksum\": \"{:016x}\"\n}}\n", detail::checksum_of(body)));
@@ -293,6 +297,58 @@ TEST_F(RunDirectory, WeightsAloneDoNotReplaceTheStateOfTheirStep) {
       throws_naming<IoError>([&] { optimizer_.save(run_, {.optimizer_state = false, .keep_last = 1}); },
                              {"step-00000004", "optimizer state"}));
   EXPECT_TRUE(optimizer_.load(run_ + "/step-00000004").optimizer_state);
+}
+
+TEST_F(RunDirectory, TheBranchThatWasSavedLastWins) {
+  optimizer_.load(run_ + "/step-00000002");
+  optimizer_.set_lr(0.5);
+  optimizer_.step();
+  optimizer_.save(run_, {.keep_last = 3});
+  EXPECT_THAT(names_in(run_), ElementsAre("fp8opt.lock", "step-00000002", "step-00000003", "step-00000004",
+                                          "step-00000004.abandoned"));
+  FP8Optimizer restarted = model_.optimizer(sgd(1));
+  EXPECT_EQ(restarted.load(run_).step, 3);
+  EXPECT_THAT(model_[0].weight.read(), ElementsAre(-2.5));
+
+  // Going on from the old branch takes the run back to it.
+  restarted.load(run_ + "/step-00000004");
+  restarted.step();
+  restarted.save(run_, {.keep_last = 3});
+  optimizer_.load(run_);
+  EXPECT_THAT(model_[0].weight.read(), ElementsAre(-5));
+}
+
+TEST_F(RunDirectory, AnAbandonedCheckpointThatTheRunHasPassedIsTheLastResortAndTheFirstToGo) {
+  optimizer_.load(run_ + "/step-00000002");
+  for (int step = 3; step <= 5; ++step) optimizer_.step();
+  optimizer_.save(run_, {.keep_last = 3});
+  EXPECT_THAT(names_in(run_), ElementsAre("fp8opt.lock", "step-00000002", "step-00000004",
+                                          "step-00000004.abandoned", "step-00000005"));
+  corrupt_data(run_ + "/step-00000005");
+  EXPECT_EQ(optimizer_.load(run_).step, 2);
+  corrupt_data(run_ + "/step-00000002");
+  EXPECT_EQ(optimizer_.load(run_).step, 4);
+}
+
+TEST_F(RunDirectory, ARunThatStartsAfreshByMistakeRemovesNothingThatIsAheadOfIt) {
+  FP8Optimizer fresh = model_.optimizer(sgd(1));
+  fresh.step();
+  fresh.save(run_, {.keep_last = 1});
+  EXPECT_EQ(optimizer_.load(run_).step, 1);
+  for (const int step : {2, 3, 4})
+    EXPECT_EQ(optimizer_.load(fmt::format("{}/step-{:08}", run_, step)).step, step);
+}
+
+// Making room must not trust a later checkpoint that the load has just passed over.
+TEST_F(RunDirectory, AFailedSaveKeepsTheCheckpointThatTheRunResumedFrom) {
+  corrupt_data(run_ + "/step-00000004");
+  FP8Optimizer restarted = model_.optimizer(sgd(1));
+  EXPECT_EQ(restarted.load(run_).step, 3);
+  restarted.step();
+  restarted.step();
+  write_file(run_ + "/step-00000005", "in the way");
+  EXPECT_THROW(restarted.save(run_, {.keep_last = 1}), IoError);
+  EXPECT_EQ(restarted.load(run_).step, 3);
 }
 
 TEST_F(RunDirectory, BadCallsAreNamed) {

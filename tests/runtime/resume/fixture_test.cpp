@@ -11,7 +11,6 @@ namespace {
 
 using testing::ElementsAre;
 
-const std::string kVersion1 = data_path("checkpoint-v1");
 constexpr int kSize = 4096;
 
 // With these settings and gradients of 2 or -2, one step gives m = 1 or -1 and v = 1, and moves a weight by
@@ -51,13 +50,16 @@ TEST(Fixture, DISABLED_Write) {
   optimizer.step();
   model[1].grad.write({INFINITY, 0});
   optimizer.step();
-  optimizer.save(kVersion1, {.user_data = "batch 2", .rank_data = "shard 0"});
+  optimizer.save(data_path("checkpoint-v2"), {.user_data = "batch 2", .rank_data = "shard 0"});
 }
 
-TEST(Fixture, Version1Loads) {
+class EveryVersion : public testing::TestWithParam<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Fixture, EveryVersion, testing::Values("checkpoint-v1", "checkpoint-v2"));
+
+TEST_P(EveryVersion, Loads) {
   Model model = fixture_model(0);
   FP8Optimizer optimizer = model.optimizer({});
-  const LoadReport report = optimizer.load(kVersion1);
+  const LoadReport report = optimizer.load(data_path(GetParam()));
   EXPECT_EQ(report.user_data, "batch 2");
   EXPECT_THAT(report.rank_data, ElementsAre("shard 0"));
   EXPECT_EQ(model[0].weight.read(), table_of([](int index) { return start_at(index) - sign_at(index) / 8; }));
@@ -72,6 +74,27 @@ TEST(Fixture, Version1Loads) {
   ASSERT_EQ(optimizer.history().size(), 2U);
   EXPECT_EQ(optimizer.history()[0].grad_norm, 2 * std::sqrt(kSize + 2.0));
   EXPECT_EQ(optimizer.history()[1].skip_reason, SkipReason::overflow);
+}
+
+// Two ranks saved this one after the same step, with `lean` state in shards. The matrix had delayed scaling,
+// a group and a second name, and the table was frozen in MXFP8.
+TEST(Fixture, Version1FromTwoRanksLoads) {
+  Model model{{"tied", std::vector(kSize, 0.0F), DType::e4m3, DType::f32, "fast"},
+              {"table", std::vector(64, 0.0F)}};
+  model[0].parameter.shape = {64, 64};
+  model[0].parameter.weight.scaling = Scaling::delayed;
+  model[1].parameter.shape = {2, 32};
+  model[1].parameter.frozen = true;
+  FP8Optimizer optimizer = model.optimizer({.groups = {{"fast"}}});
+  EXPECT_THAT(optimizer.load(data_path("checkpoint-v1-ranks")).rank_data, ElementsAre("shard 0", "shard 1"));
+  EXPECT_EQ(optimizer.read_master("tied"),
+            table_of([](int index) { return start_at(index) - sign_at(index) / 8; }));
+  EXPECT_EQ(optimizer.read_slot("tied", "m"), table_of(sign_at));
+  EXPECT_EQ(optimizer.read_slot("tied", "v"), std::vector(kSize, 1.0F));
+  const std::vector<float> starts = table_of(start_at);
+  EXPECT_EQ(model[1].weight.read(), std::vector(starts.begin(), starts.begin() + 64));
+  EXPECT_EQ(optimizer.lr("fast"), 0.125);
+  EXPECT_EQ(optimizer.lr(), 0.0625);
 }
 
 }  // namespace

@@ -2,9 +2,9 @@
 
 #include <array>
 
-#include "checkpoint/directory.h"
 #include "fp8opt/rule.h"
 #include "optimizer/state_layout.h"
+#include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
 #include "tests/support/errors.h"
@@ -169,7 +169,7 @@ TEST_F(Resume, ATiedWeightIsSavedOnceAndLoadsUnderEitherName) {
   std::vector<Parameter> tied(2, model.parameters()[0]);
   tied[1].name = "head";
   FP8Optimizer(tied, {}, model.context()).save(path_);
-  EXPECT_EQ(read_manifest(*detail::make_posix_file_system(), path_).tensors.size(), 1U);
+  EXPECT_EQ(read_manifest(path_).tensors.size(), 1U);
   Model other{{"head", {0, 0}}};
   other.optimizer({}).load(path_);
   EXPECT_THAT(other[0].weight.read(), ElementsAre(1, 2));

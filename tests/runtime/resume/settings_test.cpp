@@ -7,6 +7,7 @@
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
 #include "tests/support/errors.h"
+#include "tests/support/warnings.h"
 
 namespace fp8opt::test {
 namespace {
@@ -67,6 +68,14 @@ TEST_F(Stages, KeptSettingsAloneExtendTheSchedule) {
     longer.load(stage2_, {.keep_settings = true, .stage = stage});
     EXPECT_DOUBLE_EQ(longer.lr(), decayed(0.25, 34, 4));
   }
+}
+
+TEST_F(Stages, KeptSettingsWhoseScheduleIsOverPointToANewOne) {
+  const auto warnings = collect_warnings();
+  second_.load(stage1_, {.keep_settings = true});
+  EXPECT_THAT(*warnings, testing::Each(testing::Not(testing::HasSubstr("LoadOptions::stage"))));
+  model_.optimizer(decaying(0.25, 6)).load(stage1_, {.keep_settings = true});
+  EXPECT_THAT(warnings->back(), testing::HasSubstr("LoadOptions::stage"));
 }
 
 TEST_F(Stages, ARestartWithOrWithoutTheOptionEqualsAnUnbrokenStage) {

@@ -46,7 +46,7 @@ std::vector<ArrayStats> collect_stats(const CheckpointReader& reader,
     ArrayStats& stats = all[index];
     reader.scan(*stats.tensor, stats.role, [&](const detail::Piece& piece, detail::HostChunk& chunk) {
       add_values(chunk.decode(), stats);
-      const float top = detail::format_of(piece.arrays[stats.role].dtype).max;
+      const float top = detail::format_of(piece.cut->arrays[stats.role].dtype).max;
       stats.saturated +=
           std::ranges::count_if(chunk.decode_codes(), [&](float code) { return std::abs(code) == top; });
       progress.advance(chunk.range().size());
@@ -62,7 +62,7 @@ std::string format_text(DType dtype, Scaling scaling) {
 
 std::string format_text(const TensorRecord& tensor, std::size_t role) {
   if (tensor.pieces.empty()) return "-";
-  const detail::StoredArray& array = tensor.pieces.front().arrays.at(role);
+  const detail::ArrayFormat& array = tensor.pieces.front().cut->arrays.at(role);
   return format_text(array.dtype, array.scaling);
 }
 

@@ -11,31 +11,31 @@
 namespace fp8opt::cli {
 namespace {
 
+using detail::ArrayFormat;
 using detail::fail;
 using detail::MasterKind;
 using detail::Piece;
-using detail::StoredArray;
 
-StoredArray state_array(DType dtype) {
+ArrayFormat state_array(DType dtype) {
   return {dtype, dtype == DType::f32 ? Scaling::tensor_pow2 : Scaling::flat_128};
 }
 
-StoredArray master_array(const TensorRecord& tensor, MasterKind kind) {
+ArrayFormat master_array(const TensorRecord& tensor, MasterKind kind) {
   if (kind != MasterKind::weight)
     return state_array(kind == MasterKind::scaled_f16 ? DType::f16 : DType::f32);
   detail::require_own_master(tensor.weight_dtype, tensor.weight_scaling, detail::quote(tensor.name));
-  return {tensor.weight_dtype, tensor.weight_scaling,
-          tensor.weight_scale ? std::optional(1.0F) : std::nullopt};
+  return {tensor.weight_dtype, tensor.weight_scaling, tensor.weight_scale.has_value()};
 }
 
 // The formats that an optimizer in this state would save.
-std::vector<StoredArray> arrays_in(StatePrecision state, const Manifest& manifest,
+std::vector<ArrayFormat> arrays_in(StatePrecision state, const Manifest& manifest,
                                    const TensorRecord& tensor) {
   std::vector<Slot> slots;
-  slots.reserve(manifest.slots.size());
-  for (const detail::SlotRecord& slot : manifest.slots) slots.push_back({slot.name.c_str(), slot.kind});
+  slots.reserve(manifest.slots(tensor).size());
+  for (const detail::SlotRecord& slot : manifest.slots(tensor))
+    slots.push_back({slot.name.c_str(), slot.kind});
   const detail::StateLayout layout = detail::state_layout(state, tensor.weight_dtype, tensor.size(), slots);
-  std::vector<StoredArray> arrays{master_array(tensor, layout.master)};
+  std::vector<ArrayFormat> arrays{master_array(tensor, layout.master)};
   for (const DType dtype : layout.slots) arrays.push_back(state_array(dtype));
   return arrays;
 }
@@ -70,7 +70,7 @@ class Copier {
       TensorRecord& tensor = converted_.tensors[index];
       copy(original.tensors[index].amax_history, tensor.amax_history);
       for (Piece& piece : tensor.pieces) {
-        for (std::size_t role = 0; role < piece.arrays.size(); ++role)
+        for (std::size_t role = 0; role < piece.cut->arrays.size(); ++role)
           copy(original.tensors[index], tensor, piece, role);
       }
     }
@@ -78,22 +78,23 @@ class Copier {
 
  private:
   void copy(const std::optional<detail::Blob>& from, std::optional<detail::Blob>& to) {
-    writer_.append(to, reader_.read_bytes(from));
+    writer_.write(to, reader_.read_bytes(from));
   }
 
   void copy(const TensorRecord& from, TensorRecord& to, Piece& piece, std::size_t role) {
-    StoredArray& array = piece.arrays[role];
-    detail::TensorRef layout = layout_of(piece, array);
-    layout.scale_inv = array.scale_inv ? &*array.scale_inv : nullptr;
-    layout.floored = role != 0 && array.scales && converted_.slots[role - 1].kind == SlotKind::variance;
-    const detail::ArrayTransfer transfer(reader_, from, role, piece, layout);
+    const ArrayFormat& array = piece.cut->arrays[role];
+    detail::TensorRef layout = piece.cut->layout(array);
+    layout.scale_inv = array.has_scale_inv ? &piece.scale_inv : nullptr;
+    layout.floored =
+        role != 0 && array.scale_bytes != 0 && converted_.slots(to)[role - 1].kind == SlotKind::variance;
+    const detail::ArrayTransfer transfer(reader_, from, role, *piece.cut, layout);
     const auto scales = choose_weight_scales(transfer, layout, from, from.frozen);
     if (scales && !from.frozen) {
       to.weight_scale = scales->current;
       to.next_weight_scale = scales->next;
     }
     transfer.run(scales ? std::optional(scales->current) : std::nullopt, [&](const detail::HostChunk& chunk) {
-      writer_.append(array, chunk);
+      writer_.write(piece, role, chunk);
       progress_.advance(chunk.range().size());
     });
   }
@@ -127,15 +128,15 @@ class ConvertCommand final : public Command {
     const auto reader = open_checkpoint(in_);
     require_no_checkpoint_at(out_);
     Manifest converted = plan(reader->manifest());
-    verify_blobs(*reader, reader->manifest().blobs());
+    verify_all(*reader);
     write_checkpoint(detail::make_posix_file_system(), {out_}, converted,
                      [&](detail::DataWriter& writer) { Copier(*reader, converted, writer).run(); });
     name_input(*reader, report);
     report.field("output", out_);
     report.field("state", detail::name_of(saved_config(converted).state));
     report.field("loss_scale", converted.scaler.override_scale.value_or(converted.scaler.scale));
-    report.field("input_bytes", bytes_cell(total_bytes(reader->manifest().blobs())));
-    report.field("output_bytes", bytes_cell(total_bytes(converted.blobs())));
+    report.field("input_bytes", bytes_cell(reader->manifest().data_bytes()));
+    report.field("output_bytes", bytes_cell(converted.data_bytes()));
     return flag_nonfinite(*reader, report);
   }
 
@@ -145,12 +146,17 @@ class ConvertCommand final : public Command {
     if (!state_.empty()) config.state = *detail::state_named(state_);
     if (!loss_scale_.empty()) set_loss_scale(parse_scale(), manifest, config.loss_scale);
     manifest.config = config.to_json();
+    detail::CutPool cuts;
     for (TensorRecord& tensor : manifest.tensors) {
       if (merge_ && !tensor.pieces.empty() && tensor.stored_size() == tensor.size()) {
-        tensor.pieces = {{tensor.shape, {}, {0, tensor.size()}, tensor.pieces.front().arrays}};
+        tensor.pieces = {
+            {cuts.share({tensor.shape, {}, {0, tensor.size()}, tensor.pieces.front().cut->arrays})}};
       }
       if (state_.empty() || tensor.frozen) continue;
-      for (Piece& piece : tensor.pieces) piece.arrays = arrays_in(config.state, manifest, tensor);
+      for (Piece& piece : tensor.pieces) {
+        const detail::Cut& cut = *piece.cut;
+        piece.cut = cuts.share({cut.shape, cut.place, cut.range, arrays_in(config.state, manifest, tensor)});
+      }
     }
     return manifest;
   }

@@ -52,7 +52,7 @@ void measure(ArrayChange& change, Progress& progress) {
                           const std::vector<float>& values = chunk.decode();
                           others.resize(values.size());
                           change.b.reader->read_floats(*change.b.tensor, change.b.role,
-                                                       {placement_of(piece), chunk.range()}, others.data());
+                                                       {piece.cut->placement, chunk.range()}, others.data());
                           for (std::size_t index = 0; index < values.size(); ++index)
                             change.add(values[index], others[index]);
                           progress.advance(std::ssize(values));
@@ -65,12 +65,13 @@ std::vector<std::pair<std::string, Cell>> progress_of(const Manifest& manifest) 
   std::vector<std::pair<std::string, Cell>> fields{
       {"step", manifest.step()},
       {"skipped_steps", manifest.counts.skipped},
-      {"optimizer", manifest.optimizer},
+      {"optimizer", manifest.optimizer()},
       {"optimizer_state", manifest.optimizer_state},
       {"loss_scale", in_full(manifest.scaler.override_scale.value_or(manifest.scaler.scale))},
       {"ranks", manifest.ranks.size()}};
-  for (const auto& [name, rates] : manifest.groups) {
-    fields.emplace_back(name.empty() ? "base_lr" : "base_lr." + name, in_full(rates.lr));
+  for (const detail::GroupRecord& group : manifest.groups) {
+    fields.emplace_back(group.name.empty() ? "base_lr" : "base_lr." + group.name,
+                        in_full(group.hyperparameters.lr));
   }
   return fields;
 }
@@ -95,7 +96,7 @@ std::string obstacle(const TensorRecord& a, const TensorRecord* b) {
   if (a.shape != b->shape) {
     return fmt::format("{} in A, {} in B", detail::shape_text(a.shape), detail::shape_text(b->shape));
   }
-  const auto in_b = [&](const detail::Piece& piece) { return covers(*b, region_of(piece)); };
+  const auto in_b = [&](const detail::Piece& piece) { return covers(*b, piece.cut->region()); };
   return a.stored_size() == b->stored_size() && std::ranges::all_of(a.pieces, in_b)
              ? ""
              : "other parts were saved";

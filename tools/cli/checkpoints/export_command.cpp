@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "checkpoint/commit.h"
+#include "checkpoint/atomic_file.h"
 #include "tensor/text.h"
 #include "tools/cli/checkpoints/input.h"
 #include "tools/cli/progress.h"
@@ -14,7 +14,7 @@ detail::SafetensorsMetadata metadata_of(const Manifest& manifest,
                                         const std::vector<const TensorRecord*>& tensors) {
   detail::SafetensorsMetadata metadata{{"format", "pt"},
                                        {"step", std::to_string(manifest.counts.applied)},
-                                       {"optimizer", manifest.optimizer},
+                                       {"optimizer", manifest.optimizer()},
                                        {"config", manifest.config}};
   for (const TensorRecord* tensor : tensors) {
     if (tensor->frozen || tensor->counts.updates == manifest.counts.applied) continue;
@@ -44,22 +44,16 @@ class ExportCommand final : public Command {
         tensors, [](const TensorRecord* tensor) { return tensor->frozen && tensor->size() == 0; });
     std::vector<ArrayChoice> arrays;
     std::vector<detail::SafetensorsEntry> entries;
-    std::vector<const detail::Blob*> blobs;
     for (const TensorRecord* tensor : tensors) {
       const std::vector<std::string> roles = reader->manifest().roles(*tensor);
       for (std::size_t role = 0; role < (weights_only_ ? 1 : roles.size()); ++role) {
         arrays.push_back({tensor, role});
-        for (const detail::Piece& piece : tensor->pieces) {
-          const detail::StoredArray& stored = piece.arrays[role];
-          blobs.push_back(&stored.codes);
-          if (stored.scales) blobs.push_back(&*stored.scales);
-        }
         entries.push_back(
             {label_of(tensor->key()) + (role == 0 ? "" : "/" + roles[role]), "F32", tensor->shape});
       }
     }
     detail::AtomicFile output(detail::make_posix_file_system(), out_);
-    verify_blobs(*reader, blobs);
+    verify_tensors(*reader, tensors, weights_only_ ? 1 : detail::kMaxArrays);
     detail::SafetensorsWriter writer(output.file(), std::move(entries),
                                      metadata_of(reader->manifest(), tensors));
     Progress progress("exporting", writer.file_bytes());

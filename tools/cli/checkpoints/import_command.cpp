@@ -84,7 +84,7 @@ std::vector<Source> find_sources(const SafetensorsReader& file, const std::vecto
 }
 
 void copy_entry(const SafetensorsReader& file, const SafetensorsEntry& entry, bool is_variance,
-                detail::DataWriter& writer, detail::StoredArray& array, Progress& progress) {
+                detail::DataWriter& writer, detail::Piece& piece, std::size_t role, Progress& progress) {
   const DType dtype = *detail::dtype_from_safetensors(entry.dtype);
   detail::HostChunk read;
   detail::HostChunk widened;
@@ -100,7 +100,7 @@ void copy_entry(const SafetensorsReader& file, const SafetensorsEntry& entry, bo
     }
     widened.reset({}, range);
     widened.encode(values.data());
-    writer.append(array, widened);
+    writer.write(piece, role, widened);
     progress.advance(range.size());
   }
 }
@@ -126,22 +126,24 @@ class ImportCommand final : public Command {
     require_no_checkpoint_at(out_);
     std::vector<Source> sources;
     Manifest manifest = describe_run(file, sources);
+    detail::require_within_limits(std::ssize(sources), std::ssize(sources));
     for (const Source& source : sources) manifest.tensors.push_back(describe_tensor(file, manifest, source));
 
     Progress progress("importing", total_elements(manifest, select_tensors(manifest, "")));
     write_checkpoint(files, {out_}, manifest, [&](detail::DataWriter& writer) {
       for (std::size_t index = 0; index < sources.size(); ++index) {
         for (detail::Piece& piece : manifest.tensors[index].pieces) {
-          for (std::size_t role = 0; role < piece.arrays.size(); ++role) {
-            const bool is_variance = role != 0 && manifest.slots[role - 1].kind == SlotKind::variance;
-            copy_entry(file, *sources[index][role], is_variance, writer, piece.arrays[role], progress);
+          for (std::size_t role = 0; role < piece.cut->arrays.size(); ++role) {
+            const bool is_variance =
+                role != 0 && manifest.groups[0].slots[role - 1].kind == SlotKind::variance;
+            copy_entry(file, *sources[index][role], is_variance, writer, piece, role, progress);
           }
         }
       }
     });
     report.field("output", out_);
     report.field("step", manifest.step());
-    report.field("optimizer", manifest.optimizer);
+    report.field("optimizer", manifest.optimizer());
     report.field("optimizer_state", manifest.optimizer_state);
     report.field("tensor_count", manifest.tensors.size());
     return ExitCode::fine;
@@ -165,12 +167,11 @@ class ImportCommand final : public Command {
     Config config = read_config(file);
     config.state = StatePrecision::fp32;
     const Rule rule = detail::built_in_rule(config.optimizer);
-    Manifest manifest{
-        .optimizer = rule.name, .config = config.to_json(), .groups = {{"", rule.hyperparameters}}};
+    Manifest manifest{.config = config.to_json(), .groups = {{"", rule.hyperparameters, rule.name}}};
     std::vector<std::string> slots;
     for (const Slot& slot : rule.slots) {
       slots.emplace_back(slot.name);
-      manifest.slots.push_back({slot.name, slot.kind});
+      manifest.groups[0].slots.push_back({slot.name, slot.kind});
     }
     sources = find_sources(file, slots);
     const std::optional<std::int64_t> step = read_step(file);
@@ -183,7 +184,7 @@ class ImportCommand final : public Command {
                             quote(named->second), quote(rule.name));
     }
     manifest.optimizer_state = has_moments || (slots.empty() && step);
-    if (!manifest.optimizer_state) manifest.slots.clear();
+    if (!manifest.optimizer_state) manifest.groups[0].slots.clear();
     manifest.counts.applied = step.value_or(0);
     manifest.scaler = {.scale = static_cast<float>(config.loss_scale.initial),
                        .overflows_left = config.loss_scale.hysteresis};
@@ -191,19 +192,19 @@ class ImportCommand final : public Command {
     return manifest;
   }
 
-  static TensorRecord describe_tensor(const SafetensorsReader& file, const Manifest& manifest,
-                                      const Source& source) {
+  TensorRecord describe_tensor(const SafetensorsReader& file, const Manifest& manifest,
+                               const Source& source) {
     const SafetensorsEntry& weight = *source.front();
     const auto [name, expert] = key_of(weight.name);
     TensorRecord tensor{.name = name,
                         .expert = expert,
                         .shape = weight.shape,
-                        .frozen = source.size() <= manifest.slots.size()};
+                        .frozen = source.size() <= manifest.groups[0].slots.size()};
     if (!tensor.frozen)
       tensor.counts.updates = count_at(file, weight.name + "/step").value_or(manifest.counts.applied);
     if (tensor.size() != 0) {
-      tensor.pieces.push_back(
-          {weight.shape, {}, {0, tensor.size()}, std::vector<detail::StoredArray>(source.size())});
+      tensor.pieces.push_back({cuts_.share(
+          {weight.shape, {}, {0, tensor.size()}, std::vector<detail::ArrayFormat>(source.size())})});
     }
     return tensor;
   }
@@ -212,6 +213,7 @@ class ImportCommand final : public Command {
   std::string out_;
   std::string config_path_;
   std::string step_;
+  detail::CutPool cuts_;
 };
 
 }  // namespace

@@ -4,9 +4,9 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <iterator>
 
 #include "checkpoint/directory.h"
+#include "checkpoint/run_directory.h"
 #include "fp8opt/checkpoint.h"
 #include "tensor/log.h"
 #include "tensor/text.h"
@@ -86,12 +86,6 @@ ArrayChoice choose_array(const Manifest& manifest, const std::string& label, con
   return {&*tensor, static_cast<std::size_t>(found - roles.begin())};
 }
 
-std::int64_t total_bytes(const std::vector<const detail::Blob*>& blobs) {
-  std::int64_t total = 0;
-  for (const detail::Blob* blob : blobs) total += blob->bytes;
-  return total;
-}
-
 std::int64_t total_elements(const Manifest& manifest, const std::vector<const TensorRecord*>& tensors) {
   std::int64_t total = 0;
   for (const TensorRecord* tensor : tensors)
@@ -99,15 +93,17 @@ std::int64_t total_elements(const Manifest& manifest, const std::vector<const Te
   return total;
 }
 
-void verify_blobs(const CheckpointReader& reader, const std::vector<const detail::Blob*>& blobs) {
-  Progress progress("checksums", total_bytes(blobs));
-  reader.verify(blobs, 0, [&](std::int64_t bytes) { progress.advance(bytes); });
+void verify_all(const CheckpointReader& reader) {
+  Progress progress("checksums", reader.manifest().data_bytes());
+  reader.verify_all(0, [&](std::int64_t bytes) { progress.advance(bytes); });
 }
 
-void verify_tensors(const CheckpointReader& reader, const std::vector<const TensorRecord*>& tensors) {
-  std::vector<const detail::Blob*> blobs;
-  for (const TensorRecord* tensor : tensors) std::ranges::copy(tensor->blobs(), std::back_inserter(blobs));
-  verify_blobs(reader, blobs);
+void verify_tensors(const CheckpointReader& reader, const std::vector<const TensorRecord*>& tensors,
+                    std::size_t roles) {
+  detail::Selection selection;
+  for (const TensorRecord* tensor : tensors) selection.add(*tensor, roles);
+  Progress progress("checksums", selection.bytes());
+  reader.verify(std::move(selection), 0, [&](std::int64_t bytes) { progress.advance(bytes); });
 }
 
 }  // namespace fp8opt::cli

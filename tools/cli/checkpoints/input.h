@@ -43,11 +43,11 @@ struct ArrayChoice {
 };
 ArrayChoice choose_array(const Manifest& manifest, const std::string& label, const std::string& role);
 
-std::int64_t total_bytes(const std::vector<const detail::Blob*>& blobs);
 std::int64_t total_elements(const Manifest& manifest, const std::vector<const TensorRecord*>& tensors);
 
 // These throw CheckpointError for damage, and show their progress.
-void verify_blobs(const CheckpointReader& reader, const std::vector<const detail::Blob*>& blobs);
-void verify_tensors(const CheckpointReader& reader, const std::vector<const TensorRecord*>& tensors);
+void verify_all(const CheckpointReader& reader);
+void verify_tensors(const CheckpointReader& reader, const std::vector<const TensorRecord*>& tensors,
+                    std::size_t roles = detail::kMaxArrays);
 
 }  // namespace fp8opt::cli

@@ -34,11 +34,11 @@ void add_summary(const CheckpointReader& reader, Report& report) {
   for (const TensorRecord& tensor : manifest.tensors) {
     parameters += tensor.stored_size();
     frozen += tensor.frozen ? tensor.stored_size() : 0;
-    bytes += total_bytes(tensor.blobs());
+    bytes += tensor.bytes();
   }
   name_input(reader, report);
   report.field("skipped_steps", manifest.counts.skipped);
-  report.field("optimizer", manifest.optimizer);
+  report.field("optimizer", manifest.optimizer());
   report.field("optimizer_state", manifest.optimizer_state);
   report.field("finite", manifest.finite);
   report.field("state", detail::name_of(config.state));
@@ -60,7 +60,9 @@ void add_summary(const CheckpointReader& reader, Report& report) {
 
 Table groups_table(const Manifest& manifest) {
   Table table{{"group", "lr", "weight_decay", "beta1", "beta2", "eps"}};
-  for (const auto& [name, rates] : manifest.groups) {
+  for (const detail::GroupRecord& group : manifest.groups) {
+    const std::string& name = group.name;
+    const Hyperparameters& rates = group.hyperparameters;
     table.rows.push_back({Cell(name, name.empty() ? "(default)" : name), rates.lr, rates.weight_decay,
                           rates.beta1, rates.beta2, rates.eps});
   }
@@ -68,11 +70,14 @@ Table groups_table(const Manifest& manifest) {
 }
 
 // The columns "weight", "master" and one for each slot.
-std::vector<std::string> formats_of(const Manifest& manifest, const TensorRecord& tensor) {
+std::vector<std::string> formats_of(const Manifest& manifest, const TensorRecord& tensor,
+                                    const std::vector<std::string>& slots) {
   std::vector<std::string> formats{format_text(tensor.weight_dtype, tensor.weight_scaling)};
   formats.push_back(tensor.frozen ? "frozen" : format_text(tensor, 0));
-  for (std::size_t slot = 0; slot < manifest.slots.size(); ++slot) {
-    formats.push_back(tensor.frozen ? "-" : format_text(tensor, slot + 1));
+  const std::vector<detail::SlotRecord>& own = manifest.slots(tensor);
+  for (const std::string& name : slots) {
+    const auto slot = std::ranges::find(own, name, &detail::SlotRecord::name);
+    formats.push_back(slot == own.end() ? "-" : format_text(tensor, slot - own.begin() + 1));
   }
   return formats;
 }
@@ -83,16 +88,17 @@ Table formats_table(const Manifest& manifest) {
     std::int64_t parameters = 0;
     std::int64_t bytes = 0;
   };
+  const std::vector<std::string> slots = manifest.slot_names();
   std::map<std::vector<std::string>, Total> totals;
   for (const TensorRecord& tensor : manifest.tensors) {
     if (tensor.pieces.empty()) continue;
-    Total& total = totals[formats_of(manifest, tensor)];
+    Total& total = totals[formats_of(manifest, tensor, slots)];
     ++total.tensors;
     total.parameters += tensor.stored_size();
-    total.bytes += total_bytes(tensor.blobs());
+    total.bytes += tensor.bytes();
   }
   Table table{{"weight", "master"}};
-  for (const detail::SlotRecord& slot : manifest.slots) table.columns.push_back(slot.name);
+  table.columns.insert(table.columns.end(), slots.begin(), slots.end());
   table.columns.insert(table.columns.end(), {"tensor_count", "parameters", "bytes_per_parameter"});
   for (const auto& [formats, total] : totals) {
     auto& row = table.rows.emplace_back(formats.begin(), formats.end());
@@ -102,24 +108,40 @@ Table formats_table(const Manifest& manifest) {
   return table;
 }
 
-Table tensors_table(const std::vector<const TensorRecord*>& tensors) {
+std::vector<Cell> tensor_row(const Manifest& manifest, const TensorRecord& tensor) {
+  const std::string& group = manifest.groups[tensor.group].name;
+  std::vector<std::string> notes;
+  if (tensor.frozen) notes.emplace_back("frozen");
+  if (!group.empty()) notes.push_back("group " + group);
+  for (const std::string& alias : tensor.aliases) notes.push_back("also " + alias);
+  if (tensor.drifted) notes.emplace_back("replicas drifted");
+  if (tensor.stored_size() != tensor.size()) notes.emplace_back("saved in part");
+  return {label_of(tensor.key()),
+          shape_cell(tensor.shape),
+          format_text(tensor.weight_dtype, tensor.weight_scaling),
+          format_text(tensor, 0),
+          tensor.pieces.size(),
+          tensor.counts.updates,
+          tensor.counts.overflows,
+          bytes_cell(tensor.bytes()),
+          list_cell(notes),
+          tensor.frozen,
+          group,
+          list_cell(tensor.aliases),
+          tensor.drifted,
+          tensor.stored_size()};
+}
+
+Table tensors_table(const std::shared_ptr<const CheckpointReader>& reader, const std::string& filter) {
   Table table{{"name", "shape", "weight", "master", "pieces", "updates", "overflows", "bytes", "notes"}};
   table.text_only = {"notes"};
   table.json_only = {"frozen", "group", "aliases", "drifted", "saved_elements"};
   table.columns.insert(table.columns.end(), table.json_only.begin(), table.json_only.end());
-  for (const TensorRecord* tensor : tensors) {
-    std::vector<std::string> notes;
-    if (tensor->frozen) notes.emplace_back("frozen");
-    if (!tensor->group.empty()) notes.push_back("group " + tensor->group);
-    for (const std::string& alias : tensor->aliases) notes.push_back("also " + alias);
-    if (tensor->drifted) notes.emplace_back("replicas drifted");
-    if (tensor->stored_size() != tensor->size()) notes.emplace_back("saved in part");
-    table.rows.push_back({label_of(tensor->key()), shape_cell(tensor->shape),
-                          format_text(tensor->weight_dtype, tensor->weight_scaling), format_text(*tensor, 0),
-                          tensor->pieces.size(), tensor->counts.updates, tensor->counts.overflows,
-                          bytes_cell(total_bytes(tensor->blobs())), list_cell(notes), tensor->frozen,
-                          tensor->group, list_cell(tensor->aliases), tensor->drifted, tensor->stored_size()});
-  }
+  const std::vector<const TensorRecord*> tensors = select_tensors(reader->manifest(), filter);
+  table.made_rows = tensors.size();
+  table.make_row = [reader, tensors](std::size_t row) {
+    return tensor_row(reader->manifest(), *tensors[row]);
+  };
   return table;
 }
 
@@ -132,13 +154,13 @@ class InspectCommand final : public Command {
              {"--values", &values_of_, "Print this tensor's master and slots instead"},
              {"--first", &first_, "With --values, the first element's row-major index"},
              {"--count", &count_, "With --values, how many elements"}},
-            "It reads only the manifest, and with --values that tensor's data.\n\nExamples:\n"
+            "It reads only the manifest and the index, and with --values that tensor's data.\n\nExamples:\n"
             "  fp8opt inspect run/last --filter 'blocks.0.*'\n"
             "  fp8opt inspect run/last --values blocks.0.mlp.up --first 768 --count 8"};
   }
 
   ExitCode run(Report& report) override {
-    const auto reader = open_checkpoint(path_);
+    const std::shared_ptr<const CheckpointReader> reader = open_checkpoint(path_);
     if (!values_of_.empty()) {
       add_values(*reader, report);
       return ExitCode::fine;
@@ -146,7 +168,7 @@ class InspectCommand final : public Command {
     add_summary(*reader, report);
     report.table("groups", groups_table(reader->manifest()));
     report.table("formats", formats_table(reader->manifest()));
-    report.table("tensors", tensors_table(select_tensors(reader->manifest(), filter_)));
+    report.table("tensors", tensors_table(reader, filter_));
     return ExitCode::fine;
   }
 

@@ -14,20 +14,16 @@ namespace {
 using detail::label_of;
 using detail::quote;
 
-std::optional<std::size_t> role_of(const Manifest& manifest, SlotKind kind) {
-  const auto slot = std::ranges::find(manifest.slots, kind, &detail::SlotRecord::kind);
-  if (slot == manifest.slots.end()) return std::nullopt;
-  return slot - manifest.slots.begin() + 1;
+std::optional<std::size_t> role_of(const detail::GroupRecord& group, SlotKind kind) {
+  const auto slot = std::ranges::find(group.slots, kind, &detail::SlotRecord::kind);
+  if (slot == group.slots.end()) return std::nullopt;
+  return slot - group.slots.begin() + 1;
 }
 
 // At the highest rate that the history shows, so that the end of a decay is not taken for a fault.
-Hyperparameters peak_rates(const Manifest& manifest, const TensorRecord& tensor) {
-  const auto rates_of = [&](const std::string& name) {
-    const auto group = std::ranges::find(manifest.groups, name, &detail::GroupRecord::name);
-    return group == manifest.groups.end() ? Hyperparameters{} : group->hyperparameters;
-  };
-  Hyperparameters rates = rates_of(tensor.group);
-  const double base = rates_of("").lr;
+Hyperparameters peak_rates(const Manifest& manifest, const detail::GroupRecord& group) {
+  Hyperparameters rates = group.hyperparameters;
+  const double base = manifest.groups.front().hyperparameters.lr;
   double peak = base;
   for (const StepReport& step : manifest.history) peak = std::max(peak, step.lr);
   if (base > 0) rates.lr *= peak / base;
@@ -45,41 +41,40 @@ struct Outlook {
   double ratio() const { return std::sqrt(update_squares / spacing_squares); }
 };
 
+// For the tensors of one group.
 class Forecaster {
  public:
-  explicit Forecaster(const CheckpointReader& reader)
+  Forecaster(const CheckpointReader& reader, const detail::GroupRecord& group)
       : reader_(reader),
-        m_role_(role_of(reader.manifest(), SlotKind::momentum)),
-        v_role_(role_of(reader.manifest(), SlotKind::variance)) {}
+        optimizer_(group.optimizer),
+        rates_(peak_rates(reader.manifest(), group)),
+        m_role_(role_of(group, SlotKind::momentum)),
+        v_role_(role_of(group, SlotKind::variance)) {}
 
   // Other rules' slots do not tell how large their updates are.
-  bool understands() const {
-    const std::string& name = reader_.manifest().optimizer;
-    return m_role_ && (v_role_ || name == "sgd" || name == "lion");
-  }
+  bool understands() const { return m_role_ && (v_role_ || optimizer_ == "sgd" || optimizer_ == "lion"); }
 
   void run(Outlook& outlook, Progress& progress) const {
     const TensorRecord& tensor = *outlook.tensor;
-    const Hyperparameters rates = peak_rates(reader_.manifest(), tensor);
     const auto t = static_cast<double>(std::max<std::int64_t>(tensor.counts.updates, 1));
-    const double bias1 = 1 - std::pow(rates.beta1, t);
-    const double bias2 = 1 - std::pow(rates.beta2, t);
-    const bool by_sign = reader_.manifest().optimizer == "lion";
+    const double bias1 = 1 - std::pow(rates_.beta1, t);
+    const double bias2 = 1 - std::pow(rates_.beta2, t);
+    const bool by_sign = optimizer_ == "lion";
     std::vector<float> m;
     std::vector<float> v;
     reader_.scan(tensor, 0, [&](const detail::Piece& piece, detail::HostChunk& chunk) {
       const std::vector<float>& master = chunk.decode();
-      read(tensor, m_role_, {placement_of(piece), chunk.range()}, m);
-      read(tensor, v_role_, {placement_of(piece), chunk.range()}, v);
-      const int mantissa_bits = detail::format_of(piece.arrays[0].dtype).mantissa_bits;
+      read(tensor, m_role_, {piece.cut->placement, chunk.range()}, m);
+      read(tensor, v_role_, {piece.cut->placement, chunk.range()}, v);
+      const int mantissa_bits = detail::format_of(piece.cut->arrays[0].dtype).mantissa_bits;
       for (std::size_t i = 0; i < master.size(); ++i) {
         if (m[i] == 0 || !std::isfinite(m[i]) || !std::isfinite(master[i])) continue;
         double direction = by_sign ? 1 : m[i];
-        if (v_role_) direction = m[i] / bias1 / (std::sqrt(v[i] / bias2) + rates.eps);
+        if (v_role_) direction = m[i] / bias1 / (std::sqrt(v[i] / bias2) + rates_.eps);
         const double spacing = master[i] == 0 ? 0 : std::ldexp(1.0, std::ilogb(master[i]) - mantissa_bits);
-        outlook.update_squares += rates.lr * direction * rates.lr * direction;
+        outlook.update_squares += rates_.lr * direction * rates_.lr * direction;
         outlook.spacing_squares += spacing * spacing;
-        outlook.dead_v += v_role_ && v[i] == 0 && std::abs(m[i]) > rates.eps ? 1 : 0;
+        outlook.dead_v += v_role_ && v[i] == 0 && std::abs(m[i]) > rates_.eps ? 1 : 0;
         ++outlook.live;
       }
       progress.advance(std::ssize(master));
@@ -94,22 +89,26 @@ class Forecaster {
   }
 
   const CheckpointReader& reader_;
+  std::string optimizer_;
+  Hyperparameters rates_;
   std::optional<std::size_t> m_role_;
   std::optional<std::size_t> v_role_;
 };
 
 std::vector<Outlook> forecast(const CheckpointReader& reader) {
-  const Forecaster forecaster(reader);
+  std::vector<Forecaster> by_group;
+  for (const detail::GroupRecord& group : reader.manifest().groups) by_group.emplace_back(reader, group);
   std::vector<Outlook> outlooks;
   std::int64_t elements = 0;
   for (const TensorRecord& tensor : reader.manifest().tensors) {
-    if (tensor.frozen || tensor.pieces.empty() || !forecaster.understands()) continue;
+    if (tensor.frozen || tensor.pieces.empty() || !by_group[tensor.group].understands()) continue;
     outlooks.push_back({&tensor});
     elements += tensor.stored_size();
   }
   Progress progress("updates", elements);
-  detail::run_tasks(outlooks.size(), 0,
-                    [&](std::size_t index) { forecaster.run(outlooks[index], progress); });
+  detail::run_tasks(outlooks.size(), 0, [&](std::size_t index) {
+    by_group[outlooks[index].tensor->group].run(outlooks[index], progress);
+  });
   return outlooks;
 }
 
@@ -138,7 +137,7 @@ std::optional<Finding> dead_variance(std::vector<Outlook> outlooks) {
 // Rounding to nearest loses an update under half the spacing. Stochastic rounding keeps it on average, but at
 // 1/64 of the spacing the noise that each step adds is eight times the update.
 bool drowned(const Outlook& outlook) {
-  const double least = outlook.tensor->pieces.front().arrays[0].dtype == DType::f32 ? 0.5 : 1.0 / 64;
+  const double least = outlook.tensor->pieces.front().cut->arrays[0].dtype == DType::f32 ? 0.5 : 1.0 / 64;
   return outlook.update_squares > 0 && outlook.ratio() < least;
 }
 
@@ -154,7 +153,7 @@ std::optional<Finding> lost_updates(std::vector<Outlook> outlooks, const Config&
   if (outlooks.empty() || live_elements() * 10 < all) return std::nullopt;
   const Outlook worst = std::ranges::min(outlooks, {}, &Outlook::ratio);
   const char* wider = config.state == StatePrecision::minimal ? "\"lean\"" : "\"fp32\"";
-  const bool widest = worst.tensor->pieces.front().arrays[0].dtype == DType::f32;
+  const bool widest = worst.tensor->pieces.front().cut->arrays[0].dtype == DType::f32;
   return Finding{
       Severity::warning, "lost_updates", "Updates are below the master's resolution",
       fmt::format("in {:.0f}% of the parameters; those of {} are {:.2g} of the spacing of its {} master",

@@ -103,9 +103,8 @@ class StatsCommand final : public Command {
 
   ExitCode add_table(const CheckpointReader& reader, Report& report) const {
     const std::vector<const TensorRecord*> tensors = select_tensors(reader.manifest(), filter_);
-    const bool known_slot =
-        slot_.empty() || slot_ == detail::kMasterRole ||
-        std::ranges::count(reader.manifest().slots, slot_, &detail::SlotRecord::name) != 0;
+    const bool known_slot = slot_.empty() || slot_ == detail::kMasterRole ||
+                            std::ranges::count(reader.manifest().slot_names(), slot_) != 0;
     if (!known_slot) detail::fail("the checkpoint has no slot {}", detail::quote(slot_));
     verify_tensors(reader, tensors);
     std::vector<ArrayStats> rows = collect_stats(reader, tensors);

@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "checkpoint/directory.h"
+#include "checkpoint/run_directory.h"
 #include "tensor/text.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/input.h"
@@ -30,7 +31,7 @@ Verdict examine(const std::shared_ptr<detail::FileSystem>& files, const std::str
     const CheckpointReader reader(files, path);
     verdict.step = reader.manifest().step();
     saved_config(reader.manifest());
-    verify_blobs(reader, reader.manifest().blobs());
+    verify_all(reader);
     check_values(reader);
   } catch (const CheckpointError& error) {
     if (detail::is_newer_checkpoint(*files, path)) throw;
@@ -57,7 +58,13 @@ class VerifyCommand final : public Command {
     std::optional<std::string> newest_good;
     ExitCode code = ExitCode::fine;
     for (const std::string& path : detail::require_checkpoints_at(*files, path_)) {
-      const Verdict verdict = examine(files, path);
+      Verdict verdict;
+      try {
+        verdict = examine(files, path);
+      } catch (const detail::ReplacedError&) {
+        if (!newest_good) throw;
+        continue;  // the run has moved on from it
+      }
       table.rows.push_back(
           {path, verdict.step, !verdict.problem, verdict.problem ? Cell(*verdict.problem) : Cell()});
       if (verdict.problem) code = ExitCode::problem;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/commit.h"
+#include "checkpoint/atomic_file.h"
 #include "tensor/scales.h"
 #include "tensor/text.h"
 #include "tools/cli/progress.h"

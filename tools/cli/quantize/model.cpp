@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "checkpoint/directory.h"
+#include "checkpoint/run_directory.h"
 #include "tensor/text.h"
 #include "tools/cli/checkpoints/input.h"
 
@@ -179,7 +179,7 @@ Model read_checkpoint(const std::string& path) {
       reader->read_floats(*record, 0, {{}, range}, values);
     };
     model.tensors.push_back({detail::label_of(record->key()), record->shape, record->weight_dtype,
-                             std::nullopt, total_bytes(record->blobs()), read_floats});
+                             std::nullopt, record->bytes(), read_floats});
   }
   return model;
 }
