@@ -68,7 +68,7 @@ StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<Parame
       for (const std::size_t index : by_group) {
         TensorRef& state = plans[index].slots[slot];
         state = carver.take_state(plans[index], layouts[index].slots[slot]);
-        state.floored = slots[slot].kind == SlotKind::variance && state.dtype != DType::f32;
+        state.floored = state.dtype != DType::f32;
       }
     }
     return carver.used();

@@ -40,7 +40,7 @@ FP8OPT_LANE Float decode(Half code) {
   }
 }
 
-// Rounding noise. Encoders take the high bits of it, or of its low half.
+// Rounding noise. Encoders take its high bits, or its low ones.
 
 // For one key, uniform over the elements; over keys, any two elements are independent. That is all that
 // unbiased state needs, and a vector advances with one addition.
@@ -173,44 +173,71 @@ FP8OPT_LANE Float e8m0_value(Bits code) {
 
 FP8OPT_LANE Float e8m0_inverse(Bits code) { return to_float(shift_left<23>(splat_bits(254) - code)); }
 
-// The least that a floored block stores, in scaled units: its smallest code, unless the block is all zero.
+// The moments of an optimizer are floored: they keep their relative precision down to the format's least
+// normal number, and below it err toward the smaller step. A variance, which divides, is raised to that
+// number. A momentum, which is E4M3, is truncated. Unbiased rounding there would make a tiny value now and
+// then a whole subnormal step, many times itself.
+template <DType Type, bool Floored>
+inline constexpr bool kIsRaised = Floored&& Type != DType::e4m3;
+
+// The least that a raised block stores, in scaled units. A block of zeros stays so.
 template <DType Type>
 FP8OPT_LANE Bits block_floor(Bits amax) {
-  using F = Minifloat<Type>;
-  return if_above(amax, splat_bits(0), splat_bits((F::kMinField - F::kMantissa) << 23), splat_bits(0));
+  return if_above(amax, splat_bits(0), splat_bits(Minifloat<Type>::kMinField << 23), splat_bits(0));
 }
 
-FP8OPT_LANE Float floored(Float scaled, Bits floor) { return to_float(max_bits(to_bits(scaled), floor)); }
+FP8OPT_LANE Float raised(Float scaled, Bits floor) { return to_float(max_bits(to_bits(scaled), floor)); }
 
 // The factor that gives a format's values the bits of their codes when they are written as FP16.
 template <DType Type>
 inline constexpr float kHalfAlignment = Type == DType::e4m3 ? 0x1p-8F : 1;
 
-// Adds noise to the 13 bits that FP16 drops.
-FP8OPT_LANE Float dithered_for_half(Float x, Bits noise) {
-  return to_float(to_bits(x) + shift_right<19>(noise));
-}
-
-// Stochastic rounding to FP16. It truncates subnormals, which lie 2^-29 below the largest value of an FP16
-// block.
-FP8OPT_LANE Half round_to_half(Float x, Bits noise) {
-  return to_half_toward_zero(dithered_for_half(x, noise));
-}
-
-// Stochastic rounding of a value that its block's scale has brought within the format. An 8-bit code is
-// rounded twice, the second time with the low half of the noise; in its subnormal range, that leaves a bias
-// toward zero of under 1% of a step.
+// Noise for the bits that a normal number of the format drops. An 8-bit moment takes the low ones, so that
+// its error is independent of an FP16 master's.
 template <DType Type>
-FP8OPT_LANE auto encode_in_block(Float scaled, Bits noise) {
+FP8OPT_LANE Bits dither_for(Bits noise) {
+  constexpr int kDropped = Minifloat<Type>::kDropped;
+  return Type == DType::f16 ? shift_right<32 - kDropped>(noise) : noise & splat_bits((1U << kDropped) - 1);
+}
+
+FP8OPT_LANE Float dithered(Float x, Bits dither) { return to_float(to_bits(x) + dither); }
+
+// Rounds a value that its block's scale has brought within the format. The dither shrinks with the value, so
+// normal numbers are rounded stochastically and subnormals are truncated. An 8-bit code is the top of an
+// FP16.
+template <DType Type>
+FP8OPT_LANE auto encode_dithered(Float scaled, Bits noise) {
+  const Float aligned = Type == DType::e4m3 ? mul(scaled, splat(kHalfAlignment<Type>)) : scaled;
+  const Half half = to_half_toward_zero(dithered(aligned, dither_for<Type>(noise)));
   if constexpr (Type == DType::f16) {
-    return round_to_half(scaled, noise);
+    return half;
   } else {
     using F = Minifloat<Type>;
-    constexpr int kDropped = 10 - F::kMantissa;
-    const Bits half =
-        widen(round_to_half(Type == DType::e4m3 ? mul(scaled, splat(kHalfAlignment<Type>)) : scaled, noise));
-    const Bits code = shift_right<kDropped>(half + shift_right<16 - kDropped>(noise & splat_bits(0xFFFF)));
-    return with_sign<Type>(code & splat_bits(F::kMagnitudeMask), scaled);
+    return with_sign<Type>(shift_right<10 - F::kMantissa>(widen(half)) & splat_bits(F::kMagnitudeMask),
+                           scaled);
+  }
+}
+
+// FP16's subnormals lie 2^-29 below a block's largest value, so it does without the slower, general rounding.
+template <DType Type, bool Floored>
+inline constexpr bool kIsDithered = Floored || Type == DType::f16;
+
+template <DType Type, bool Floored>
+FP8OPT_LANE auto stochastic_in_block(Float scaled, Bits noise) {
+  if constexpr (kIsDithered<Type, Floored>) {
+    return encode_dithered<Type>(scaled, noise);
+  } else {
+    return encode_stochastic<Type, true>(scaled, splat(1), noise);
+  }
+}
+
+// A dither of half a step rounds a momentum to nearest, and still truncates its subnormals.
+template <DType Type, bool Floored>
+FP8OPT_LANE Bits nearest_in_block(Float scaled) {
+  if constexpr (Floored && !kIsRaised<Type, Floored>) {
+    return encode_dithered<Type>(scaled, splat_bits(1U << (Minifloat<Type>::kDropped - 1)));
+  } else {
+    return encode_nearest<Type, true>(scaled, splat(1));
   }
 }
 

@@ -33,7 +33,7 @@ struct TensorRef {
 
   DType dtype = DType::f32;
   Scaling scaling = Scaling::tensor_pow2;
-  bool floored = false;  // flat_128: nothing is stored as zero unless its whole block is zero
+  bool floored = false;  // flat_128: a moment, which errs toward the smaller step; see codec-inl.h
 
   FP8OPT_HOST_DEVICE bool empty() const { return data == nullptr; }
   FP8OPT_HOST_DEVICE std::int64_t size() const { return rows * cols; }

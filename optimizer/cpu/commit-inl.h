@@ -37,15 +37,14 @@ struct TwoPairs {
 };
 
 struct QuadNoise {
-  Bits first[4];   // 13 bits, for the rounding to FP16
-  Pair second[2];  // 7 bits, for that from FP16 to a byte
+  Bits of[4];
 
   // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
   HWY_INLINE QuadNoise() {}
 };
 
-// One stream of a tile, stored as encode_in_block defines it.
-template <DType Type, bool Floored>
+// One stream of a tile, stored as encode_dithered defines it.
+template <DType Type, bool Raised>
 class StreamWriter {
  public:
   HWY_INLINE StreamWriter(const FusedTile& tile, int stream)
@@ -54,9 +53,9 @@ class StreamWriter {
       const Bits amax = amax_of(tile, stream);
       scale_codes = block_scale_code<Type>(amax);
       multipliers_.set(to_bits(mul(e8m0_inverse(scale_codes), splat(kHalfAlignment<Type>))));
-      // The smallest code, as FP16 in both halves of a lane.
-      const Bits floor = splat_bits(0x10001U << (10 - Minifloat<Type>::kMantissa));
-      if constexpr (Floored) floors_.set(if_above(amax, splat_bits(0), floor, splat_bits(0)));
+      // The least normal number, as FP16 in both halves of a lane.
+      const Bits floor = splat_bits(0x04000400);
+      if constexpr (Raised) floors_.set(if_above(amax, splat_bits(0), floor, splat_bits(0)));
       std::uint8_t bytes[kLanes];
       store_bytes(scale_codes, bytes);
       if (HWY_LIKELY(tile.blocks == kTileBlocks)) {
@@ -72,7 +71,7 @@ class StreamWriter {
   HWY_INLINE void begin(int block) {
     if constexpr (Type != f32) {
       multiplier_ = multipliers_.value(block);
-      if constexpr (Floored) floor_ = floors_.bits(block);
+      if constexpr (Raised) floor_ = floors_.bits(block);
     }
   }
 
@@ -84,27 +83,26 @@ class StreamWriter {
     if constexpr (Type == f32) return {};
     const auto half = [&](int i) HWY_ATTR {
       const Float scaled = mul(load_floats(values_ + index + i * kLanes), multiplier_);
-      return to_half_toward_zero(to_float(to_bits(scaled) + noise.first[i]));
+      return to_half_toward_zero(dithered(scaled, dither_for<Type>(noise.of[i])));
     };
     const Half four[] = {half(0), half(1), half(2), half(3)};
-    return {floored(join(four[0], four[1])), floored(join(four[2], four[3]))};
+    return {raised(join(four[0], four[1])), raised(join(four[2], four[3]))};
   }
 
-  HWY_INLINE void store(std::ptrdiff_t index, TwoPairs halves, const QuadNoise& noise) const {
+  HWY_INLINE void store(std::ptrdiff_t index, TwoPairs halves) const {
     if constexpr (Type == f16) {
       store_pair(halves.of[0], codes_ + 2 * index);
       store_pair(halves.of[1], codes_ + 2 * (index + kPairLanes));
     } else if constexpr (Type != f32) {
-      store_two_pairs_bytes(bytes(halves.of[0] + noise.second[0]), bytes(halves.of[1] + noise.second[1]),
-                            codes_ + index);
+      store_two_pairs_bytes(bytes(halves.of[0]), bytes(halves.of[1]), codes_ + index);
     }
   }
 
   Bits scale_codes = splat_bits(0);
 
  private:
-  HWY_INLINE Pair floored(Pair halves) const {
-    if constexpr (!Floored) return halves;
+  HWY_INLINE Pair raised(Pair halves) const {
+    if constexpr (!Raised) return halves;
     const hn::RebindToSigned<PairTag> tag;
     return hn::BitCast(PairTag(), hn::Max(hn::BitCast(tag, halves), hn::BitCast(tag, floor_)));
   }
@@ -164,7 +162,6 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
   const NoiseKey key = scalars.noise;
   const Bits lane_noise = noise_at(key, lane_numbers());
   const Bits stride = splat_bits(kLanes * key.multiplier);
-  const Pair pair_stride = splat_pair(kPairLanes * key.multiplier);
   std::uint8_t* const weights = tile.weight;
   const std::uint8_t* const master_codes = tile.streams[0].codes;
   Bits tile_amax = hn::Load(BitsTag(), master_amax.bits);
@@ -177,28 +174,22 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
     master.begin(block);
     m.begin(block);
     v.begin(block);
-    Bits wide_noise = lane_noise + splat_bits(tile.whole_index[block] * key.multiplier);
-    Pair pair_noise = low_halves(wide_noise, wide_noise + stride);
+    Bits next_noise = lane_noise + splat_bits(tile.whole_index[block] * key.multiplier);
 #pragma GCC unroll 1
     for (int offset = 0; offset < kBlock; offset += kQuadLanes) {
       const std::ptrdiff_t index = start + offset;
       QuadNoise noise;
 #pragma GCC unroll 4
-      for (Bits& first : noise.first) {
-        first = shift_right<19>(wide_noise);
-        wide_noise = wide_noise + stride;
-      }
-#pragma GCC unroll 2
-      for (Pair& second : noise.second) {
-        second = hn::ShiftRight<9>(pair_noise);
-        pair_noise = pair_noise + pair_stride;
+      for (Bits& lanes : noise.of) {
+        lanes = next_noise;
+        next_noise = next_noise + stride;
       }
       const TwoPairs masters = master.halves(index, noise);
       const TwoPairs momenta = m.halves(index, noise);
       const TwoPairs variances = v.halves(index, noise);
-      master.store(index, masters, noise);
-      m.store(index, momenta, noise);
-      v.store(index, variances, noise);
+      master.store(index, masters);
+      m.store(index, momenta);
+      v.store(index, variances);
     }
     if constexpr (Master != f32) {
       const std::uint8_t* const stored = master_codes + 2 * start;

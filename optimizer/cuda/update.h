@@ -47,7 +47,7 @@ FP8OPT_DEVICE void apply_rule(const Functor& rule, const RuleStep<float>& scalar
 }
 
 using ScaledF16 = Form<DType::f16, Storage::flat>;
-using Momentum = Form<DType::e4m3, Storage::flat>;
+using Momentum = Form<DType::e4m3, Storage::floored>;
 using Variance = Form<DType::f16, Storage::floored>;
 using NarrowVariance = Form<DType::ue5m3, Storage::floored>;
 

@@ -71,10 +71,6 @@ HWY_INLINE void store_pair_bytes(Pair pair, std::uint8_t* to) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtepi16_epi8(~0U, pair.raw));
 }
 
-HWY_INLINE Pair low_halves(Bits first, Bits second) {
-  return Pair{_mm512_permutex2var_epi16(first.raw, shift_left<1>(hn::Iota(PairTag(), 0)).raw, second.raw)};
-}
-
 // It may pass over a NaN.
 HWY_INLINE Bits raise_amax(Bits amax, Float x) {
   constexpr int kLargerMagnitude = 0b1011;
@@ -86,10 +82,6 @@ HWY_INLINE Bits raise_amax(Bits amax, Float x) {
 HWY_INLINE void store_pair_bytes(Pair pair, std::uint8_t* to) {
   const hn::Rebind<std::uint8_t, PairTag> bytes;
   hn::StoreU(hn::DemoteTo(bytes, hn::BitCast(hn::RebindToSigned<PairTag>(), pair)), bytes, to);
-}
-
-HWY_INLINE Pair low_halves(Bits first, Bits second) {
-  return hn::ConcatEven(PairTag(), hn::BitCast(PairTag(), second), hn::BitCast(PairTag(), first));
 }
 
 HWY_INLINE Bits raise_amax(Bits amax, Float x) { return max_bits(amax, magnitude_bits(x)); }

@@ -160,11 +160,11 @@ void store_with_block_scales(Blocks blocks, std::int64_t begin, const TileRoundi
 #pragma GCC unroll 8
     for (int i = block; i < block + kBlock; i += kLanes) {
       Float scaled = mul(load_floats(values + i), multiplier);
-      if constexpr (Floored) scaled = floored(scaled, floor);
+      if constexpr (kIsRaised<Type, Floored>) scaled = raised(scaled, floor);
       if (HWY_LIKELY(stochastic)) {
-        store_codes<Type>(encode_in_block<Type>(scaled, noise.next()), blocks.codes, i);
+        store_codes<Type>(stochastic_in_block<Type, Floored>(scaled, noise.next()), blocks.codes, i);
       } else {
-        store_codes<Type>(encode_nearest<Type>(scaled, splat(1)), blocks.codes, i);
+        store_codes<Type>(nearest_in_block<Type, Floored>(scaled), blocks.codes, i);
       }
     }
   }

@@ -117,7 +117,8 @@ using PlainForms =
 using WeightForms = PlainForms::With<Form<DType::f16, Storage::flat>, Form<DType::e4m3, Storage::flat>,
                                      Form<DType::e5m2, Storage::flat>>;
 using SplitForms = FormSet<Form<DType::bf16, Storage::split>, Form<DType::f16, Storage::split>>;
-using DestinationForms = WeightForms::Plus<SplitForms>::With<Form<DType::f16, Storage::floored>,
+using DestinationForms = WeightForms::Plus<SplitForms>::With<Form<DType::e4m3, Storage::floored>,
+                                                             Form<DType::f16, Storage::floored>,
                                                              Form<DType::ue5m3, Storage::floored>>;
 
 // To read with `load`, which applies block scales of any kind by itself.

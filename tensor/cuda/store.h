@@ -124,20 +124,26 @@ class Encoder {
   template <class F>
   FP8OPT_DEVICE void encode_flat(Codes<N>& codes) const {
     constexpr DType kType = F::kType;
+    constexpr bool kFloored = F::kStorage == Storage::floored;
     const std::uint32_t amax = max_across<kBlock / N>(scalar::to_bits(amax_));
     codes.scale_code = scalar::block_scale_code<kType>(amax);
+    const bool dithers = scalar::kIsDithered<kType, kFloored> && rounding_.stochastic;
     float multiplier = scalar::e8m0_inverse(codes.scale_code);
-    if (kType == DType::e4m3 && rounding_.stochastic)
-      multiplier = scalar::mul(multiplier, scalar::kHalfAlignment<kType>);
+    if (kType == DType::e4m3 && dithers) multiplier = scalar::mul(multiplier, scalar::kHalfAlignment<kType>);
     float scaled[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       scaled[i] = scalar::mul(values_[i], multiplier);
-      if (F::kStorage == Storage::floored)
-        scaled[i] = scalar::floored(scaled[i], scalar::block_floor<kType>(amax));
+      if (scalar::kIsRaised<kType, kFloored>)
+        scaled[i] = scalar::raised(scaled[i], scalar::block_floor<kType>(amax));
     }
-    if (rounding_.stochastic) {
-      encode_in_block<kType>(scaled, codes.words);
+    if (dithers) {
+      encode_dithered<kType>(scaled, codes.words);
+    } else if (kFloored || rounding_.stochastic) {
+      pack<F::kBytes, N>(codes.words, [&](int i) -> std::uint32_t {
+        return rounding_.stochastic ? scalar::stochastic_in_block<kType, kFloored>(scaled[i], noise(i))
+                                    : scalar::nearest_in_block<kType, kFloored>(scaled[i]);
+      });
     } else {
       encode_nearest<kType, true>(scaled, 1, codes.words);
     }
@@ -147,19 +153,18 @@ class Encoder {
     }
   }
 
-  // scalar::encode_in_block on two FP16 numbers in a word, for values that already have kHalfAlignment.
+  // scalar::encode_dithered on two FP16 numbers in a word, for values that already have kHalfAlignment.
   template <DType Type>
-  FP8OPT_DEVICE void encode_in_block(const float (&scaled)[N], std::uint32_t* words) const {
+  FP8OPT_DEVICE void encode_dithered(const float (&scaled)[N], std::uint32_t* words) const {
     const auto halves = [&](int pair) {
-      const auto dithered = [&](int i) { return scalar::dithered_for_half(scaled[i], noise(i)); };
+      const auto dithered = [&](int i) {
+        return scalar::dithered(scaled[i], scalar::dither_for<Type>(noise(i)));
+      };
       return ptx::halves_toward_zero(dithered(2 * pair), dithered(2 * pair + 1));
     };
-    // Each code in the high byte of a half. The byte below it is what the second rounding drops.
+    // Each code in the high byte of a half. Doubling moves the first sign into a low byte, which is dropped.
     const auto high_bytes = [&](int pair) {
-      const std::uint32_t second_noise = __byte_perm(noise(2 * pair), noise(2 * pair + 1), 0x0501);
-      if (Type == DType::e5m2) return halves(pair) + (second_noise & 0x00FF00FF);
-      // Doubling moves the first sign into the second half, where it cannot carry, as that is even.
-      const std::uint32_t doubled = 2 * halves(pair) + (second_noise & 0x00FE00FE);
+      const std::uint32_t doubled = 2 * halves(pair);
       return Type == DType::e4m3 ? doubled | (halves(pair) & 0x80008000) : doubled;
     };
 #pragma unroll

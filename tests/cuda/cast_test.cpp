@@ -162,6 +162,7 @@ TEST_F(CudaCast, StateThatIsNotFiniteHasTheSameBytes) {
   const std::vector<TensorRef> states{{.dtype = DType::f16, .scaling = Scaling::flat_128},
                                       {.dtype = DType::e4m3, .scaling = Scaling::flat_128},
                                       {.dtype = DType::e5m2, .scaling = Scaling::flat_128},
+                                      {.dtype = DType::e4m3, .scaling = Scaling::flat_128, .floored = true},
                                       {.dtype = DType::f16, .scaling = Scaling::flat_128, .floored = true},
                                       {.dtype = DType::ue5m3, .scaling = Scaling::flat_128, .floored = true},
                                       {.remainder = kSplit, .dtype = DType::f16},

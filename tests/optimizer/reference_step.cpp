@@ -40,15 +40,12 @@ double truncate_with_noise(DType dtype, double value, double step, std::uint32_t
   return std::copysign(std::floor(std::ldexp(fine_steps + (noise >> (32 - bits)), -bits)) * step, value);
 }
 
-// First to the grid of FP16, with the format's subnormals laid on FP16's; then on to an 8-bit format.
+// Stochastically to the format's precision, as if its exponent had no lower end; then toward zero.
 double round_in_block(DType dtype, double value, std::uint32_t noise) {
-  const int bits = 10 - detail::format_of(dtype).mantissa_bits;
+  const double normal_step = std::ldexp(1.0, std::ilogb(value) - detail::format_of(dtype).mantissa_bits);
   const double step = step_at(dtype, std::abs(value));
-  const double normal_half_step = std::ldexp(1.0, std::ilogb(value) - 10);
-  const double dithered = std::abs(truncate_with_noise(DType::f16, value, normal_half_step, noise));
-  const double half_steps = std::floor(std::ldexp(dithered / step, bits));
-  return std::copysign(std::floor(std::ldexp(half_steps + (noise % 65536 >> (16 - bits)), -bits)) * step,
-                       value);
+  if (dtype != DType::f16) noise <<= 12;  // the low 20 bits
+  return std::trunc(truncate_with_noise(dtype, value, normal_step, noise) / step) * step;
 }
 
 }  // namespace
@@ -100,7 +97,7 @@ std::uint32_t ReferenceTensor::noise(std::size_t index) const {
   return static_cast<std::uint32_t>(index * key.multiplier + key.offset);
 }
 
-void ReferenceTensor::store_blocks(Floats& values, DType dtype, bool floored) const {
+void ReferenceTensor::store_blocks(Floats& values, DType dtype, bool raised) const {
   for (std::size_t begin = 0; begin < values.size(); begin += kBlock) {
     const std::size_t end = std::min(begin + kBlock, values.size());
     const double amax = amax_of(values, begin, end);
@@ -108,7 +105,7 @@ void ReferenceTensor::store_blocks(Floats& values, DType dtype, bool floored) co
     const double scale = std::min(scale_to_fit(amax, largest_value(dtype)), 0x1p100);
     for (std::size_t i = begin; i < end; ++i) {
       double x = values[i] * scale;
-      if (floored) x = std::max(x, step_at(dtype, 0));
+      if (raised) x = std::max(x, std::ldexp(1.0, detail::format_of(dtype).min_exponent));
       if (t_ > 0 && x != 0) x = round_in_block(dtype, x, noise(i));
       values[i] = static_cast<float>(nearest(dtype, x) / scale);
     }

@@ -1,4 +1,4 @@
-// AdamW as docs/state.md defines it, one element at a time, on the tests' own codec.
+// AdamW as docs/state.md defines it for a matrix, one element at a time, on the tests' own codec.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ class ReferenceTensor {
 
  private:
   std::uint32_t noise(std::size_t index) const;
-  void store_blocks(std::vector<float>& values, DType dtype, bool floored) const;
+  void store_blocks(std::vector<float>& values, DType dtype, bool raised) const;
   void store_master();
   void round_in_place();
   void cast_weight();
