@@ -96,7 +96,8 @@ FP8OPT_HOST_DEVICE inline void begin_update(const StepPlan& plan, int parameter)
     const Hyperparameters& group = plan.groups[plan.parameters[parameter].group].current;
     ++state.updates;
     state.momentum_kept = momentum_kept(state.feedback_lr, group.lr);
-    state.feedback_lr = plan.parameters[parameter].feeds_back_error ? feedback_lr(group) : 0;
+    state.feedback_lr =
+        next_carried_lr(state.feedback_lr, group, plan.parameters[parameter].feeds_back_error);
   }
   if (plan.scalars->recorded != 0 && state.nonfinite != 0) ++state.overflows;
 }
@@ -139,7 +140,7 @@ FP8OPT_HOST_DEVICE inline UpdateScalars update_scalars(const StepPlan& plan, int
   step.beta1 *= state.momentum_kept;
   return {step, plan.scalars->grad_factor, state.next_scale,
           noise_key(settings.seed, parameter.noise_stream, state.updates),
-          feedback_gain(group, state.feedback_lr)};
+          feedback_gain(state.feedback_lr, group, parameter.feeds_back_error)};
 }
 
 }  // namespace fp8opt::detail

@@ -48,7 +48,7 @@ struct ParameterState {
   std::int64_t overflows = 0;
   float scale = 1;        // quantized the weight as it stands, where it has a per-tensor scale
   float next_scale = 1;   // the update pass writes with this one
-  float feedback_lr = 0;  // of the last update, if that fed an error back into m
+  float feedback_lr = 0;  // the mean rate of the errors that m carries, if any; see error_feedback.h
 
   // These last for one step.
   float momentum_kept = 1;

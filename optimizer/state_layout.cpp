@@ -1,12 +1,21 @@
 #include "optimizer/state_layout.h"
 
+#include <algorithm>
+
 #include "tensor/enum_names.h"
+#include "tensor/tensor_ref.h"
 #include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {
 
 constexpr EnumNames<StatePrecision, 4> kStates{{"fp32", "fp8", "lean", "minimal"}};
+
+// Smaller tensors are sensitive and cost little, so they keep fp32 state.
+constexpr std::int64_t kMinCompressedElements = 4096;
+
+// No layer is this wide. One dimension of this length is a whole model or a bucket of it, laid out flat.
+constexpr std::int64_t kMinArenaElements = std::int64_t{1} << 20;
 
 MasterKind master_kind(StatePrecision state, DType weight) {
   if (weight == DType::f32 || state == StatePrecision::minimal) return MasterKind::weight;
@@ -27,9 +36,17 @@ std::int64_t stored_bytes(DType dtype, std::int64_t count) {
 
 }  // namespace
 
-StateLayout state_layout(StatePrecision state, DType weight, std::int64_t whole_size,
-                         const std::vector<Slot>& slots) {
-  if (whole_size < kMinCompressedElements) state = StatePrecision::fp32;
+StatePrecision state_for(StatePrecision configured, const std::vector<std::int64_t>& whole_shape) {
+  const std::int64_t size = element_count(whole_shape, "a tensor");
+  if (size < kMinCompressedElements) return StatePrecision::fp32;
+  // A norm's gains lie near 1, where a step of the weight's format is hundreds of updates wide.
+  const bool is_vector = size < kMinArenaElements && std::ranges::max(whole_shape) == size;
+  return is_vector && configured == StatePrecision::minimal ? StatePrecision::lean : configured;
+}
+
+StateLayout state_layout(StatePrecision configured, DType weight,
+                         const std::vector<std::int64_t>& whole_shape, const std::vector<Slot>& slots) {
+  const StatePrecision state = state_for(configured, whole_shape);
   StateLayout layout{master_kind(state, weight), {}};
   for (const Slot& slot : slots) layout.slots.push_back(slot_dtype(state, slot.kind));
   return layout;

@@ -12,9 +12,6 @@
 
 namespace fp8opt::detail {
 
-// Smaller tensors (norms, biases) are sensitive and cost little, so they keep fp32 state.
-inline constexpr std::int64_t kMinCompressedElements = 4096;
-
 enum class MasterKind : std::uint8_t {
   weight,      // the weight itself
   remainder,   // the 16-bit weight and 16 more bits
@@ -27,9 +24,12 @@ struct StateLayout {
   std::vector<DType> slots;  // all but f32 have flat_128 scales
 };
 
-// `whole_size` counts the whole tensor, so that every shard of it gets the same layout.
-StateLayout state_layout(StatePrecision state, DType weight, std::int64_t whole_size,
-                         const std::vector<Slot>& slots);
+// The state that a tensor gets when `configured` is asked for. It goes by the shape of the whole tensor, so
+// that all pieces get the same, and a flat slice of a matrix is not taken for a vector.
+StatePrecision state_for(StatePrecision configured, const std::vector<std::int64_t>& whole_shape);
+
+StateLayout state_layout(StatePrecision configured, DType weight,
+                         const std::vector<std::int64_t>& whole_shape, const std::vector<Slot>& slots);
 
 // Throws ArgumentError, starting with `what`, unless a weight of this format can be its own master.
 void require_own_master(DType dtype, Scaling scaling, std::string_view what);

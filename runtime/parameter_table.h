@@ -33,6 +33,10 @@ struct Entry {
 
   int plan = -1;         // its index in Runtime::plans; -1 if frozen
   std::uint32_t id = 0;  // its index in Runtime::tensor_names
+
+  const std::vector<std::int64_t>& whole_shape() const {
+    return parameter.place.whole_shape.empty() ? parameter.shape : parameter.place.whole_shape;
+  }
 };
 
 // 0 for the unnamed group, then those of Config::groups. Throws ArgumentError, starting with `what`.

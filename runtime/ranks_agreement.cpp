@@ -194,7 +194,7 @@ void Ranks::form_groups(const Runtime& runtime) {
     std::vector<ShardMap::Tensor> tensors;
   };
   std::vector<Draft> drafts;
-  std::map<std::tuple<int, DType, DType, bool, bool>, std::size_t> draft_of_kind;
+  std::map<std::tuple<int, DType, DType, bool, StatePrecision>, std::size_t> draft_of_kind;
   for (const auto& [id, index] : plan_by_id) {
     const ParameterPlan& plan = runtime.plans[index];
     const Entry& entry = runtime.table.entries[runtime.entry_of_plan[index]];
@@ -204,8 +204,8 @@ void Ranks::form_groups(const Runtime& runtime) {
     const DType wire =
         reduces_ ? runtime.config.communication_dtype.value_or(own_wire(layout.grad_dtypes)) : DType::f32;
     const auto kind = sharded_ ? std::tuple(layout.peers, wire, plan.weight.dtype, plan.transposed.empty(),
-                                            entry.whole_size < kMinCompressedElements)
-                               : std::tuple(layout.peers, wire, DType::f32, true, true);
+                                            state_for(runtime.config.state, entry.whole_shape()))
+                               : std::tuple(layout.peers, wire, DType::f32, true, StatePrecision::fp32);
     const std::size_t group = draft_of_kind.try_emplace(kind, drafts.size()).first->second;
     if (group == drafts.size()) drafts.push_back({layout.peers, wire});
     memberships_[index] = {group, drafts[group].plans.size()};

@@ -133,7 +133,7 @@ void Runtime::allocate_state() {
   for (std::size_t index = 0; index < plans.size(); ++index) {
     ParameterPlan& plan = plans[index];
     const Entry& entry = table.entries[entry_of_plan[index]];
-    layouts.push_back(state_layout(precision, plan.weight.dtype, entry.whole_size, rule.slots));
+    layouts.push_back(state_layout(precision, plan.weight.dtype, entry.whole_shape(), rule.slots));
     if (layouts.back().master == MasterKind::weight) {
       require_own_master(plan.weight.dtype, plan.weight.scaling, entry.label);
     }

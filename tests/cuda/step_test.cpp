@@ -43,7 +43,10 @@ class Graph {
 
 // The same model on both backends.
 struct Twins {
-  explicit Twins(const std::vector<TensorSpec>& specs) : cpu(specs, Context{}), gpu(specs) {}
+  explicit Twins(const std::vector<TensorSpec>& specs) : cpu(specs, Context{}), gpu(specs) {
+    cpu.make_slices_of_matrices();
+    gpu.make_slices_of_matrices();
+  }
 
   void write_gradient(std::size_t tensor, const Floats& values) {
     cpu[tensor].grad.write(values, 0.03F);

@@ -94,7 +94,8 @@ class Lockstep {
     std::vector<Context> contexts = cpu_variants();
     if (test_context().backend != Backend::cpu) contexts = {Context{}, test_context()};
     for (const Context& context : contexts) {
-      optimizers_.push_back(models_.emplace_back(specs_, context).optimizer(config));
+      models_.emplace_back(specs_, context).make_slices_of_matrices();
+      optimizers_.push_back(models_.back().optimizer(config));
     }
   }
 
@@ -140,6 +141,7 @@ TEST_P(SameBits, AsAPlainScalarReference) {
   const Config config = mixed_config(GetParam());
   const std::vector<TensorSpec> specs = mixed_specs();
   Model model(specs);
+  model.make_slices_of_matrices();
   FP8Optimizer optimizer = model.optimizer(config);
   std::vector<ReferenceTensor> references;
   references.reserve(specs.size());

@@ -82,7 +82,7 @@ struct Trainer {
 std::vector<Spec> moe_specs(int rank, int ranks) {
   std::vector<Spec> specs{
       {.name = "matrix", .shape = {90, 100}, .weight = DType::e4m3},
-      {.name = "delayed", .shape = {4500}, .weight = DType::e4m3, .scaling = Scaling::delayed},
+      {.name = "delayed", .shape = {45, 100}, .weight = DType::e4m3, .scaling = Scaling::delayed},
       {.name = "wide", .shape = {5000}, .weight = DType::bf16},
       {.name = "frozen",
        .shape = {130, 200},

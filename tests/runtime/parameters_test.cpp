@@ -119,6 +119,7 @@ TEST(Parameters, RefreshedMastersFollowWeightsChangedFromOutside) {
       Config config = adamw(0, 0);
       config.state = state;
       Model model{{.initial = Floats(4096, 0.9F), .weight = dtype}};
+      model.make_slices_of_matrices();
       FP8Optimizer optimizer = model.optimizer(config);
       model[0].weight.write(Floats(4096, 5));
       optimizer.refresh_masters();

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "tests/support/model.h"
 
@@ -12,6 +13,12 @@ namespace {
 using Floats = std::vector<float>;
 
 constexpr std::int64_t kSize = 8192;
+
+Model matrix_of(const Floats& initial, DType weight) {
+  Model model{{.initial = initial, .weight = weight}};
+  if (initial.size() % 2 == 0) model[0].parameter.shape = {2, std::ssize(initial) / 2};
+  return model;
+}
 
 class Precision : public testing::TestWithParam<StatePrecision> {
  protected:
@@ -121,7 +128,7 @@ TEST(StateBytes, AreThoseOfTheTable) {
   const auto bytes_per_element = [](StatePrecision state, DType weight, std::int64_t size = 12800) {
     Config config;
     config.state = state;
-    const Model model{{.initial = Floats(size, 1), .weight = weight}};
+    const Model model = matrix_of(Floats(size, 1), weight);
     return static_cast<double>(model.optimizer(config).state_bytes()) / static_cast<double>(size);
   };
   EXPECT_EQ(bytes_per_element(StatePrecision::fp32, DType::e4m3), 12);
@@ -139,7 +146,7 @@ TEST(Minimal, SmallUpdatesMoveAWeightThatIsItsOwnMasterWithoutBias) {
   for (const DType dtype : {DType::bf16, DType::f16, DType::e4m3}) {
     Config config = sgd(1e-3);
     config.state = StatePrecision::minimal;
-    Model model{{.initial = Floats(kSize, 1), .weight = dtype}};
+    Model model = matrix_of(Floats(kSize, 1), dtype);
     FP8Optimizer optimizer = model.optimizer(config);
     model[0].grad.write(Floats(kSize, 1));
     for (int step = 0; step < 400; ++step) optimizer.step();
@@ -150,7 +157,7 @@ TEST(Minimal, SmallUpdatesMoveAWeightThatIsItsOwnMasterWithoutBias) {
 TEST(Minimal, TheScaleKeepsAheadOfAGrowingWeight) {
   Config config = sgd(1);
   config.state = StatePrecision::minimal;
-  Model model{{.initial = Floats(kSize, 1), .weight = DType::e4m3}};
+  Model model = matrix_of(Floats(kSize, 1), DType::e4m3);
   FP8Optimizer optimizer = model.optimizer(config);
   for (int step = 0; step < 12; ++step) {
     model[0].grad.write(Floats(kSize, -std::ldexp(1.0F, step)));
@@ -177,7 +184,7 @@ double stream_error(StatePrecision state, Stream stream, double lr, double beta2
   config.state = state;
   config.optimizer.lr = lr;
   config.optimizer.beta2 = beta2;
-  Model model{{.initial = start, .weight = DType::e4m3}};
+  Model model = matrix_of(start, DType::e4m3);
   FP8Optimizer optimizer = model.optimizer(config);
   std::vector<double> w(start.begin(), start.end());
   std::vector<double> m(kSize);
@@ -222,7 +229,7 @@ TEST(Minimal, AJumpOfTheRateFlingsNoWeightAway) {
     Config config;
     config.state = StatePrecision::minimal;
     config.optimizer.lr = first_rate;
-    Model model{{.initial = Floats(kSize, 0x1p-6F), .weight = DType::e4m3}};
+    Model model = matrix_of(Floats(kSize, 0x1p-6F), DType::e4m3);
     FP8Optimizer optimizer = model.optimizer(config);
     model[0].grad.write(Floats(kSize, 1));
     for (int step = 0; step < (first_rate < 1e-6 ? 40 : 4); ++step) optimizer.step();
@@ -232,6 +239,42 @@ TEST(Minimal, AJumpOfTheRateFlingsNoWeightAway) {
     // Adam moves it by the rate at most, and E4M3's step there is 2^-10.
     for (const float weight : model[0].weight.read()) ASSERT_NEAR(weight, 0x1p-6, kSteps * kRate + 0x1p-8);
   }
+}
+
+// Under a constant gradient each step of Adam moves a weight by its rate. Returns the movements over that.
+Floats movements_under(int steps, DType weight, const std::function<double(int step)>& rate_at) {
+  Model model = matrix_of(Floats(kSize, 0x1p-6F), weight);
+  FP8Optimizer optimizer = model.optimizer({.state = StatePrecision::minimal});
+  model[0].grad.write(Floats(kSize, -1));
+  double ideal = 0;
+  for (int step = 0; step < steps; ++step) {
+    optimizer.set_lr(rate_at(step));
+    optimizer.step();
+    ideal += rate_at(step);
+  }
+  Floats movements = model[0].weight.read();
+  for (float& moved : movements) moved = static_cast<float>((moved - 0x1p-6) / ideal);
+  return movements;
+}
+
+TEST(Minimal, ARateThatJittersOrDipsCostsNoMovement) {
+  constexpr int kSteps = 100;
+  const Floats chance = uniform(kSteps, 1);
+  const auto mean_under = [](const std::function<double(int)>& factor_at) {
+    return mean(movements_under(kSteps, DType::bf16, [&](int step) { return 1e-4 * factor_at(step); }));
+  };
+  EXPECT_NEAR(mean_under([&](int step) { return 0.8 + 0.4 * chance[step]; }), 1, 0.01);
+  EXPECT_NEAR(mean_under([&](int step) { return 0.7 + 0.6 * chance[step]; }), 1, 0.01);
+  EXPECT_NEAR(mean_under([](int step) { return step % 2 == 0 ? 0.8 : 1.2; }), 1, 0.01);
+  EXPECT_NEAR(mean_under([](int step) { return step % 10 == 5 ? 0 : 1; }), 1, 0.01);
+}
+
+// No single step of this ramp is a jump, but it ends at a hundred times the rate that the errors were fed at.
+TEST(Minimal, ASteepRampOfTheRateFlingsNoWeightAway) {
+  const Floats movements = movements_under(
+      75, DType::e4m3, [](int step) { return 1e-5 * std::pow(1.2, std::clamp(step - 40, 0, 25)); });
+  EXPECT_LT(std::ranges::max(movements), 1.25);
+  EXPECT_GE(std::ranges::min(movements), 0);
 }
 
 TEST_P(Precision, AnOverflowedMomentShowsInEveryBlockAlike) {

@@ -99,6 +99,10 @@ Model::Model(const std::vector<TensorSpec>& specs, const Context& context) : con
   }
 }
 
+void Model::make_slices_of_matrices() {
+  for (TestTensor& tensor : tensors_) tensor.parameter.place.whole_shape = {2, tensor.parameter.shape.at(0)};
+}
+
 std::vector<Parameter> Model::parameters() const {
   std::vector<Parameter> all;
   all.reserve(tensors_.size());

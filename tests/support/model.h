@@ -72,6 +72,10 @@ class Model {
   std::vector<Parameter> parameters() const;
   const Context& context() const { return context_; }
 
+  // The parameters are vectors at first, which the minimal state treats as the lean one does. This makes each
+  // the first half of a matrix, whatever its length.
+  void make_slices_of_matrices();
+
   FP8Optimizer optimizer(const Config& config) const { return {parameters(), config, context_}; }
 
   // The bits of every weight and its scale, and of every master and each named slot.

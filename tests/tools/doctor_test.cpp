@@ -23,6 +23,7 @@ class Doctor : public testing::Test {
     Model model(
         {{"first", gaussian(4096, 1, 0.02), DType::e4m3}, {"second", gaussian(4096, 2, 0.02), DType::e4m3}},
         {.threads = 1});
+    model[0].parameter.shape = model[1].parameter.shape = {64, 64};
     FP8Optimizer optimizer = model.optimizer(config_);
     const std::vector<float> noise = gaussian(4096 + 400 * 13, 3);
     try {

@@ -19,6 +19,8 @@ inline Model mixed_model(std::uint64_t seed, const Context& context = test_conte
                {"frozen", gaussian(130, seed + 4), DType::e4m3, DType::f32},
                {"empty", {}, DType::f16, DType::f32}},
               context);
+  model[0].parameter.shape = {43, 100};
+  model[1].parameter.shape = {17, 241};
   model[2].parameter.weight.scaling = Scaling::delayed;
   model[4].parameter.frozen = true;
   return model;

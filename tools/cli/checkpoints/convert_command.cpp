@@ -34,7 +34,7 @@ std::vector<StoredArray> arrays_in(StatePrecision state, const Manifest& manifes
   std::vector<Slot> slots;
   slots.reserve(manifest.slots.size());
   for (const detail::SlotRecord& slot : manifest.slots) slots.push_back({slot.name.c_str(), slot.kind});
-  const detail::StateLayout layout = detail::state_layout(state, tensor.weight_dtype, tensor.size(), slots);
+  const detail::StateLayout layout = detail::state_layout(state, tensor.weight_dtype, tensor.shape, slots);
   std::vector<StoredArray> arrays{master_array(tensor, layout.master)};
   for (const DType dtype : layout.slots) arrays.push_back(state_array(dtype));
   return arrays;

@@ -24,7 +24,7 @@ std::optional<Footprint> footprint_of(const ModelDescription& model, const Layer
   Footprint total;
   for (const WeightDescription& weight : model.weights) {
     const TensorFormat format = policy.choose(weight.name, weight.shape).stored;
-    const detail::StateLayout layout = detail::state_layout(state, format.dtype, weight.size(), slots);
+    const detail::StateLayout layout = detail::state_layout(state, format.dtype, weight.shape, slots);
     if (layout.master == MasterKind::weight && detail::has_blocks(format.scaling)) return std::nullopt;
     const std::int64_t weight_codes = detail::code_bytes(format.dtype, weight.size());
     const std::int64_t state_bytes = detail::state_bytes(layout, weight.size());
