@@ -6,6 +6,7 @@ is outside its bound on one of the first four streams. Needs PyTorch, torchao, b
 """
 
 import argparse
+import ctypes
 import math
 import sys
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from torch import Tensor
 from torchao.optim import AdamW8bit as TorchaoAdamW
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples/python"))
-from fp8opt_ctypes import FP8Optimizer, library  # noqa: E402
+from fp8opt_ctypes import FP8Optimizer, call, library  # noqa: E402
 
 BETA1, EPS = 0.9, 1e-8
 BOUNDS = {"`fp8`": 0.10, "`lean`": 0.12}
@@ -32,7 +33,9 @@ def with_torch(kind: type[torch.optim.Optimizer], start: Tensor, gradients: Tens
     weight = start.clone().requires_grad_()
     settings = {"lr": stream.lr, "betas": (BETA1, stream.beta2), "eps": EPS, "weight_decay": 0}
     optimizer = kind([weight], **settings)  # type: ignore[arg-type]
-    for gradient in gradients:
+    for gradient, lr in stream.with_rates(gradients):
+        group = optimizer.param_groups[0]
+        group["lr"] = torch.tensor(lr) if isinstance(group["lr"], Tensor) else lr  # torchao keeps a tensor
         weight.grad = gradient.clone()
         optimizer.step()
     return weight.detach()
@@ -48,7 +51,8 @@ def with_fp8opt(state: str, fp8_weight: bool, start: Tensor, gradients: Tensor, 
         "fp8opt": {"state": state},
     }
     optimizer = FP8Optimizer([("w", weight)], config, in_fp8=["w"] if fp8_weight else [])
-    for gradient in gradients:
+    for gradient, lr in stream.with_rates(gradients):
+        call("set_lr", optimizer.handle, None, ctypes.c_double(lr))
         weight.grad = gradient
         optimizer.step()
     return optimizer.master("w")
@@ -63,10 +67,10 @@ def nearest(values: Tensor, dtype: torch.dtype, headroom: float = 1) -> Tensor:
 
 def ms_amp_storage(start: Tensor, gradients: Tensor, stream: Stream) -> Tensor:
     weight, m, v = start, torch.zeros_like(start), torch.zeros_like(start)
-    for t, gradient in enumerate(gradients, 1):
+    for t, (gradient, lr) in enumerate(stream.with_rates(gradients), 1):
         m = BETA1 * m + (1 - BETA1) * gradient
         v = stream.beta2 * v + (1 - stream.beta2) * gradient.square()
-        weight = weight - stream.lr * m / (1 - BETA1**t) / ((v / (1 - stream.beta2**t)).sqrt() + EPS)
+        weight = weight - lr * m / (1 - BETA1**t) / ((v / (1 - stream.beta2**t)).sqrt() + EPS)
         weight, m, v = (
             nearest(weight, torch.float16),
             nearest(m, torch.float8_e4m3fn),
@@ -90,6 +94,8 @@ def errors_on(stream: Stream) -> dict[str, float]:
     start = nearest(
         0.02 * torch.randn(ROWS, COLUMNS), torch.float8_e4m3fn, headroom=2
     )  # exact in every format
+    if stream.gains:
+        start, gradients = torch.ones(ROWS * COLUMNS), gradients.flatten(1)
     expected = with_torch(torch.optim.AdamW, start, gradients, stream)
     return {
         name: float((method(start, gradients, stream) - expected).norm() / (expected - start).norm())
@@ -111,13 +117,13 @@ def main() -> int:
     for name, errors in table.items():
         print(f"| {name} |", " | ".join(f"{error:.3g}" for error in errors.values()), "|")
     if args.plot:
-        with figure(args.plot, "Error against fp32 AdamW after 1000 steps", "relative error", 3.5) as axes:
+        with figure(args.plot, "Error against fp32 AdamW", "relative error", 3.5) as axes:
             for method in list(METHODS)[1:]:
                 style = "o-" if method.startswith("`") else "x:"
                 axes.semilogy(
                     list(table), [row[method] for row in table.values()], style, label=method.replace("`", "")
                 )
-            axes.tick_params("x", rotation=20)
+            axes.tick_params("x", rotation=45)
     first_four = list(table.values())[:4]
     return 0 if all(row[method] <= bound for row in first_four for method, bound in BOUNDS.items()) else 1
 

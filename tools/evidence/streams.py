@@ -1,6 +1,7 @@
 """Sequences of gradients for one small matrix, made to be hard on compressed optimizer state."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,12 @@ class Stream:
     gradients: Callable[[], Tensor]
     lr: float = 1e-3
     beta2: float = 0.999
+    jitter: float = 0  # each step's rate is off by up to this share
+    gains: bool = False  # the weights are a vector of ones
+
+    def with_rates(self, gradients: Tensor) -> Iterator[tuple[Tensor, float]]:
+        draw = random.Random(0).uniform
+        return ((gradient, self.lr * (1 + draw(-self.jitter, self.jitter))) for gradient in gradients)
 
 
 def dense(noise: Tensor | None = None) -> Tensor:
@@ -54,6 +61,21 @@ def decaying() -> Tensor:
     return wide() * torch.logspace(0, -4, STEPS)[:, None, None]
 
 
+def outlier(factor: float) -> Tensor:
+    """One element in each block of 128 is always larger than the others."""
+    gradients = dense()
+    gradients[:, ::2, 0] *= factor
+    return gradients
+
+
+def spread() -> Tensor:
+    return dense() * 1e3 * 1e-8 ** torch.rand(ROWS, COLUMNS)
+
+
+def long() -> Tensor:
+    return dense(torch.randn(50 * STEPS, ROWS, COLUMNS))
+
+
 def recorded(text: Path) -> Tensor:
     """Those of the token embedding, while fp32 AdamW trains a one-layer transformer on the text."""
     context, batch = 32, 8
@@ -88,4 +110,10 @@ def all_streams(text: Path) -> list[Stream]:
         Stream("spike", spike),
         Stream("decaying", decaying, beta2=0.95),
         Stream("recorded", lambda: recorded(text), beta2=0.95),
+        Stream("long", long, lr=1e-4),
+        Stream("jitter", dense, jitter=0.2),
+        Stream("gains", dense, lr=1e-5, gains=True),
+        Stream("outlier 1e4", lambda: outlier(1e4)),
+        Stream("outlier 1e5", lambda: outlier(1e5)),
+        Stream("spread", spread),
     ]
