@@ -178,7 +178,7 @@ FP8OPT_LANE Float e8m0_inverse(Bits code) { return to_float(shift_left<23>(splat
 // number. A momentum, which is E4M3, is truncated. Unbiased rounding there would make a tiny value now and
 // then a whole subnormal step, many times itself.
 template <DType Type, bool Floored>
-inline constexpr bool kIsRaised = Floored&& Type != DType::e4m3;
+inline constexpr bool kIsRaised = (Floored && Type != DType::e4m3);
 
 // The least that a raised block stores, in scaled units. A block of zeros stays so.
 template <DType Type>
