@@ -43,8 +43,7 @@ std::vector<const TensorRecord*> Matching::records_of(const Entry& entry) const 
 
 void Matching::match(const Entry& entry, std::vector<std::uint64_t>& uses) {
   const Parameter& parameter = entry.parameter;
-  const std::vector<std::int64_t>& shape =
-      parameter.place.whole_shape.empty() ? parameter.shape : parameter.place.whole_shape;
+  const std::vector<std::int64_t>& shape = entry.whole_shape();
   const auto fits = [&](const TensorRecord* record) {
     return record->shape == shape && covers(*record, region_of(entry));
   };

@@ -34,7 +34,7 @@ std::vector<ArrayFormat> arrays_in(StatePrecision state, const Manifest& manifes
   slots.reserve(manifest.slots(tensor).size());
   for (const detail::SlotRecord& slot : manifest.slots(tensor))
     slots.push_back({slot.name.c_str(), slot.kind});
-  const detail::StateLayout layout = detail::state_layout(state, tensor.weight_dtype, tensor.size(), slots);
+  const detail::StateLayout layout = detail::state_layout(state, tensor.weight_dtype, tensor.shape, slots);
   std::vector<ArrayFormat> arrays{master_array(tensor, layout.master)};
   for (const DType dtype : layout.slots) arrays.push_back(state_array(dtype));
   return arrays;
@@ -85,8 +85,7 @@ class Copier {
     const ArrayFormat& array = piece.cut->arrays[role];
     detail::TensorRef layout = piece.cut->layout(array);
     layout.scale_inv = array.has_scale_inv ? &piece.scale_inv : nullptr;
-    layout.floored =
-        role != 0 && array.scale_bytes != 0 && converted_.slots(to)[role - 1].kind == SlotKind::variance;
+    layout.floored = role != 0 && array.scale_bytes != 0;
     const detail::ArrayTransfer transfer(reader_, from, role, *piece.cut, layout);
     const auto scales = choose_weight_scales(transfer, layout, from, from.frozen);
     if (scales && !from.frozen) {
