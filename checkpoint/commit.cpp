@@ -100,11 +100,12 @@ std::int64_t Transaction::follows() const {
   return std::min(destination_.follows.value_or(destination_.step - 1), destination_.step);
 }
 
-// A save that was killed after its commit has left one checkpoint too many.
+// A save that was killed after its commit has left one checkpoint too many, and so has one that the
+// restart passed over.
 void Transaction::make_room() {
   RunDirectory run(*files_, destination_.path);
   run.sweep(destination_.step);
-  if (destination_.finite) run.prune(destination_.keep_last, follows());
+  if (destination_.finite) run.prune(destination_.keep_last, follows(), destination_.step);
 }
 
 void Transaction::commit(Manifest& manifest) {
@@ -117,7 +118,7 @@ void Transaction::commit(Manifest& manifest) {
   RunDirectory run(*files_, destination_.path);
   run.branch_to(destination_.step, follows());
   // A run that has diverged must not push out the checkpoints that it could go back to.
-  if (manifest.finite) tidy([&] { run.prune(destination_.keep_last, destination_.step); });
+  if (manifest.finite) tidy([&] { run.prune(destination_.keep_last, destination_.step, destination_.step); });
 }
 
 void Transaction::check_data_files(const Manifest& manifest) {

@@ -27,7 +27,7 @@ std::string data_file_name(std::int64_t generation, int rank);
 // Of a name that those two give, with or without a suffix.
 std::optional<std::int64_t> generation_of(std::string_view name);
 
-// A checkpoint in a run directory, and the empty file beside it which says that the run has left its branch.
+// A checkpoint in a run directory, and the file beside it which says that the run has left its branch.
 std::string step_directory_name(std::int64_t step);
 std::string abandoned_name(std::int64_t step);
 // Of either.

@@ -1,6 +1,7 @@
 #include "checkpoint/run_directory.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "checkpoint/directory.h"
 #include "checkpoint/file_names.h"
@@ -74,38 +75,55 @@ void RunDirectory::sweep(std::int64_t except_step) {
 
 // The marks are made from the earliest on, so the old branch's latest step is preferred until the new one is.
 void RunDirectory::branch_to(std::int64_t step, std::int64_t follows) {
-  if (abandoned_[step]) {
-    clear_mark(step);
+  const std::optional<std::int64_t> rejoined = fork_of(follows);
+  const std::int64_t fork = std::min(follows, rejoined.value_or(follows));
+  std::vector<std::int64_t> left;
+  for (const auto& [other, is_abandoned] : abandoned_) {
+    if (other > fork && other != step && !is_abandoned && is_checkpoint(files_, directory(other))) {
+      left.push_back(other);
+    }
+  }
+  for (const std::int64_t other : steps()) {
+    const bool is_on_branch = other == step || (rejoined && other <= follows && fork_of(other) == rejoined);
+    if (!is_on_branch || !abandoned_[other]) continue;
+    clear_mark(other);
     files_.sync_directory(path_);
   }
-  std::vector<std::int64_t> left;
-  for (auto& [other, is_abandoned] : abandoned_) {
-    if (other <= follows || other == step || is_abandoned || !is_checkpoint(files_, directory(other)))
-      continue;
-    files_.write_file(join_path(path_, abandoned_name(other)));
+  for (const std::int64_t other : left) {
+    files_.write_file(join_path(path_, abandoned_name(other)), fmt::format("{}\n", fork));
     files_.sync_directory(path_);
-    is_abandoned = true;
-    left.push_back(other);
+    abandoned_[other] = true;
   }
   if (left.empty()) return;
   log_warning(fmt::format(
-      "step {} starts a new branch of {}, so a load now prefers it to the {} checkpoints of steps {} to {}",
+      "step {} is on another branch of {}, so a load now prefers it to the {} checkpoints of steps {} to {}",
       step, quote(path_), left.size(), left.front(), left.back()));
+}
+
+// A mark whose number a crash has lost stands for a branch of that one checkpoint.
+std::optional<std::int64_t> RunDirectory::fork_of(std::int64_t step) const {
+  constexpr std::int64_t kMostDigits = 20;
+  if (!abandoned_.contains(step) || !abandoned_.at(step)) return std::nullopt;
+  const std::unique_ptr<InputFile> mark = files_.open(join_path(path_, abandoned_name(step)));
+  const std::string digits = mark->read_string(0, std::min(mark->size(), kMostDigits));
+  std::from_chars(digits.data(), digits.data() + digits.size(), step);
+  return step;
 }
 
 // Those that cannot be resumed do not count, and the most preferred with optimizer state always stays. Later
 // steps are left alone, in case the run went back by mistake.
-void RunDirectory::prune(int keep_last, std::int64_t newest) {
+void RunDirectory::prune(int keep_last, std::int64_t head, std::int64_t reached) {
   std::vector<std::int64_t> candidates = steps();
-  std::erase_if(candidates, [&](std::int64_t step) { return step >= newest; });
-  if (std::ssize(candidates) < keep_last) return;
-  candidates.insert(candidates.begin(), newest);
+  std::erase_if(candidates, [&](std::int64_t step) { return step > reached; });
+  if (std::ssize(candidates) <= keep_last) return;
+  std::ranges::stable_sort(candidates, {},
+                           [&](std::int64_t step) { return std::pair(step != head, step > head); });
 
   int kept = 0;
   bool has_full_state = false;
   for (const std::int64_t step : candidates) {
     const bool complete = is_checkpoint(files_, directory(step));
-    bool stays = step == newest || (complete && kept < keep_last);
+    bool stays = complete && kept < keep_last;
     if (complete && (stays || !has_full_state)) {
       const std::optional<Manifest> manifest = peek_at_manifest(files_, directory(step));
       const bool usable = manifest && manifest->finite;

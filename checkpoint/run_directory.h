@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,15 +29,18 @@ class RunDirectory {
   // Frees what killed or failed saves have left, at every step but this one.
   void sweep(std::int64_t except_step);
 
-  // Makes `step` the latest of the run, by marking as abandoned all others after the one that it follows.
+  // Makes `step` the latest of the run, by marking as abandoned all others after the one that it follows. If
+  // that one is abandoned itself, its branch and the run's change places.
   void branch_to(std::int64_t step, std::int64_t follows);
 
-  // Of the checkpoints up to `newest`, keeps that one and the next most preferred.
-  void prune(int keep_last, std::int64_t newest);
+  // Of the checkpoints up to the step `reached`, keeps `head`, then those before it, and then those after.
+  void prune(int keep_last, std::int64_t head, std::int64_t reached);
 
   bool operator==(const RunDirectory& other) const { return abandoned_ == other.abandoned_; }
 
  private:
+  // For an abandoned step, the last that its branch has in common with the one that replaced it.
+  std::optional<std::int64_t> fork_of(std::int64_t step) const;
   void remove(std::int64_t step);
   void clear_mark(std::int64_t step);
 

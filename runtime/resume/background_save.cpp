@@ -48,7 +48,7 @@ BackgroundSave::~BackgroundSave() {
   }
 }
 
-Destination BackgroundSave::finish(const HostCollectives& world) {
+const Destination& BackgroundSave::finish(const HostCollectives& world) {
   reported_ = true;
   wait_until_written();
   try {
@@ -60,7 +60,7 @@ Destination BackgroundSave::finish(const HostCollectives& world) {
   stop_waiting_after(kPatience);
   thread_.join();
   world.together([&] { throw_any(commit_error_); });
-  return std::move(job_.destination);
+  return job_.destination;
 }
 
 void BackgroundSave::give_up() {

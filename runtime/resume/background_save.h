@@ -47,7 +47,7 @@ class BackgroundSave {
   bool is_ours() const { return process_.is_current(); }
 
   // Collective. Waits, and throws any rank's error on all.
-  Destination finish(const HostCollectives& world);
+  const Destination& finish(const HostCollectives& world);
   // For a save that has failed on another rank.
   void give_up();
 

@@ -106,7 +106,10 @@ class Load {
     runtime_.broken = std::move(still_broken);
     ResumeState& state = resume_state(runtime_);
     state.last_load = std::move(kept_report_);
-    if (report_.optimizer_state) state.last_step = report_.step;
+    if (report_.optimizer_state) {
+      state.loaded_step = report_.step;
+      state.runs.clear();
+    }
     unless_out_of_memory([&] { announce(); });
     return std::move(report_);
   }

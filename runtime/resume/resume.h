@@ -2,6 +2,7 @@
 // memory in one is a DeviceError on all.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 
@@ -19,9 +20,13 @@ class ResumeState {
   BackgroundSave::Pointer background;
   LoadReport last_load;
 
-  // For the next Destination.
-  std::int64_t last_step = 0;  // that was loaded with its state, or saved
-  std::string tidy_path;       // of the last save, unless it failed
+  // For the next Destination in a run directory.
+  struct Run {
+    std::int64_t last_step;
+    bool is_tidy = false;
+  };
+  std::int64_t loaded_step = 0;     // with its optimizer state
+  std::map<std::string, Run> runs;  // that were saved to since, by resolved path
 };
 
 ResumeState& resume_state(Runtime& runtime);

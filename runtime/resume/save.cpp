@@ -17,9 +17,8 @@ class DiscardedFile final : public OutputFile {
   void finish() override {}
 };
 
-void note_success(ResumeState& state, Destination destination) {
-  state.last_step = destination.step;
-  state.tidy_path = std::move(destination.path);
+void note_success(ResumeState& state, const Destination& destination) {
+  if (destination.keep_last > 0) state.runs.at(destination.path) = {destination.step, true};
 }
 
 class Save {
@@ -41,7 +40,7 @@ class Save {
       if (background_ != nullptr) background_->give_up();
       throw;
     }
-    if (background_ == nullptr) note_success(state(), std::move(destination_));
+    if (background_ == nullptr) note_success(state(), destination_);
     state().background = std::move(background_);
   }
 
@@ -58,9 +57,12 @@ class Save {
     destination_ = {.path = resolved_path(files(), path),
                     .keep_last = options_.keep_last,
                     .step = counts.applied + counts.skipped,
-                    .optimizer_state = options_.optimizer_state,
-                    .follows = state().last_step};
-    destination_.is_tidy = std::exchange(state().tidy_path, {}) == destination_.path;
+                    .optimizer_state = options_.optimizer_state};
+    if (options_.keep_last > 0) {
+      ResumeState::Run& run = state().runs.insert({destination_.path, {state().loaded_step}}).first->second;
+      destination_.follows = run.last_step;
+      destination_.is_tidy = std::exchange(run.is_tidy, false);
+    }
 
     const std::string terms =
         fmt::format("step {}, optimizer_state {}, keep_last {}, background {}", destination_.step,

@@ -135,6 +135,18 @@ TEST(KilledSave, LeavesNothingThatFillsADiskWithRoomForOneMore) {
   }
 }
 
+// Step 30 is damaged, or is of a branch that the run has left.
+TEST(Rollback, WhatTheRunHasReachedAgainDoesNotFillTheDisk) {
+  for (const std::int64_t step : {30, 35}) {
+    const auto files = std::make_shared<MemoryFileSystem>();
+    for (const int earlier : {10, 20, 30}) save_sample(files, {kPath, 3, earlier}, 20'000);
+    files->capacity = files->used_bytes() + 100;
+    save_sample(files, {.path = kPath, .keep_last = 2, .step = step, .follows = 20}, 20'000);
+    EXPECT_THAT(checkpoints_at(*files, kPath),
+                ElementsAre(HasSubstr(std::to_string(step)), HasSubstr("step-00000020")));
+  }
+}
+
 TEST(Rollback, APowerLossLeavesTheEndOfTheOldBranchOrOfTheNew) {
   const auto files = std::make_shared<MemoryFileSystem>();
   for (const int step : {10, 20, 30, 40}) save_sample(files, {kPath, 4, step});

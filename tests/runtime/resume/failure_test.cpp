@@ -309,13 +309,29 @@ TEST_F(RunDirectory, TheBranchThatWasSavedLastWins) {
   FP8Optimizer restarted = model_.optimizer(sgd(1));
   EXPECT_EQ(restarted.load(run_).step, 3);
   EXPECT_THAT(model_[0].weight.read(), ElementsAre(-2.5));
+}
 
-  // Going on from the old branch takes the run back to it.
-  restarted.load(run_ + "/step-00000004");
-  restarted.step();
-  restarted.save(run_, {.keep_last = 3});
+TEST_F(RunDirectory, GoingOnFromAnAbandonedCheckpointTakesTheRunBackToItsBranch) {
+  optimizer_.load(run_ + "/step-00000002");
+  optimizer_.set_lr(0.5);
+  optimizer_.step();
+  optimizer_.save(run_, {.keep_last = 3});
+  optimizer_.load(run_ + "/step-00000004");
+  optimizer_.step();
+  optimizer_.save(run_, {.optimizer_state = false, .keep_last = 3});
+  EXPECT_THAT(names_in(run_), ElementsAre("fp8opt.lock", "step-00000002", "step-00000004", "step-00000005"));
   optimizer_.load(run_);
-  EXPECT_THAT(model_[0].weight.read(), ElementsAre(-5));
+  EXPECT_THAT(model_[0].weight.read(), ElementsAre(-4));
+}
+
+TEST_F(RunDirectory, ASaveElsewhereDoesNotHideARollback) {
+  optimizer_.load(run_ + "/step-00000002");
+  for (int step = 3; step <= 4; ++step) optimizer_.step();
+  optimizer_.save(scratch_ / "best");
+  optimizer_.save(scratch_ / "other run", {.keep_last = 1});
+  optimizer_.step();
+  optimizer_.save(run_, {.optimizer_state = false, .keep_last = 2});
+  EXPECT_EQ(optimizer_.load(run_).step, 2);
 }
 
 TEST_F(RunDirectory, AnAbandonedCheckpointThatTheRunHasPassedIsTheLastResortAndTheFirstToGo) {
