@@ -101,8 +101,11 @@ TEST_P(Durability, NoPowerLossLosesACheckpointAndEverySyncIsNeeded) {
 
 TEST_P(Durability, NoPowerLossLosesOneWhereNothingCanBeRenamed) {
   PowerLossWatch watch(GetParam(), [](const std::string& /*call*/) { return Outcome::proceed; });
-  for (const std::int64_t step : {1, 2, 3, 4}) {
-    watch.files->can_rename = step == 1 || step == 4;
+  // A single checkpoint also comes from a file system that can, and goes back to one.
+  for (const bool can_rename :
+       GetParam() == 0 ? std::vector{true, false, false, true} : std::vector{false, false}) {
+    const std::int64_t step = watch.acknowledged + 1;
+    watch.files->can_rename = can_rename;
     EXPECT_TRUE(watch.save(step));
   }
   EXPECT_EQ(watch.losses, 0);

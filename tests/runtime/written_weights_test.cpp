@@ -35,6 +35,7 @@ Config in_state(Config config, StatePrecision state) {
 TEST(WrittenWeights, ReplaceOnlyTheMastersOfChangedElements) {
   for_each_format([](StatePrecision state, DType dtype) {
     Model model{{.initial = gaussian(kSize, 1), .weight = dtype, .offset = 1}};
+    model.make_slices_of_matrices();
     FP8Optimizer optimizer = model.optimizer(in_state(sgd(0), state));
     const Floats before = optimizer.read_master("w");
     const Floats old_weight = model[0].weight.read();
