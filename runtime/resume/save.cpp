@@ -107,10 +107,10 @@ class Save {
       file = files().create(join_path(destination_.directory(), file_name_));
     }
     DataWriter writer(file ? *file : snapshot_, own, world_.rank());
+    owned_->write_tensors(writer);
     writer.write(own.user_data, options_.user_data);
     writer.write(own.ranks[0].rank_data, options_.rank_data);
     writer.write(own.ranks[0].optimizer_data, optimizer_data);
-    owned_->write_tensors(writer);
     writer.finish();
   }
 

@@ -163,7 +163,7 @@ TEST(PlanCommand, BytesAreWhatTheOptimizerAllocates) {
 
 // What follows the header of the checkpoint's one safetensors file.
 std::int64_t data_bytes(const std::string& checkpoint) {
-  const std::string file = read_file(checkpoint + "/" + *names_in(checkpoint).begin());
+  const std::string file = read_file(checkpoint + "/fp8opt-000001-rank00000.safetensors");
   std::int64_t header_bytes = 0;
   std::memcpy(&header_bytes, file.data(), sizeof header_bytes);
   return std::ssize(file) - 8 - header_bytes;
