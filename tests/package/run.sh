@@ -34,8 +34,8 @@ installed() {
   if grep -rF "$root" moved --include='*.cmake' --include='*.pc'; then return 1; fi
   moved/bin/fp8opt recipes >/dev/null
 
-  # Only the public names, and what the update kernel of a user's rule calls.
-  local internal='^(\w+ )*fp8opt::detail::(check_cuda|warn_cuda|DeviceGuard|CudaStream)'
+  # Only the public names, what the update kernel of a user's rule calls, and what the libtorch adapter catches.
+  local internal='^(\w+ )*fp8opt::detail::(check_cuda|warn_cuda|DeviceGuard|CudaStream|NonFiniteWeight)'
   nm -DC --defined-only --format=just-symbols moved/lib*/libfp8opt*.so | grep -vE "$internal|^$|:$" >symbols
   grep -q fp8opt_step symbols
   if grep -vE '^((typeinfo|typeinfo name|vtable) for )?fp8opt(_|::)' symbols; then return 1; fi
