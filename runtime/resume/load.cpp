@@ -243,6 +243,13 @@ std::vector<std::string> candidates_at(Runtime& runtime, const std::string& path
   return candidates;
 }
 
+// Rank 0 looks, and tells the others.
+bool is_from_newer_release(Runtime& runtime, const std::string& path) {
+  const HostCollectives& world = runtime.ranks.world();
+  const bool is_newer = world.rank() == 0 && is_newer_checkpoint(*resume_state(runtime).files, path);
+  return world.sum({is_newer ? 1U : 0U})[0] != 0;
+}
+
 // Leaves in `load` the most preferred checkpoint that is sound, verified and ready to overwrite the state.
 void choose_checkpoint(Runtime& runtime, const std::string& path, const LoadOptions& options,
                        std::optional<Load>& load) {
@@ -258,10 +265,7 @@ void choose_checkpoint(Runtime& runtime, const std::string& path, const LoadOpti
         stage();
         return true;
       } catch (const CheckpointError& error) {
-        if (!in_run) throw;
-        const bool is_newer =
-            world.rank() == 0 && is_newer_checkpoint(*resume_state(runtime).files, candidate);
-        if (world.sum({is_newer ? 1U : 0U})[0] != 0) throw;
+        if (!in_run || is_from_newer_release(runtime, candidate)) throw;
         damage.emplace_back(error.what());
         if (world.rank() == 0) log_warning("passing over a checkpoint: " + damage.back());
         return false;
@@ -271,9 +275,10 @@ void choose_checkpoint(Runtime& runtime, const std::string& path, const LoadOpti
     if (!is_sound([&] { load->open(candidate, in_run); })) continue;
     // Weights alone would restart the moments and the schedule, so they are the last resort.
     if (load->lacks_wanted_state() && index < found && found > 1) {
-      if (world.rank() == 0)
+      if (world.rank() == 0) {
         log_warning(
             fmt::format("{} has no optimizer state; looking for an earlier one that has", quote(candidate)));
+      }
       candidates.push_back(candidate);
       continue;
     }
