@@ -4,6 +4,7 @@
 #include <string>
 
 #include "checkpoint/file_system.h"
+#include "tensor/huge_pages.h"
 
 namespace fp8opt::detail {
 
@@ -17,7 +18,10 @@ class MemoryFile final : public InputFile, public OutputFile {
     bytes_.copy(static_cast<char*>(data), bytes, offset);
   }
 
-  void reserve(std::int64_t bytes) override { bytes_.reserve(bytes); }
+  void reserve(std::int64_t bytes) override {
+    bytes_.reserve(bytes);
+    prefer_huge_pages(bytes_.data(), bytes_.capacity());
+  }
   std::size_t write_some(const void* data, std::size_t bytes) override {
     bytes_.append(static_cast<const char*>(data), bytes);
     return bytes;

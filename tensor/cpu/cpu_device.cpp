@@ -7,6 +7,7 @@
 #include "tensor/cpu/processor.h"
 #include "tensor/cpu/tasks.h"
 #include "tensor/device.h"
+#include "tensor/huge_pages.h"
 #include "tensor/scales.h"
 #include "tensor/text.h"
 #include "tensor/written_weight.h"
@@ -15,15 +16,11 @@ namespace fp8opt::detail {
 namespace {
 
 constexpr std::size_t kAlignment = 256;
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
 
-// Streaming through huge pages misses the TLB far less often.
 void* map_pages(std::size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return nullptr;
-#ifdef MADV_HUGEPAGE
-  madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(memory, bytes);
   return memory;
 }
 
