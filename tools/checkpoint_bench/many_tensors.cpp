@@ -1,5 +1,5 @@
-// Saves and loads a model of many small matrices, each split by rows over all ranks, and prints a line of
-// JSON. scale.py runs it.
+// Constructs, saves and loads a model of many small matrices, each split by rows over all ranks, and prints a
+// line of JSON. scale.py runs it.
 #include <fmt/format.h>
 #include <malloc.h>
 #include <unistd.h>
@@ -7,6 +7,7 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <memory>
 
 #include "fp8opt/fp8opt.h"
 #include "fp8opt/mpi.h"
@@ -77,21 +78,26 @@ struct Cost {
 void run(const std::string& path, std::int64_t tensors, std::int64_t rows) {
   const auto world = fp8opt::mpi_communicator(MPI_COMM_WORLD);
   const Experts model(tensors, rows, world->rank(), world->size());
-  fp8opt::FP8Optimizer optimizer(model.parameters, {}, {.threads = 1, .world = world});
-  optimizer.step();
+  const fp8opt::Context context{.threads = 1, .world = world};
+  Cost construction;
   Cost save;
   Cost load;
+  std::unique_ptr<fp8opt::FP8Optimizer> optimizer;
+  construction.add([&] {
+    optimizer = std::make_unique<fp8opt::FP8Optimizer>(model.parameters, fp8opt::Config{}, context);
+  });
+  optimizer->step();
   for (int round = 0; round < kRounds; ++round) {
     if (world->rank() == 0) {
       std::filesystem::remove_all(path);
       sync();
     }
-    save.add([&] { optimizer.save(path); });
-    load.add([&] { optimizer.load(path); });
+    save.add([&] { optimizer->save(path); });
+    load.add([&] { optimizer->load(path); });
   }
   if (world->rank() != 0) return;
-  fmt::print("{{\"state\": {}, \"save\": {}, \"load\": {}}}\n", optimizer.state_bytes() * world->size(),
-             save.json(), load.json());
+  fmt::print("{{\"state\": {}, \"construction\": {}, \"save\": {}, \"load\": {}}}\n",
+             optimizer->state_bytes() * world->size(), construction.json(), save.json(), load.json());
 }
 
 }  // namespace

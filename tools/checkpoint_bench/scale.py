@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time save, load and `fp8opt inspect` as the tensors multiply, each beside the same bytes in 100 tensors."""
+"""Time construction, save, load and `fp8opt inspect` on many tensors, beside the same bytes in 100."""
 
 import argparse
 import json
@@ -41,7 +41,7 @@ def print_row(programs: Path, directory: Path, model: Model) -> None:
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         result = json.loads(output.splitlines()[-1])
         records = sum(file.stat().st_size for file in checkpoint.iterdir() if "rank" not in file.name)
-        costs = [result["save"], result["load"], inspect(programs, checkpoint)]
+        costs = [result["construction"], result["save"], result["load"], inspect(programs, checkpoint)]
     cells = [f"{model.tensors:,}", f"{model.tensors * model.ranks:,}"]
     cells += [f"{result['state'] / 1e6:,.0f} MB", f"{records / 1e6:.2f} MB"]
     cells += [f"{seconds:.2f} s, {size / 1e6:.0f} MB" for seconds, size in costs]
@@ -52,10 +52,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="on the disk to measure; needs room for 6 GB")
     parser.add_argument("--programs", type=Path, default=ROOT / "build/bin")
-    parser.add_argument("--most-pieces", type=int, default=1_000_000, help="a million need 16 GB of memory")
+    parser.add_argument("--most-pieces", type=int, default=1_000_000, help="a million need 14 GB of memory")
     arguments = parser.parse_args()
-    print("| Tensors | Pieces | State | Manifest and index | Save | Load | `inspect` |")
-    print("|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Tensors | Pieces | State | Manifest and index | Construction | Save | Load | `inspect` |")
+    print("|--:|--:|--:|--:|--:|--:|--:|--:|")
     for model in MODELS:
         if model.tensors * model.ranks <= arguments.most_pieces:
             for each in (model, Model(FEW, model.ranks, model.rows * model.tensors // FEW)):
