@@ -12,8 +12,8 @@
 namespace fp8opt::test {
 namespace {
 
-// The transport is not under test.
-class ImmuneTransport final : public Communicator {
+// A rank that fails inside a collective has no way to tell the others, so the sweeps spare the transport.
+class ImmuneTransport : public Communicator {
  public:
   explicit ImmuneTransport(std::shared_ptr<Communicator> inner) : inner_(std::move(inner)) {}
 
@@ -31,6 +31,10 @@ class ImmuneTransport final : public Communicator {
                 void* stream) override {
     const Immunity immunity;
     inner_->exchange(sends, receives, stream);
+  }
+  void all_gather(void* parts, std::size_t bytes_per_part, void* stream) override {
+    const Immunity immunity;
+    inner_->all_gather(parts, bytes_per_part, stream);
   }
 
  private:
@@ -224,6 +228,39 @@ TEST(OutOfMemory, IsADeviceErrorThatSaysSo) {
   failing_allocations().disarm();
   ASSERT_TRUE(caught);
   EXPECT_STREQ(caught->what(), "out of host memory");
+}
+
+class StarvingGather final : public ImmuneTransport {
+ public:
+  using ImmuneTransport::ImmuneTransport;
+
+  void all_gather(void* parts, std::size_t bytes_per_part, void* stream) override {
+    if (std::exchange(fails_next, false)) throw std::bad_alloc();
+    ImmuneTransport::all_gather(parts, bytes_per_part, stream);
+  }
+
+  bool fails_next = false;
+};
+
+TEST(OutOfMemory, InTheTransportStopsTheRunUntilALoadSucceeds) {
+  const Mount mount;
+  const std::string path = mount / "c";
+  std::vector<std::jthread> threads;
+  for (const auto& world : thread_communicators(2, host_memory(), std::chrono::seconds(20))) {
+    threads.emplace_back([&, world] {
+      const auto transport = std::make_shared<StarvingGather>(world);
+      Trainee trainee({.threads = 1, .data_parallel = transport}, 1);
+      trainee.train_until(1);
+      trainee.optimizer.save(path);
+      trainee.train_until(2);
+      transport->fails_next = true;
+      EXPECT_THROW(trainee.optimizer.load(path), DeviceError);
+      EXPECT_THROW(trainee.optimizer.step(), CheckpointError);
+      EXPECT_THROW(trainee.optimizer.save(path), CheckpointError);
+      trainee.optimizer.load(path);
+      EXPECT_TRUE(trainee.is_whole_at(1));
+    });
+  }
 }
 
 }  // namespace
