@@ -38,8 +38,9 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 # Everything but the CUDA backend, which the library and the tests each add in their own way.
 add_library(fp8opt_core OBJECT)
-fp8opt_add_folders(fp8opt_core tensor tensor/cpu comm checkpoint optimizer optimizer/cpu runtime
-  runtime/config runtime/resume)
+fp8opt_add_folders(fp8opt_core base tensor tensor/cpu comm comm/layout comm/reduce comm/replicas
+  checkpoint checkpoint/format checkpoint/io checkpoint/reshard optimizer optimizer/cpu runtime runtime/config
+  runtime/config/document runtime/config/sections runtime/recipes runtime/throughput runtime/ranks runtime/resume)
 fp8opt_configure(fp8opt_core)
 target_include_directories(fp8opt_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(fp8opt_core PRIVATE XXH_INLINE_ALL)
@@ -53,7 +54,10 @@ include(cmake/cuda.cmake)
 fp8opt_add_library(fp8opt OBJECTS fp8opt_core fp8opt_backend
   PRIVATE hwy::hwy spdlog::spdlog OpenMP::OpenMP_CXX Threads::Threads ${FP8OPT_CUDA_RUNTIME})
 
-include(cmake/rule.cmake)
+add_library(fp8opt_rule INTERFACE)
+add_library(fp8opt::rule ALIAS fp8opt_rule)
+target_link_libraries(fp8opt_rule INTERFACE fp8opt::fp8opt)
+
 add_subdirectory(comm)
 add_subdirectory(layers)
 

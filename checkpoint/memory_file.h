@@ -3,8 +3,8 @@
 #include <cstring>
 #include <string>
 
+#include "base/huge_pages.h"
 #include "checkpoint/file_system.h"
-#include "tensor/huge_pages.h"
 
 namespace fp8opt::detail {
 

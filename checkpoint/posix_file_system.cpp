@@ -11,11 +11,11 @@
 #include <filesystem>
 #include <system_error>
 
+#include "base/errors.h"
+#include "base/log.h"
+#include "base/text.h"
 #include "checkpoint/descriptor.h"
 #include "checkpoint/file_system.h"
-#include "tensor/errors.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -15,8 +15,8 @@ if(CMAKE_CUDA_COMPILER AND NOT DEFINED FP8OPT_CUDA)
 endif()
 option(FP8OPT_CUDA "Build the CUDA backend" ${nvcc_found})
 
-file(GLOB twins CONFIGURE_DEPENDS tensor/cuda/no_cuda.cpp comm/cuda/no_cuda.cpp optimizer/cuda/no_cuda.cpp)
-file(GLOB FP8OPT_CUDA_SOURCES CONFIGURE_DEPENDS tensor/cuda/*.c[pu]* comm/cuda/*.c[pu]* optimizer/cuda/*.c[pu]*)
+file(GLOB twins CONFIGURE_DEPENDS tensor/cuda/no_cuda.cpp comm/reduce/cuda/no_cuda.cpp optimizer/cuda/no_cuda.cpp)
+file(GLOB FP8OPT_CUDA_SOURCES CONFIGURE_DEPENDS tensor/cuda/*.c[pu]* comm/reduce/cuda/*.c[pu]* optimizer/cuda/*.c[pu]*)
 list(REMOVE_ITEM FP8OPT_CUDA_SOURCES ${twins})
 
 add_library(fp8opt_backend OBJECT)

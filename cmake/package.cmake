@@ -1,7 +1,7 @@
 # What is installed besides the libraries, and the archives that CPack makes of it.
 include(CMakePackageConfigHelpers)
 
-install(DIRECTORY include/fp8opt ${FP8OPT_KERNEL_INCLUDE_DIR}/fp8opt TYPE INCLUDE COMPONENT fp8opt)
+install(DIRECTORY include/fp8opt TYPE INCLUDE COMPONENT fp8opt)
 install(FILES LICENSE README.md TYPE DOC COMPONENT fp8opt)
 install(DIRECTORY docs TYPE DOC COMPONENT fp8opt)
 if(TARGET fp8opt_cli)

@@ -4,8 +4,8 @@
 #include <array>
 #include <numeric>
 
-#include "tensor/errors.h"
-#include "tensor/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "fp8opt/detail/base/process.h"
 #include "fp8opt/error.h"
-#include "tensor/process.h"
 
 namespace fp8opt::detail {
 

@@ -1,9 +1,9 @@
 #include <climits>
 #include <memory>
 
+#include "base/text.h"
 #include "fp8opt/layers.h"
 #include "layers/parallel_linear.h"
-#include "tensor/text.h"
 
 namespace fp8opt {
 namespace {

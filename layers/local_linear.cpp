@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 namespace {

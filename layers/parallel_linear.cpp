@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/text.h"
 #include "fp8opt/communicator.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

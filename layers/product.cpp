@@ -1,6 +1,6 @@
 #include "layers/product.h"
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 

@@ -7,9 +7,9 @@
 #include <string_view>
 
 #include "fp8opt/context.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 #include "fp8opt/recipe.h"
 #include "layers/scratch.h"
-#include "tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 

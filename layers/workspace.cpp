@@ -4,8 +4,8 @@
 #include <climits>
 #include <vector>
 
+#include "base/text.h"
 #include "fp8opt/layers.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 

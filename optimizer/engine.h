@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "fp8opt/context.h"
+#include "fp8opt/detail/optimizer/plan.h"
 #include "fp8opt/optimizer.h"
 #include "fp8opt/report.h"
-#include "optimizer/plan.h"
 #include "tensor/device.h"
 
 namespace fp8opt::detail {

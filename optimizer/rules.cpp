@@ -1,4 +1,4 @@
-#include "optimizer/rules.h"
+#include "fp8opt/detail/optimizer/rules.h"
 
 #include "fp8opt/rule.h"
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "tensor/enum_names.h"
-#include "tensor/tensor_ref.h"
-#include "tensor/text.h"
+#include "base/enum_names.h"
+#include "base/text.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "fp8opt/config.h"
+#include "fp8opt/detail/tensor/format.h"
 #include "fp8opt/optimizer.h"
-#include "tensor/format.h"
 
 namespace fp8opt::detail {
 

@@ -2,11 +2,11 @@
 #include <cstdio>
 #include <span>
 
+#include "base/log.h"
+#include "base/text.h"
 #include "fp8opt/c.h"
 #include "fp8opt/error.h"
 #include "fp8opt/fp8_optimizer.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
 
 // The strings are those that the interface lends out.
 struct fp8opt_optimizer {

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "optimizer/decide.h"
+#include "base/float_mode.h"
+#include "base/text.h"
+#include "fp8opt/detail/optimizer/decide.h"
+#include "fp8opt/detail/tensor/scales.h"
 #include "runtime/runtime.h"
-#include "tensor/float_mode.h"
-#include "tensor/scales.h"
-#include "tensor/text.h"
 
 namespace fp8opt {
 

@@ -1,9 +1,9 @@
 // Masters that change outside a step, and the working weights that follow them.
 #include <algorithm>
 
-#include "optimizer/weight_scale.h"
+#include "base/text.h"
+#include "fp8opt/detail/optimizer/weight_scale.h"
 #include "runtime/runtime.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "comm/declaration.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "comm/layout/declaration.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "fp8opt/config.h"
+#include "fp8opt/detail/tensor/placement.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 #include "fp8opt/parameter.h"
 #include "tensor/device.h"
-#include "tensor/placement.h"
-#include "tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 

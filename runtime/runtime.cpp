@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/manifest.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/format/manifest.h"
 #include "comm/membership.h"
-#include "optimizer/loss_scaler.h"
-#include "optimizer/rules.h"
-#include "optimizer/weight_scale.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
+#include "fp8opt/detail/optimizer/loss_scaler.h"
+#include "fp8opt/detail/optimizer/rules.h"
+#include "fp8opt/detail/optimizer/weight_scale.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -12,15 +12,15 @@
 
 #include "fp8opt/config.h"
 #include "fp8opt/context.h"
+#include "fp8opt/detail/base/process.h"
+#include "fp8opt/detail/optimizer/plan.h"
 #include "fp8opt/optimizer.h"
 #include "fp8opt/report.h"
 #include "optimizer/engine.h"
-#include "optimizer/plan.h"
 #include "runtime/parameter_table.h"
-#include "runtime/ranks.h"
+#include "runtime/ranks/ranks.h"
 #include "runtime/state_arena.h"
 #include "runtime/whole_tensor_step.h"
-#include "tensor/process.h"
 
 namespace fp8opt::detail {
 

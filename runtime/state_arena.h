@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "optimizer/plan.h"
+#include "fp8opt/detail/optimizer/plan.h"
 #include "optimizer/state_layout.h"
 #include "tensor/device.h"
 

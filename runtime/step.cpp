@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "optimizer/loss_scaler.h"
+#include "base/text.h"
+#include "fp8opt/detail/optimizer/loss_scaler.h"
 #include "runtime/runtime.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 

@@ -1,9 +1,9 @@
 // What the optimizer says about itself.
 #include <map>
 
+#include "base/text.h"
 #include "runtime/runtime.h"
 #include "tensor/cpu/processor.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

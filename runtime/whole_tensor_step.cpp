@@ -1,7 +1,7 @@
 #include "runtime/whole_tensor_step.h"
 
+#include "base/text.h"
 #include "runtime/runtime.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <map>
 
+#include "base/text.h"
+#include "fp8opt/detail/tensor/scales.h"
 #include "runtime/runtime.h"
-#include "tensor/scales.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -1,6 +1,6 @@
 #include "tensor/device.h"
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "fp8opt/context.h"
+#include "fp8opt/detail/tensor/noise.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 #include "fp8opt/error.h"
-#include "tensor/noise.h"
-#include "tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 

@@ -1,6 +1,6 @@
-#include "tensor/format.h"
+#include "fp8opt/detail/tensor/format.h"
 
-#include "tensor/enum_names.h"
+#include "base/enum_names.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -1,7 +1,7 @@
-#include "tensor/placement.h"
+#include "fp8opt/detail/tensor/placement.h"
 
-#include "tensor/tensor_ref.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 namespace {

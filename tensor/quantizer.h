@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "fp8opt/communicator.h"
+#include "fp8opt/detail/tensor/scales.h"
 #include "tensor/device.h"
-#include "tensor/scales.h"
 
 namespace fp8opt::detail {
 

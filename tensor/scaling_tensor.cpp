@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "tensor/quantizer.h"
-#include "tensor/text.h"
 
 namespace fp8opt {
 namespace {

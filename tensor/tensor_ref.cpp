@@ -1,9 +1,9 @@
-#include "tensor/tensor_ref.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "tensor/scalar_lanes.h"
-#include "tensor/tensor_ref.h"
+#include "fp8opt/detail/tensor/scalar_lanes.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 

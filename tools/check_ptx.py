@@ -24,7 +24,7 @@ USER_FLAGS = ["-std=c++17", "--use_fast_math"]
 # They run on a few threads, so a stack frame costs them nothing.
 SMALL_KERNELS = re.compile("decide_kernel|settle_kernel|scale_task_kernel")
 
-# The first step of a quick root or division (tensor/cuda/quick_math.h), whose last step rounds correctly.
+# The first step of a quick root or division (quick_math.h), whose last step rounds correctly.
 REFINED_ESTIMATE = re.compile(r"\b(rcp|rsqrt)\.approx\.ftz\.f32 [^;]*; // refined")
 
 FORBIDDEN = {

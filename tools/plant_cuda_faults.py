@@ -25,15 +25,23 @@ class Fault:
 
 FAULTS = [
     Fault(
-        "a missing barrier in the update", "optimizer/cuda/update.h", "__syncthreads();  // the task is", "//"
+        "a missing barrier in the update",
+        "include/fp8opt/detail/optimizer/cuda/update.h",
+        "__syncthreads();  // the task is",
+        "//",
     ),
     Fault(
         "a missing barrier in the norm", "optimizer/cuda/measure.cu", "__syncthreads();  // every team", "//"
     ),
-    Fault("a tail that writes one too many", "tensor/cuda/words.h", "if (run.has(i))", "if (run.has(i - 1))"),
+    Fault(
+        "a tail that writes one too many",
+        "include/fp8opt/detail/tensor/cuda/words.h",
+        "if (run.has(i))",
+        "if (run.has(i - 1))",
+    ),
     Fault(
         "a tail that reads one too many",
-        "tensor/cuda/words.h",
+        "include/fp8opt/detail/tensor/cuda/words.h",
         "run.has(i) ? __ldca(codes",
         "run.has(i - 1) ? __ldca(codes",
     ),

@@ -6,7 +6,7 @@
 #include <iostream>
 #include <random>
 
-#include "optimizer/rules.h"
+#include "fp8opt/detail/optimizer/rules.h"
 #include "tools/gpt2_shapes.h"
 #include "tools/paired_times.h"
 

@@ -7,11 +7,11 @@
 #include <semaphore>
 #include <thread>
 
+#include "base/fork.h"
 #include "comm/deadline.h"
 #include "comm/membership.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "fp8opt/nccl.h"
-#include "tensor/cuda/stream.h"
-#include "tensor/fork.h"
 
 namespace fp8opt {
 namespace {

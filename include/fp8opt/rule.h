@@ -31,10 +31,8 @@
 #if defined(__CUDACC__) && !defined(FP8OPT_CUDA_RULES)
 #define FP8OPT_CUDA_RULES 1
 #endif
-#if FP8OPT_CUDA_RULES && __has_include("fp8opt/detail/kernels/optimizer/cuda/update.h")
-#include "fp8opt/detail/kernels/optimizer/cuda/update.h"
-#elif FP8OPT_CUDA_RULES  // in the library's own sources
-#include "optimizer/cuda/update.h"
+#if FP8OPT_CUDA_RULES
+#include "fp8opt/detail/optimizer/cuda/update.h"
 #endif
 
 namespace fp8opt {

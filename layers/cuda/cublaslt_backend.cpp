@@ -7,11 +7,11 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/log.h"
+#include "base/text.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "layers/cuda/matmul_plan.h"
 #include "layers/cuda/scale_kernels.h"
-#include "tensor/cuda/stream.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <climits>
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -1,5 +1,5 @@
+#include "base/text.h"
 #include "layers/product.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 

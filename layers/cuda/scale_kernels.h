@@ -1,8 +1,8 @@
 // Puts scales into the forms that cuBLASLt reads.
 #pragma once
 
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "layers/cuda/matmul_plan.h"
-#include "tensor/cuda/stream.h"
 
 namespace fp8opt::detail {
 

@@ -6,9 +6,9 @@
 #define FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H
 #endif
 
+#include "fp8opt/detail/optimizer/rules.h"
 #include "fp8opt/detail/real.h"
 #include "optimizer/cpu/fused.h"
-#include "optimizer/rules.h"
 #include "tensor/cpu/pairs-inl.h"
 #include "tensor/cpu/recipe_lanes-inl.h"
 

@@ -4,11 +4,11 @@
 #include <cstring>
 #include <optional>
 
+#include "fp8opt/detail/optimizer/decide.h"
+#include "fp8opt/detail/optimizer/weight_scale.h"
 #include "optimizer/cpu/norm.h"
 #include "optimizer/cpu/update.h"
-#include "optimizer/decide.h"
 #include "optimizer/engine.h"
-#include "optimizer/weight_scale.h"
 #include "tensor/cpu/processor.h"
 #include "tensor/cpu/tasks.h"
 

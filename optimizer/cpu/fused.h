@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "optimizer/decide.h"
+#include "fp8opt/detail/optimizer/decide.h"
 #include "tensor/cpu/tiles.h"
 
 namespace fp8opt::detail {

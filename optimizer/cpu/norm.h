@@ -1,7 +1,7 @@
 // The first pass: sums of squares of a gradient.
 #pragma once
 
-#include "optimizer/exact_sum.h"
+#include "fp8opt/detail/optimizer/exact_sum.h"
 #include "tensor/cpu/caster.h"
 
 namespace fp8opt::detail {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <array>
 
+#include "fp8opt/detail/optimizer/rules.h"
+#include "fp8opt/detail/optimizer/weight_scale.h"
 #include "fp8opt/rule.h"
 #include "optimizer/cpu/fused.h"
-#include "optimizer/rules.h"
-#include "optimizer/weight_scale.h"
 
 namespace fp8opt::detail {
 namespace {

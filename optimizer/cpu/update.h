@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "optimizer/decide.h"
+#include "fp8opt/detail/optimizer/decide.h"
 #include "tensor/cpu/caster.h"
 
 namespace fp8opt::detail {

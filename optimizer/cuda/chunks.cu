@@ -2,9 +2,9 @@
 #include <thrust/iterator/counting_iterator.h>
 #include <thrust/system/cuda/execution_policy.h>
 
+#include "base/log.h"
+#include "fp8opt/detail/optimizer/cuda/passes.h"
 #include "fp8opt/error.h"
-#include "optimizer/cuda/passes.h"
-#include "tensor/log.h"
 
 namespace fp8opt::detail {
 

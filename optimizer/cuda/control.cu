@@ -1,6 +1,6 @@
 // The small kernels between the passes, and the optional passes over gradients.
-#include "optimizer/cuda/chunks.h"
-#include "tensor/cuda/store.h"
+#include "fp8opt/detail/optimizer/cuda/chunks.h"
+#include "fp8opt/detail/tensor/cuda/store.h"
 
 namespace fp8opt::detail {
 namespace gpu {

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <optional>
 
-#include "optimizer/cuda/passes.h"
+#include "base/text.h"
+#include "fp8opt/detail/optimizer/cuda/passes.h"
 #include "optimizer/engine.h"
 #include "tensor/cuda/staging.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

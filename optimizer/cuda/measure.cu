@@ -1,6 +1,6 @@
 // The first pass. Four threads sum a block of 128 squares in the order that optimizer/cpu/norm.cpp defines.
-#include "optimizer/cuda/chunks.h"
-#include "tensor/cuda/load.h"
+#include "fp8opt/detail/optimizer/cuda/chunks.h"
+#include "fp8opt/detail/tensor/cuda/load.h"
 
 namespace fp8opt::detail {
 namespace gpu {

@@ -1,7 +1,7 @@
 // One update kernel for all built-in optimizers, with straight-line loops for AdamW's usual layouts.
-#include "optimizer/cuda/update.h"
+#include "fp8opt/detail/optimizer/cuda/update.h"
 
-#include "optimizer/rules.h"
+#include "fp8opt/detail/optimizer/rules.h"
 
 namespace fp8opt::detail {
 namespace gpu {

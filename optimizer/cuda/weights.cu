@@ -1,6 +1,6 @@
 // What follows the update: the weights' scales, and the casts that the update could not make.
-#include "optimizer/cuda/chunks.h"
-#include "optimizer/weight_scale.h"
+#include "fp8opt/detail/optimizer/cuda/chunks.h"
+#include "fp8opt/detail/optimizer/weight_scale.h"
 #include "tensor/cuda/panels.h"
 
 namespace fp8opt::detail {

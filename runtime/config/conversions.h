@@ -7,9 +7,9 @@
 #include <type_traits>
 
 #include "fp8opt/config.h"
-#include "runtime/config/entry.h"
+#include "fp8opt/detail/tensor/format.h"
+#include "runtime/config/document/entry.h"
 #include "runtime/config/names.h"
-#include "tensor/format.h"
 
 namespace fp8opt::detail {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "fp8opt/config.h"
-#include "runtime/config/entry.h"
+#include "runtime/config/document/entry.h"
 
 namespace fp8opt::detail {
 

@@ -1,8 +1,8 @@
 // How the enumerations of a Config are spelt in files and messages.
 #pragma once
 
+#include "base/enum_names.h"
 #include "fp8opt/config.h"
-#include "tensor/enum_names.h"
 
 namespace fp8opt::detail {
 

@@ -1,9 +1,9 @@
 // From text, through the caller's values, to a Config.
-#include "runtime/config/encoding.h"
-#include "runtime/config/hjson.h"
+#include "base/encoding.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "runtime/config/document/hjson.h"
 #include "runtime/config/reading.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
 
 namespace fp8opt {
 namespace detail {

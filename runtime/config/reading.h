@@ -7,7 +7,7 @@
 
 #include "fp8opt/config.h"
 #include "runtime/config/conversions.h"
-#include "runtime/config/entry.h"
+#include "runtime/config/document/entry.h"
 
 namespace fp8opt::detail {
 

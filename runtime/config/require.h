@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "checkpoint/file_names.h"
-#include "checkpoint/parallel.h"
-#include "tensor/errors.h"
-#include "tensor/float_mode.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
+#include "base/errors.h"
+#include "base/float_mode.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/format/file_names.h"
+#include "checkpoint/io/parallel.h"
 
 namespace fp8opt::detail {
 namespace {

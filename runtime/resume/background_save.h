@@ -11,10 +11,10 @@
 #include <string>
 #include <thread>
 
-#include "checkpoint/commit.h"
 #include "checkpoint/file_system.h"
+#include "checkpoint/io/commit.h"
 #include "comm/host_collectives.h"
-#include "tensor/process.h"
+#include "fp8opt/detail/base/process.h"
 
 namespace fp8opt::detail {
 

@@ -1,8 +1,8 @@
 // The members of FP8Optimizer that save and load.
+#include "base/errors.h"
+#include "base/float_mode.h"
 #include "fp8opt/fp8_optimizer.h"
 #include "runtime/resume/resume.h"
-#include "tensor/errors.h"
-#include "tensor/float_mode.h"
 
 namespace fp8opt {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "checkpoint/manifest.h"
+#include "checkpoint/format/manifest.h"
 #include "runtime/runtime.h"
 
 namespace fp8opt::detail {

@@ -1,16 +1,16 @@
 #include <algorithm>
 
-#include "checkpoint/directory.h"
-#include "checkpoint/parallel.h"
-#include "checkpoint/run_directory.h"
+#include "base/errors.h"
+#include "base/float_mode.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/io/directory.h"
+#include "checkpoint/io/parallel.h"
+#include "checkpoint/io/run_directory.h"
 #include "runtime/resume/matching.h"
 #include "runtime/resume/resume.h"
 #include "runtime/resume/run_load.h"
 #include "runtime/resume/tensor_load.h"
-#include "tensor/errors.h"
-#include "tensor/float_mode.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/transfer.h"
+#include "checkpoint/reshard/transfer.h"
 #include "runtime/resume/name_list.h"
 #include "runtime/resume/saved_part.h"
 

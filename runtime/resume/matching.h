@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/reader.h"
+#include "checkpoint/io/reader.h"
 #include "fp8opt/checkpoint.h"
 #include "runtime/runtime.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "checkpoint/file_system.h"
-#include "checkpoint/manifest.h"
+#include "checkpoint/format/manifest.h"
 #include "fp8opt/checkpoint.h"
 #include "runtime/resume/background_save.h"
 #include "runtime/runtime.h"

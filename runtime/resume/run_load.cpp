@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "base/log.h"
+#include "base/text.h"
 #include "runtime/config/require.h"
 #include "runtime/resume/settings.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/manifest.h"
+#include "checkpoint/format/manifest.h"
 #include "fp8opt/checkpoint.h"
 #include "runtime/runtime.h"
 

@@ -1,11 +1,11 @@
-#include "checkpoint/file_names.h"
+#include "base/errors.h"
+#include "base/log.h"
+#include "checkpoint/format/file_names.h"
+#include "checkpoint/format/merge.h"
 #include "checkpoint/memory_file.h"
-#include "checkpoint/merge.h"
 #include "runtime/resume/name_list.h"
 #include "runtime/resume/resume.h"
 #include "runtime/resume/saved_part.h"
-#include "tensor/errors.h"
-#include "tensor/log.h"
 
 namespace fp8opt::detail {
 namespace {

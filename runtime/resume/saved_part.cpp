@@ -1,6 +1,6 @@
 #include "runtime/resume/saved_part.h"
 
-#include "optimizer/weight_scale.h"
+#include "fp8opt/detail/optimizer/weight_scale.h"
 #include "runtime/resume/held_state.h"
 
 namespace fp8opt::detail {

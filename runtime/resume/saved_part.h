@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "checkpoint/data_writer.h"
+#include "checkpoint/io/data_writer.h"
 #include "runtime/runtime.h"
 
 namespace fp8opt::detail {

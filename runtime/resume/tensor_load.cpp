@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "optimizer/weight_scale.h"
+#include "fp8opt/detail/optimizer/weight_scale.h"
 
 namespace fp8opt::detail {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "checkpoint/transfer.h"
+#include "checkpoint/reshard/transfer.h"
 #include "runtime/resume/held_state.h"
 
 namespace fp8opt::detail {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tensor/scalar_recipe_codec.h"
+#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -3,13 +3,13 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "base/huge_pages.h"
+#include "base/text.h"
+#include "fp8opt/detail/tensor/scales.h"
 #include "tensor/cpu/caster.h"
 #include "tensor/cpu/processor.h"
 #include "tensor/cpu/tasks.h"
 #include "tensor/device.h"
-#include "tensor/huge_pages.h"
-#include "tensor/scales.h"
-#include "tensor/text.h"
 #include "tensor/written_weight.h"
 
 namespace fp8opt::detail {

@@ -11,9 +11,9 @@
 #include <cstring>
 #include <type_traits>
 
+#include "fp8opt/detail/tensor/scalar_lanes.h"
 #include "tensor/cpu/targets.h"
 #include "tensor/cpu/tiles.h"
-#include "tensor/scalar_lanes.h"
 
 #include <hwy/highway.h>
 
@@ -92,7 +92,7 @@ FP8OPT_LANE Half to_half_toward_zero(Float value) {
 }
 #endif
 
-#include "tensor/codec-inl.h"
+#include "fp8opt/detail/tensor/codec-inl.h"
 
 FP8OPT_LANE Bits lane_numbers() { return hn::Iota(BitsTag(), 0); }
 FP8OPT_LANE std::uint32_t first_lane(Bits bits) { return hn::GetLane(bits); }

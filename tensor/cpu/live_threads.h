@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tensor/fork.h"
+#include "base/fork.h"
 
 namespace fp8opt::detail {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
 #include "tensor/cpu/targets.h"
-#include "tensor/scalar_recipe_codec.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tensor/cpu/master_cast.cpp"

@@ -2,9 +2,9 @@
 
 #include <omp.h>
 
+#include "base/text.h"
 #include "tensor/cpu/live_threads.h"
 #include "tensor/cpu/targets.h"
-#include "tensor/text.h"
 
 #include <hwy/targets.h>
 

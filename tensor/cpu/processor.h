@@ -7,10 +7,10 @@
 #include <functional>
 #include <string_view>
 
+#include "base/enum_names.h"
+#include "base/float_mode.h"
 #include "fp8opt/context.h"
-#include "tensor/enum_names.h"
-#include "tensor/float_mode.h"
-#include "tensor/process.h"
+#include "fp8opt/detail/base/process.h"
 
 namespace fp8opt::detail {
 

@@ -6,8 +6,8 @@
 #define FP8OPT_TENSOR_CPU_RECIPE_LANES_INL_H
 #endif
 
+#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
 #include "tensor/cpu/lanes-inl.h"
-#include "tensor/scalar_recipe_codec.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
@@ -15,7 +15,7 @@ namespace fp8opt::detail::HWY_NAMESPACE {
 #if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
 
 #define FP8OPT_LANE HWY_INLINE
-#include "tensor/recipe_codec-inl.h"
+#include "fp8opt/detail/tensor/recipe_codec-inl.h"
 #undef FP8OPT_LANE
 
 HWY_INLINE Float even_lanes(Float low, Float high) { return hn::ConcatEven(FloatTag(), high, low); }

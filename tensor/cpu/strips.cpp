@@ -4,8 +4,8 @@
 #include <bit>
 #include <cstring>
 
+#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
 #include "tensor/cpu/targets.h"
-#include "tensor/scalar_recipe_codec.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tensor/cpu/strips.cpp"

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "tensor/tensor_ref.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "fp8opt/context.h"
-#include "tensor/noise.h"
-#include "tensor/placement.h"
-#include "tensor/tensor_ref.h"
+#include "fp8opt/detail/tensor/noise.h"
+#include "fp8opt/detail/tensor/placement.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 

@@ -1,9 +1,9 @@
+#include "base/fork.h"
+#include "base/text.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "tensor/cuda/kernels.h"
 #include "tensor/cuda/staging.h"
-#include "tensor/cuda/stream.h"
 #include "tensor/device.h"
-#include "tensor/fork.h"
-#include "tensor/text.h"
 
 namespace fp8opt::detail {
 namespace {

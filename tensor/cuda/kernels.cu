@@ -2,8 +2,8 @@
 
 #include <cstring>
 
+#include "fp8opt/detail/tensor/scales.h"
 #include "tensor/cuda/panels.h"
-#include "tensor/scales.h"
 #include "tensor/written_weight.h"
 
 namespace fp8opt::detail {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "tensor/cuda/store.h"
+#include "fp8opt/detail/tensor/cuda/store.h"
 
 namespace fp8opt::detail::gpu {
 

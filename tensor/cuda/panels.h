@@ -5,9 +5,9 @@
 
 #include <cstdint>
 
+#include "fp8opt/detail/tensor/cuda/shared.h"
+#include "fp8opt/detail/tensor/cuda/store.h"
 #include "tensor/cuda/panel_grid.h"
-#include "tensor/cuda/shared.h"
-#include "tensor/cuda/store.h"
 #include "tensor/device.h"
 
 namespace fp8opt::detail::gpu {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <span>
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "tensor/cuda/stream.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 
 namespace fp8opt::detail {
 

@@ -1,10 +1,10 @@
-#include "tensor/cuda/stream.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 
 #include <string>
 
-#include "tensor/fork.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
+#include "base/fork.h"
+#include "base/log.h"
+#include "base/text.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include <csignal>
 #include <random>
 
-#include "checkpoint/atomic_file.h"
-#include "checkpoint/file_names.h"
+#include "checkpoint/format/file_names.h"
+#include "checkpoint/io/atomic_file.h"
 #include "tests/checkpoint/memory_file_system.h"
 #include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"

@@ -4,9 +4,9 @@
 #include <numeric>
 #include <random>
 
-#include "checkpoint/manifest_json.h"
-#include "checkpoint/transfer.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/format/manifest_json.h"
+#include "checkpoint/reshard/transfer.h"
 #include "tests/checkpoint/memory_file_system.h"
 #include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"

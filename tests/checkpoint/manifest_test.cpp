@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "checkpoint/index.h"
+#include "checkpoint/format/index.h"
+#include "checkpoint/format/merge.h"
 #include "checkpoint/memory_file.h"
-#include "checkpoint/merge.h"
 #include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/sealing.h"
 #include "tests/support/data.h"

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/data_writer.h"
-#include "checkpoint/reader.h"
-#include "checkpoint/run_directory.h"
+#include "checkpoint/io/data_writer.h"
+#include "checkpoint/io/reader.h"
+#include "checkpoint/io/run_directory.h"
 #include "fp8opt/error.h"
 
 namespace fp8opt::test {

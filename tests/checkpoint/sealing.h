@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <string>
 
-#include "checkpoint/checksum.h"
-#include "checkpoint/manifest_json.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/format/checksum.h"
+#include "checkpoint/format/manifest_json.h"
 #include "tests/checkpoint/memory_file_system.h"
 #include "tests/checkpoint/scratch.h"
 

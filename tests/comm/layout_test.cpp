@@ -1,13 +1,13 @@
 // Layouts, tilings and shards as pure functions, at sizes that no test could start.
-#include "comm/layout.h"
+#include "comm/layout/layout.h"
 
 #include <gmock/gmock.h>
 
 #include <random>
 
-#include "comm/shard_map.h"
-#include "comm/tiling.h"
-#include "tensor/placement.h"
+#include "comm/layout/shard_map.h"
+#include "comm/layout/tiling.h"
+#include "fp8opt/detail/tensor/placement.h"
 
 namespace fp8opt::detail {
 namespace {

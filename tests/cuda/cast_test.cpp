@@ -5,8 +5,8 @@
 #include <cmath>
 #include <random>
 
-#include "tensor/scalar_lanes.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "fp8opt/detail/tensor/scalar_lanes.h"
 #include "tests/support/model.h"
 #include "tests/support/scaled.h"
 

@@ -5,8 +5,8 @@
 
 #include <iostream>
 
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "fp8opt/error.h"
-#include "tensor/cuda/stream.h"
 #include "tests/support/backend.h"
 
 int main(int argc, char** argv) {

@@ -1,4 +1,4 @@
-#include "tensor/cuda/quick_math.h"
+#include "fp8opt/detail/tensor/cuda/quick_math.h"
 #include "tests/cuda/quick_math_check.h"
 
 namespace fp8opt::test {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "tensor/cuda/stream.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 
 namespace fp8opt::test {
 

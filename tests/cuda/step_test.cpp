@@ -5,8 +5,8 @@
 #include <cmath>
 #include <functional>
 
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "fp8opt/rule.h"
-#include "tensor/cuda/stream.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/cuda/user_rules.h"
 #include "tests/support/errors.h"

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "tensor/float_mode.h"
+#include "base/float_mode.h"
 #include "tests/emulation/fault.h"
 #include "tests/emulation/fiber.h"
 

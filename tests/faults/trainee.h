@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/reader.h"
-#include "checkpoint/run_directory.h"
+#include "checkpoint/io/reader.h"
+#include "checkpoint/io/run_directory.h"
 #include "tests/support/model.h"
 #include "tests/support/warnings.h"
 

@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <optional>
 
+#include "base/text.h"
 #include "fp8opt/config.h"
-#include "optimizer/schedule.h"
-#include "tensor/text.h"
+#include "fp8opt/detail/optimizer/schedule.h"
 
 namespace fp8opt {
 namespace {

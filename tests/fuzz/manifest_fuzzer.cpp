@@ -2,10 +2,10 @@
 // with a CheckpointError, or everything that it describes can be read from a fixture's data files.
 #include <algorithm>
 
-#include "checkpoint/index.h"
+#include "checkpoint/format/index.h"
+#include "checkpoint/format/merge.h"
 #include "checkpoint/memory_file.h"
-#include "checkpoint/merge.h"
-#include "checkpoint/transfer.h"
+#include "checkpoint/reshard/transfer.h"
 #include "tests/checkpoint/sealing.h"
 
 namespace fp8opt::detail {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/format/safetensors.h"
 #include "tests/checkpoint/memory_file_system.h"
 
 namespace {

@@ -8,8 +8,8 @@
 #include <bit>
 #include <cmath>
 
-#include "tensor/format.h"
-#include "tensor/noise.h"
+#include "fp8opt/detail/tensor/format.h"
+#include "fp8opt/detail/tensor/noise.h"
 #include "tests/support/reference_codec.h"
 
 namespace fp8opt::test {

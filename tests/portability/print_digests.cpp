@@ -4,8 +4,8 @@
 #include <bit>
 #include <cmath>
 
+#include "fp8opt/detail/tensor/noise.h"
 #include "fp8opt/fp8opt.h"
-#include "tensor/noise.h"
 
 namespace {
 

@@ -21,7 +21,7 @@ FOLDERS = [
 SOURCES = {".h", ".c", ".cpp", ".cu"}
 
 # Under nvcc a user's rule is compiled into the update kernel.
-ALLOWED = {("include/fp8opt/rule.h", "optimizer/cuda/update.h")}
+ALLOWED = {("include/fp8opt/rule.h", "include/fp8opt/detail/optimizer/cuda/update.h")}
 
 
 def violations(path: str, text: str) -> list[str]:

@@ -5,8 +5,8 @@
 #include <optional>
 #include <thread>
 
+#include "base/text.h"
 #include "comm/host_collectives.h"
-#include "tensor/text.h"
 #include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/comm/support/rank_model.h"

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "checkpoint/parallel.h"
+#include "checkpoint/io/parallel.h"
 #include "tensor/cpu/processor.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/support/forked.h"

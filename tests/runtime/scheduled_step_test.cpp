@@ -1,7 +1,7 @@
 // Schedules inside the step, on any backend.
 #include <gtest/gtest.h>
 
-#include "optimizer/schedule.h"
+#include "fp8opt/detail/optimizer/schedule.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/support/model.h"
 

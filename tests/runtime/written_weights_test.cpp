@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "tensor/format.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "fp8opt/detail/tensor/format.h"
 #include "tests/support/errors.h"
 #include "tests/support/model.h"
 #include "tests/support/reference_codec.h"

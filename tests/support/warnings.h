@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "tensor/log.h"
+#include "base/log.h"
 
 namespace fp8opt::test {
 

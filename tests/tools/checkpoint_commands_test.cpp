@@ -4,8 +4,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/checksum.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/format/checksum.h"
+#include "checkpoint/format/safetensors.h"
 #include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"

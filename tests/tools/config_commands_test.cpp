@@ -5,7 +5,7 @@
 #include "fp8opt/fp8opt.h"
 #include "fp8opt/scaling_tensor.h"
 #include "runtime/config/conversions.h"
-#include "runtime/config/hjson.h"
+#include "runtime/config/document/hjson.h"
 #include "tests/runtime/config/support.h"
 #include "tests/support/data.h"
 #include "tests/tools/run_cli.h"

@@ -6,7 +6,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/format/safetensors.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/support/model.h"
 #include "tests/support/scaled.h"

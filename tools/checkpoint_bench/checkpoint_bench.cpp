@@ -15,9 +15,9 @@
 #include <map>
 #include <system_error>
 
+#include "fp8opt/detail/tensor/noise.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 #include "fp8opt/fp8opt.h"
-#include "tensor/noise.h"
-#include "tensor/tensor_ref.h"
 
 namespace {
 

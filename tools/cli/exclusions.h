@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/config/spelling.h"
-#include "tensor/text.h"
+#include "base/spelling.h"
+#include "base/text.h"
 
 namespace fp8opt::cli {
 

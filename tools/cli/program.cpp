@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <sstream>
 
-#include "checkpoint/reader.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/io/reader.h"
 #include "tools/cli/command.h"
 
 namespace fp8opt::cli {

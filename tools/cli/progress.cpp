@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "tensor/text.h"
+#include "base/text.h"
 
 namespace fp8opt::cli {
 namespace {

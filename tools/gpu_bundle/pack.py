@@ -26,7 +26,7 @@ PROGRAMS = {
 # The host can compile these again, since they include nothing but the project's headers and CUDA's.
 KERNELS = [
     path.relative_to(ROOT)
-    for pattern in ("tensor/cuda", "comm/cuda", "optimizer/cuda", "layers/cuda", "tests/cuda")
+    for pattern in ("tensor/cuda", "comm/reduce/cuda", "optimizer/cuda", "layers/cuda", "tests/cuda")
     for path in sorted((ROOT / pattern).glob("*.cu"))
 ]
 

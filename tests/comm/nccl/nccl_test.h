@@ -7,8 +7,8 @@
 #include <future>
 #include <optional>
 
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "fp8opt/nccl.h"
-#include "tensor/cuda/stream.h"
 #include "tests/comm/support/rank_model.h"
 #include "tests/comm/threads/thread_ranks.h"
 #include "tests/support/errors.h"

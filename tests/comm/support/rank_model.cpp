@@ -1,6 +1,6 @@
 #include "tests/comm/support/rank_model.h"
 
-#include "tensor/placement.h"
+#include "fp8opt/detail/tensor/placement.h"
 
 namespace fp8opt::test {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tensor/cuda/stream.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 
 namespace fp8opt::test {
 

@@ -1,4 +1,4 @@
-#include "tensor/cuda/stream.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "tests/comm/threads/thread_communicator.h"
 
 namespace fp8opt::test {

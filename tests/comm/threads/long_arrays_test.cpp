@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "tensor/cuda/stream.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "tests/comm/support/rank_model.h"
 #include "tests/comm/support/ranks.h"
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "tensor/cuda/stream.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "tests/emulation/emulation.h"
 #include "tests/support/backend.h"
 

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "tensor/log.h"
+#include "base/log.h"
 #include "tests/emulation/emulation.h"
 #include "tests/layers/stand_in/kernel_gaps.h"
 #include "tests/layers/support/integers.h"

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <iostream>
 
+#include "base/log.h"
 #include "fp8opt/error.h"
-#include "tensor/log.h"
 
 namespace fp8opt::test {
 

@@ -1,5 +1,5 @@
-#include "tensor/format.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "fp8opt/detail/tensor/format.h"
 #include "tests/runtime/config/support.h"
 
 namespace fp8opt::test {

@@ -1,11 +1,11 @@
-#include "optimizer/schedule.h"
+#include "fp8opt/detail/optimizer/schedule.h"
 
 #include <cmath>
 #include <numbers>
 
-#include "runtime/config/encoding.h"
-#include "runtime/config/entry.h"
-#include "runtime/config/hjson.h"
+#include "base/encoding.h"
+#include "runtime/config/document/entry.h"
+#include "runtime/config/document/hjson.h"
 #include "tests/runtime/config/support.h"
 #include "tests/support/data.h"
 

@@ -1,8 +1,8 @@
 // Files as people save them, and text that is no file at all.
 #include <random>
 
-#include "runtime/config/encoding.h"
-#include "runtime/config/hjson.h"
+#include "base/encoding.h"
+#include "runtime/config/document/hjson.h"
 #include "tests/runtime/config/support.h"
 
 namespace fp8opt::test {

@@ -2,9 +2,9 @@
 
 #include <future>
 
-#include "checkpoint/checksum.h"
+#include "base/text.h"
+#include "checkpoint/format/checksum.h"
 #include "runtime/resume/resume.h"
-#include "tensor/text.h"
 #include "tests/checkpoint/memory_file_system.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"

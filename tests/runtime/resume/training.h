@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tensor/text.h"
+#include "base/text.h"
 #include "tests/support/model.h"
 
 namespace fp8opt::test {

@@ -2,11 +2,11 @@
 #include <fstream>
 #include <iostream>
 
+#include "base/float_mode.h"
+#include "base/text.h"
 #include "fp8opt/error.h"
 #include "runtime/config/names.h"
 #include "runtime/runtime.h"
-#include "tensor/float_mode.h"
-#include "tensor/text.h"
 #include "tools/cli/bench/streaming.h"
 #include "tools/cli/bench/workload.h"
 #include "tools/cli/command.h"

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "optimizer/plan.h"
+#include "fp8opt/detail/optimizer/plan.h"
 #include "tensor/cpu/processor.h"
 
 namespace fp8opt::cli {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "tensor/text.h"
+#include "base/text.h"
 #include "tools/gpt2_shapes.h"
 
 namespace fp8opt::cli {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "checkpoint/parallel.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/io/parallel.h"
 #include "tools/cli/progress.h"
 
 namespace fp8opt::cli {

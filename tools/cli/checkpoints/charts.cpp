@@ -5,8 +5,8 @@
 #include <functional>
 #include <optional>
 
-#include "checkpoint/manifest.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/format/manifest.h"
 
 namespace fp8opt::cli {
 namespace {

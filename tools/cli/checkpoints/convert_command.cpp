@@ -1,10 +1,10 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "checkpoint/data_writer.h"
+#include "base/text.h"
+#include "checkpoint/io/data_writer.h"
 #include "optimizer/state_layout.h"
 #include "runtime/resume/tensor_load.h"
-#include "tensor/text.h"
 #include "tools/cli/checkpoints/input.h"
 #include "tools/cli/progress.h"
 

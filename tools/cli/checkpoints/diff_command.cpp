@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/parallel.h"
-#include "checkpoint/transfer.h"
+#include "base/text.h"
+#include "checkpoint/io/parallel.h"
+#include "checkpoint/reshard/transfer.h"
 #include "runtime/resume/settings.h"
-#include "tensor/text.h"
 #include "tools/cli/checkpoints/input.h"
 #include "tools/cli/config/cells.h"
 #include "tools/cli/progress.h"

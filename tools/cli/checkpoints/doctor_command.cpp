@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <iterator>
 
-#include "tensor/enum_names.h"
-#include "tensor/text.h"
+#include "base/enum_names.h"
+#include "base/text.h"
 #include "tools/cli/checkpoints/findings.h"
 
 namespace fp8opt::cli {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "checkpoint/atomic_file.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/io/atomic_file.h"
 #include "tools/cli/checkpoints/input.h"
 #include "tools/cli/progress.h"
 

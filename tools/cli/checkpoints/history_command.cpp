@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "tensor/text.h"
+#include "base/text.h"
 #include "tools/cli/checkpoints/charts.h"
 #include "tools/cli/checkpoints/input.h"
 

@@ -2,7 +2,7 @@
 #include <optional>
 #include <span>
 
-#include "tensor/text.h"
+#include "base/text.h"
 #include "tools/cli/checkpoints/findings.h"
 
 namespace fp8opt::cli {

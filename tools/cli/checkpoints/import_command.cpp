@@ -4,9 +4,9 @@
 #include <charconv>
 #include <cmath>
 
-#include "checkpoint/data_writer.h"
-#include "optimizer/rules.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/io/data_writer.h"
+#include "fp8opt/detail/optimizer/rules.h"
 #include "tools/cli/checkpoints/input.h"
 #include "tools/cli/progress.h"
 

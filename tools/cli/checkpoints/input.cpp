@@ -5,11 +5,11 @@
 
 #include <algorithm>
 
-#include "checkpoint/directory.h"
-#include "checkpoint/run_directory.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/io/directory.h"
+#include "checkpoint/io/run_directory.h"
 #include "fp8opt/checkpoint.h"
-#include "tensor/log.h"
-#include "tensor/text.h"
 #include "tools/cli/progress.h"
 
 namespace fp8opt::cli {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/reader.h"
+#include "checkpoint/io/reader.h"
 #include "tools/cli/command.h"
 
 namespace fp8opt::cli {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <map>
 
+#include "base/text.h"
 #include "optimizer/state_layout.h"
-#include "tensor/text.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/input.h"
 

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <optional>
 
-#include "checkpoint/parallel.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/io/parallel.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/findings.h"
 #include "tools/cli/progress.h"

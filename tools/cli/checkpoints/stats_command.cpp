@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "tensor/text.h"
+#include "base/text.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/input.h"
 #include "tools/cli/progress.h"

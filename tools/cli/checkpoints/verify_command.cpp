@@ -1,8 +1,8 @@
 #include <optional>
 
-#include "checkpoint/directory.h"
-#include "checkpoint/run_directory.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/io/directory.h"
+#include "checkpoint/io/run_directory.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/input.h"
 

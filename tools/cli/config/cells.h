@@ -3,8 +3,8 @@
 
 #include <fmt/format.h>
 
+#include "fp8opt/detail/tensor/format.h"
 #include "fp8opt/recipe.h"
-#include "tensor/format.h"
 #include "tools/cli/report.h"
 
 namespace fp8opt::cli {

@@ -1,6 +1,6 @@
+#include "base/text.h"
 #include "fp8opt/config.h"
 #include "runtime/config/conversions.h"
-#include "tensor/text.h"
 #include "tools/cli/command.h"
 #include "tools/cli/config/cells.h"
 

@@ -1,8 +1,8 @@
 #include "tools/cli/config/footprint.h"
 
-#include "optimizer/rules.h"
+#include "fp8opt/detail/optimizer/rules.h"
+#include "fp8opt/detail/tensor/format.h"
 #include "optimizer/state_layout.h"
-#include "tensor/format.h"
 
 namespace fp8opt::cli {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "runtime/config/encoding.h"
-#include "runtime/config/entry.h"
-#include "runtime/config/hjson.h"
-#include "tensor/text.h"
+#include "base/encoding.h"
+#include "base/text.h"
+#include "runtime/config/document/entry.h"
+#include "runtime/config/document/hjson.h"
 
 namespace fp8opt::cli {
 namespace {

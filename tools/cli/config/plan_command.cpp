@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "base/spelling.h"
+#include "base/text.h"
 #include "runtime/config/names.h"
-#include "runtime/config/spelling.h"
-#include "tensor/text.h"
 #include "tools/cli/command.h"
 #include "tools/cli/config/cells.h"
 #include "tools/cli/config/footprint.h"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/atomic_file.h"
-#include "tensor/scales.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/io/atomic_file.h"
+#include "fp8opt/detail/tensor/scales.h"
 #include "tools/cli/progress.h"
 
 namespace fp8opt::cli {

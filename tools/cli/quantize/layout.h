@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/format/safetensors.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 #include "fp8opt/recipe.h"
-#include "tensor/tensor_ref.h"
 
 namespace fp8opt::cli {
 

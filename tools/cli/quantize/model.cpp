@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "checkpoint/run_directory.h"
-#include "tensor/text.h"
+#include "base/text.h"
+#include "checkpoint/io/run_directory.h"
 #include "tools/cli/checkpoints/input.h"
 
 namespace fp8opt::cli {

@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "tensor/cuda/stream.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "tools/paired_times.h"
 
 namespace fp8opt::tools {

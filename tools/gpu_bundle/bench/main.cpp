@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "optimizer/state_layout.h"
-#include "tensor/cuda/stream.h"
 #include "tools/gpu_bundle/bench/cases.h"
 #include "tools/gpu_bundle/bench/kernel_times.h"
 #include "tools/paired_times.h"

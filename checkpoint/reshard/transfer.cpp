@@ -1,0 +1,124 @@
+#include "checkpoint/reshard/transfer.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fp8opt::detail {
+namespace {
+
+Range intersection(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
+
+bool same_cut(const Cut& a, const Cut& b) {
+  const bool both_whole = a.place.whole_shape.empty() && b.place.whole_shape.empty();
+  return a.shape == b.shape &&
+         (both_whole || (a.place.offsets == b.place.offsets && a.place.flat_offset == b.place.flat_offset));
+}
+
+}  // namespace
+
+ArrayTransfer::ArrayTransfer(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
+                             const Cut& target, const TensorRef& layout)
+    : reader_(reader),
+      tensor_(tensor),
+      role_(role),
+      target_(target),
+      layout_(layout),
+      verbatim_(find_verbatim()),
+      kept_scale_inv_(find_kept_scale_inv()) {}
+
+bool ArrayTransfer::same_format(const Piece& piece) const {
+  const ArrayFormat& array = piece.cut->arrays.at(role_);
+  return array.dtype == layout_.dtype && array.scaling == layout_.scaling && layout_.remainder == nullptr &&
+         array.has_scale_inv == (layout_.scale_inv != nullptr);
+}
+
+std::vector<const Piece*> ArrayTransfer::find_verbatim() const {
+  std::vector<const Piece*> found;
+  for (const Piece& piece : tensor_.pieces) {
+    if (!intersection(piece.cut->range, target_.range).empty() && same_cut(*piece.cut, target_))
+      found.push_back(&piece);
+  }
+  std::ranges::sort(found, {}, [](const Piece* piece) { return piece->cut->range.begin; });
+  std::int64_t reached = target_.range.begin;
+  for (const Piece* piece : found) {
+    const Range shared = intersection(piece->cut->range, target_.range);
+    const bool same_scale = piece->scale_inv_of(role_) == found.front()->scale_inv_of(role_);
+    if (!same_format(*piece) || !same_scale || shared.begin != reached) return {};
+    reached = shared.end;
+  }
+  if (reached != target_.range.end) return {};
+  return found;
+}
+
+std::optional<float> ArrayTransfer::find_kept_scale_inv() const {
+  if (!verbatim_.empty()) return verbatim_.front()->scale_inv_of(role_);
+  std::optional<float> common;
+  for (const Piece& piece : tensor_.pieces) {
+    const std::optional<float> scale_inv = piece.scale_inv_of(role_);
+    if (!same_format(piece) || (common && common != scale_inv)) return std::nullopt;
+    common = scale_inv;
+  }
+  return common;
+}
+
+bool ArrayTransfer::reads(const Piece& piece) const {
+  const bool needs_amax = layout_.scale_inv != nullptr && !kept_scale_inv_;
+  return needs_amax || overlap_size(piece.cut->region(), target_.region()) != 0;
+}
+
+float ArrayTransfer::amax() const {
+  float largest = 0;
+  reader_.scan(tensor_, role_, [&](const Piece& /*piece*/, HostChunk& chunk) {
+    for (const float value : chunk.decode()) largest = std::max(largest, std::abs(value));
+  });
+  return largest;
+}
+
+void ArrayTransfer::copy(const std::function<void(const HostChunk&)>& deliver) const {
+  HostChunk chunk;
+  for (const Piece* piece : verbatim_) {
+    for (const Range range : chunks_of(intersection(piece->cut->range, target_.range), granule_of(layout_))) {
+      reader_.read_chunk(*piece, role_, range, chunk);
+      deliver(chunk);
+    }
+  }
+}
+
+void ArrayTransfer::run(std::optional<float> scale,
+                        const std::function<void(const HostChunk&)>& deliver) const {
+  if (!verbatim_.empty()) {
+    copy(deliver);
+    return;
+  }
+  HostChunk chunk;
+  std::vector<float> values;
+  for (const Range range : chunks_of(target_.range, granule_of(layout_))) {
+    values.resize(range.size());
+    reader_.read_floats(tensor_, role_, {target_.placement, range}, values.data());
+    chunk.reset(layout_, range);
+    chunk.encode(values.data(), scale);
+    if (kept_scale_inv_) chunk.scale_inv = kept_scale_inv_;
+    deliver(chunk);
+  }
+}
+
+bool covers(const TensorRecord& tensor, const Region& wanted) {
+  std::int64_t found = 0;
+  for (const Piece& piece : tensor.pieces) found += overlap_size(piece.cut->region(), wanted);
+  return found == wanted.range.size();
+}
+
+bool same_values(const CheckpointReader& reader, const TensorRecord& a, const TensorRecord& b,
+                 std::size_t role, const Region& wanted) {
+  std::vector<float> of_a;
+  std::vector<float> of_b;
+  return std::ranges::all_of(chunks_of(wanted.range), [&](Range range) {
+    of_a.resize(range.size());
+    of_b.resize(range.size());
+    reader.read_floats(a, role, {wanted.placement, range}, of_a.data());
+    reader.read_floats(b, role, {wanted.placement, range}, of_b.data());
+    return of_a == of_b;
+  });
+}
+
+}  // namespace fp8opt::detail

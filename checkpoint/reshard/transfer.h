@@ -1,0 +1,56 @@
+// Turns a saved array into a piece of any place and format.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/format/host_chunk.h"
+#include "checkpoint/io/reader.h"
+
+namespace fp8opt::detail {
+
+// Codes are copied as they are wherever the format and the cut of the tensor have stayed the same. Otherwise
+// the values are rounded once, to nearest.
+class ArrayTransfer {
+ public:
+  // `target`, which has to outlive it, gives the elements that are wanted, and `layout` the format. The
+  // layout's memory is not touched; a scale_inv only says that the format has a scale for the whole tensor.
+  ArrayTransfer(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
+                const Cut& target, const TensorRef& layout);
+
+  // Whether it will read this piece of the tensor.
+  bool reads(const Piece& piece) const;
+
+  // For a layout with a scale_inv: the saved one, if the codes keep it.
+  std::optional<float> kept_scale_inv() const { return kept_scale_inv_; }
+  // Of the whole saved tensor, from which a caller chooses a new scale.
+  float amax() const;
+
+  // Delivers the range in order. `scale` is for a layout with a scale_inv.
+  void run(std::optional<float> scale, const std::function<void(const HostChunk&)>& deliver) const;
+
+ private:
+  bool same_format(const Piece& piece) const;
+  std::vector<const Piece*> find_verbatim() const;
+  std::optional<float> find_kept_scale_inv() const;
+  void copy(const std::function<void(const HostChunk&)>& deliver) const;
+
+  const CheckpointReader& reader_;
+  const TensorRecord& tensor_;
+  std::size_t role_;
+  const Cut& target_;
+  TensorRef layout_;
+  std::vector<const Piece*> verbatim_;  // in order; empty if values have to be converted
+  std::optional<float> kept_scale_inv_;
+};
+
+// Whether the checkpoint holds all of these elements.
+bool covers(const TensorRecord& tensor, const Region& wanted);
+
+// Whether two tensors of one shape have the same values in an array's elements `wanted`, which both hold.
+bool same_values(const CheckpointReader& reader, const TensorRecord& a, const TensorRecord& b,
+                 std::size_t role, const Region& wanted);
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,65 @@
+#include "comm/layout/shard_map.h"
+
+#include <algorithm>
+
+namespace fp8opt::detail {
+
+ShardMap::ShardMap(const std::vector<Tensor>& tensors) {
+  for (const Tensor& tensor : tensors) {
+    sizes_.push_back(tensor.size);
+    starts_.push_back(starts_.back() + round_up(tensor.size, kBlock));
+  }
+}
+
+ShardMap ShardMap::on_granules(const std::vector<Tensor>& tensors, int peers) {
+  ShardMap map(tensors);
+  const std::int64_t length = map.starts_.back();
+  for (int peer = 1; peer <= peers; ++peer) {
+    const std::int64_t ideal = length / peers * peer + length % peers * peer / peers;
+    if (ideal == length) {
+      map.cuts_.push_back(length);
+      continue;
+    }
+    const std::size_t tensor = map.tensor_at(ideal);
+    const std::int64_t below = ideal - (ideal - map.starts_[tensor]) % tensors[tensor].granule;
+    const std::int64_t above = std::min(below + tensors[tensor].granule, map.starts_[tensor + 1]);
+    map.cuts_.push_back(ideal - below < above - ideal ? below : above);
+  }
+  return map;
+}
+
+ShardMap ShardMap::in_equal_parts(const std::vector<Tensor>& tensors, int peers) {
+  ShardMap map(tensors);
+  const std::int64_t length = map.starts_.back();
+  const std::int64_t part = round_up(ceil_div(length, peers), kBlock);
+  for (int peer = 1; peer <= peers; ++peer) map.cuts_.push_back(std::min(part * peer, length));
+  return map;
+}
+
+Range ShardMap::share(std::size_t tensor, int peer) const {
+  const auto inside = [&](std::int64_t cut) {
+    return std::clamp<std::int64_t>(cut - starts_[tensor], 0, sizes_[tensor]);
+  };
+  const Range range{inside(cuts_[peer]), inside(cuts_[peer + 1])};
+  return range.empty() ? Range() : range;
+}
+
+Range ShardMap::tensors_of(int peer) const {
+  const Range line = stretch(peer);
+  if (line.empty()) return {};
+  return {static_cast<std::int64_t>(tensor_at(line.begin)),
+          static_cast<std::int64_t>(tensor_at(line.end - 1)) + 1};
+}
+
+std::size_t ShardMap::tensor_at(std::int64_t position) const {
+  return std::ranges::upper_bound(starts_, position) - starts_.begin() - 1;
+}
+
+std::int64_t longest_stretch(const std::vector<std::int64_t>& cuts) {
+  std::int64_t longest = 0;
+  for (std::size_t peer = 1; peer < cuts.size(); ++peer)
+    longest = std::max(longest, cuts[peer] - cuts[peer - 1]);
+  return longest;
+}
+
+}  // namespace fp8opt::detail

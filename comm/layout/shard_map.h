@@ -1,0 +1,57 @@
+// How tensors with the same replicas are shared out among them.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "comm/peers.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
+
+namespace fp8opt::detail {
+
+// The tensors lie end to end, each padded to whole blocks, and each peer takes one stretch of that line. So a
+// peer has one range of any tensor, and only the tensors at the cuts are split.
+class ShardMap {
+ public:
+  struct Tensor {
+    std::int64_t size;
+    std::int64_t granule;  // a multiple of kBlock
+  };
+
+  // Cuts at the granule nearest to each equal share.
+  static ShardMap on_granules(const std::vector<Tensor>& tensors, int peers);
+  // Stretches of one length, but for those that the end of the line cuts short.
+  static ShardMap in_equal_parts(const std::vector<Tensor>& tensors, int peers);
+
+  Range stretch(int peer) const { return {cuts_[peer], cuts_[peer + 1]}; }
+  // The tensor's own elements in that stretch.
+  Range share(std::size_t tensor, int peer) const;
+  // The tensors that reach into that stretch.
+  Range tensors_of(int peer) const;
+
+  // Each ends with the length of the line.
+  const std::vector<std::int64_t>& starts() const { return starts_; }
+  const std::vector<std::int64_t>& cuts() const { return cuts_; }
+
+ private:
+  explicit ShardMap(const std::vector<Tensor>& tensors);
+
+  std::size_t tensor_at(std::int64_t position) const;
+
+  std::vector<std::int64_t> sizes_;
+  std::vector<std::int64_t> starts_{0};
+  std::vector<std::int64_t> cuts_{0};
+};
+
+// Parameters that have the same data-parallel replicas and the same formats.
+struct ShardGroup {
+  Peers peers;
+  DType wire;                   // of reduced gradients
+  std::vector<int> parameters;  // this rank's indices of the map's tensors
+  ShardMap map;
+};
+
+// The longest stretch between two neighbouring cuts.
+std::int64_t longest_stretch(const std::vector<std::int64_t>& cuts);
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,120 @@
+#include <algorithm>
+#include <cstring>
+
+#include "comm/reduce/job_runner.h"
+#include "tensor/cpu/caster.h"
+#include "tensor/cpu/processor.h"
+#include "tensor/cpu/tasks.h"
+
+namespace fp8opt::detail {
+namespace {
+
+class CpuJobRunner final : public JobRunner {
+ public:
+  explicit CpuJobRunner(const Context& context)
+      : processor_(context), caster_(processor_.instruction_set()) {}
+
+  void run(const PackJob& job) override {
+    for_each_task(job.bucket, job.bucket.peers, [&](int peer, Range within) {
+      const Range part = job.bucket.part_of(peer);
+      pack(job, wire_ref(job.wire, job.slots[peer], part), clip(part, within));
+    });
+  }
+
+  void run(const AverageJob& job) override {
+    for_each_task(job.bucket, 1, [&](int /*part*/, Range within) {
+      for_each_tile(clip(job.bucket.part_of(job.bucket.self), within),
+                    [&](TileSpan span) { average(job, span); });
+    });
+  }
+
+  void run(const CopyJob& job) override {
+    for_each_task(job.bucket, job.part_count(), [&](int part, Range within) {
+      const int peer = job.peer_of(part);
+      copy(job, job.slots[peer] + within.begin, clip(job.bucket.part_of(peer), within));
+    });
+  }
+
+  void run(const SmallJob& job, std::int64_t count) override {
+    const IeeeMode ieee;
+    const auto run_all = [&](const auto& body) {
+      for (std::int64_t index = 0; index < count; ++index) body(index);
+    };
+    std::visit(run_all, job);
+  }
+
+ private:
+  // Calls body(part, range within the part) for pieces of that many parts of the bucket.
+  template <class Body>
+  void for_each_task(const Bucket& bucket, int parts, const Body& body) const {
+    const Tasks tasks({0, bucket.length}, kBlock);
+    processor_.for_each(parts * tasks.count(), [&](std::int64_t task, int /*thread*/) {
+      body(static_cast<int>(task / tasks.count()), tasks[task % tasks.count()]);
+    });
+  }
+
+  static Range clip(Range part, Range within) {
+    return {part.begin + within.begin, std::min(part.begin + within.end, part.end)};
+  }
+
+  void pack(const PackJob& job, const TensorRef& message, Range range) const {
+    alignas(64) float values[kTile];
+    for (std::int64_t index = entry_at(job.entries, job.entry_count, range.begin); !range.empty(); ++index) {
+      const LineEntry& entry = job.entries[index];
+      const TensorRef& gradient = job.gradients[entry.parameter];
+      const std::int64_t end = index + 1 < job.entry_count ? job.entries[index + 1].start : range.end;
+      for_each_tile({range.begin, std::min(end, range.end)}, [&](TileSpan span) {
+        const std::int64_t first = span.begin - entry.start;
+        const std::int64_t left = gradient.empty() ? 0 : gradient.size() - first;
+        const TileSpan present{first, static_cast<int>(std::clamp<std::int64_t>(left, 0, span.count))};
+        if (present.count != 0) caster_.load(gradient, present, 1, values);
+        std::fill(values + present.count, values + span.padded(), 0.0F);
+        if (caster_.tiles().amax_bits(values, span.padded()) >= scalar::kInfinityBits)
+          job.note_nonfinite(entry);
+        caster_.tiles().store(message, span, {}, values);
+      });
+      range.begin = end;
+    }
+  }
+
+  void average(const AverageJob& job, TileSpan span) const {
+    alignas(64) float sums[kTile];
+    alignas(64) float term[kTile];
+    caster_.load(job.term(0), span, 1, sums);
+    for (int peer = 1; peer < job.bucket.peers; ++peer) {
+      caster_.load(job.term(peer), span, 1, term);
+#pragma omp simd
+      for (int i = 0; i < span.count; ++i) sums[i] += term[i];
+    }
+    const float divisor = job.divisor;
+#pragma omp simd
+    for (int i = 0; i < span.count; ++i) sums[i] /= divisor;
+    caster_.tiles().store(job.mean, span, {}, sums);
+  }
+
+  static void copy(const CopyJob& job, std::uint8_t* staged, Range range) {
+    for (std::int64_t index = entry_at(job.segments, job.segment_count, range.begin);
+         index < job.segment_count && job.segments[index].start < range.end; ++index) {
+      const Segment& segment = job.segments[index];
+      const std::int64_t end = std::min(segment.bytes, range.end - segment.start);
+      for (std::int64_t offset = std::max<std::int64_t>(range.begin - segment.start, 0); offset < end;) {
+        const std::int64_t bytes = std::min(end - offset, segment.row_bytes - offset % segment.row_bytes);
+        std::uint8_t* in_slot = staged + (segment.start + offset - range.begin);
+        std::memcpy(job.outgoing ? in_slot : segment.at(offset), job.outgoing ? segment.at(offset) : in_slot,
+                    bytes);
+        offset += bytes;
+      }
+    }
+  }
+
+  Processor processor_;
+  Caster caster_;
+};
+
+}  // namespace
+
+std::shared_ptr<JobRunner> make_cpu_job_runner(const Context& context) {
+  return std::make_shared<CpuJobRunner>(context);
+}
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,152 @@
+// The kernels of reductions and gathers. A grid's rows are the parts of a bucket.
+#include "comm/reduce/job_runner.h"
+
+#include "fp8opt/detail/tensor/cuda/store.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
+
+namespace fp8opt::detail {
+namespace gpu {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarp;
+constexpr int kResidentBlocks = 6;
+constexpr int kResidentAveragingBlocks = 3;  // more would leave too few registers
+constexpr int kMaxRows = 65535;
+
+FP8OPT_DEVICE std::int64_t thread_in_row() { return std::int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+FP8OPT_DEVICE std::int64_t threads_in_row() { return std::int64_t{gridDim.x} * kThreads; }
+
+template <class Body>
+FP8OPT_DEVICE void for_each_strip_of_row(Range range, const Body& body) {
+  for_each_strip(range, thread_in_row() / kWarp, std::int64_t{gridDim.x} * kWarps, body);
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    pack_kernel(const __grid_constant__ PackJob job) {
+  for (auto peer = static_cast<int>(blockIdx.y); peer < job.bucket.peers;
+       peer += static_cast<int>(gridDim.y)) {
+    const Range part = job.bucket.part_of(peer);
+    const TensorRef message = wire_ref(job.wire, job.slots[peer], part);
+    for_each_strip_of_row(part, [&](Run run) {
+      const LineEntry& entry = job.entries[entry_at(job.entries, job.entry_count, run.begin)];
+      const TensorRef& gradient = job.gradients[entry.parameter];
+      Strip values = {};
+      if (run.count != 0 && !gradient.empty()) {
+        load<ViewForms>(gradient, run_before<kStrip>(run.begin - entry.start, gradient.size()), values);
+      }
+      if (scalar::magnitude_bits(amax_of(values)) >= scalar::kInfinityBits) job.note_nonfinite(entry);
+      store<WeightForms>(message, run, {}, values);
+    });
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
+    average_kernel(const __grid_constant__ AverageJob job) {
+  for_each_strip_of_row(job.bucket.part_of(job.bucket.self), [&](Run run) {
+    Strip sums;
+    load<PlainForms>(job.term(0), run, sums);
+    for (int peer = 1; peer < job.bucket.peers; ++peer) {
+      Strip term;
+      load<PlainForms>(job.term(peer), run, term);
+#pragma unroll
+      for (int i = 0; i < kStrip; ++i) sums[i] += term[i];
+    }
+#pragma unroll
+    for (float& sum : sums) sum /= job.divisor;
+    store<WeightForms>(job.mean, run, {}, sums);
+  });
+}
+
+// Up to kCopyAlignment bytes of a segment, as one vector where they are consecutive and aligned.
+FP8OPT_DEVICE void copy_unit(const Segment& segment, std::int64_t offset, std::uint8_t* staged,
+                             bool outgoing) {
+  const std::int64_t left = segment.bytes - offset;
+  std::uint8_t* first = segment.at(offset);
+  if (left >= kCopyAlignment && is_aligned(first) &&
+      segment.at(offset + kCopyAlignment - 1) == first + kCopyAlignment - 1) {
+    *reinterpret_cast<uint4*>(outgoing ? staged : first) =
+        *reinterpret_cast<uint4*>(outgoing ? first : staged);
+    return;
+  }
+  for (int i = 0; i < kCopyAlignment && i < left; ++i) {
+    std::uint8_t* byte = segment.at(offset + i);
+    *(outgoing ? staged + i : byte) = *(outgoing ? byte : staged + i);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyJob job) {
+  static_assert(kCopyAlignment == sizeof(uint4));
+  for (std::int64_t row = blockIdx.y; row < job.part_count(); row += gridDim.y) {
+    const int peer = job.peer_of(row);
+    const Range part = job.bucket.part_of(peer);
+    for (std::int64_t position = part.begin + thread_in_row() * kCopyAlignment; position < part.end;
+         position += threads_in_row() * kCopyAlignment) {
+      const Segment& segment = job.segments[entry_at(job.segments, job.segment_count, position)];
+      copy_unit(segment, position - segment.start, job.slots[peer] + (position - part.begin), job.outgoing);
+    }
+  }
+}
+
+template <class Job>
+__global__ void __launch_bounds__(kThreads)
+    small_kernel(const __grid_constant__ Job job, std::int64_t count) {
+  for (std::int64_t index = thread_in_row(); index < count; index += threads_in_row()) job(index);
+}
+
+template <class... Jobs>
+void preload_small_kernels(const CudaStream& stream, std::type_identity<std::variant<Jobs...>> /*jobs*/) {
+  (stream.preload(small_kernel<Jobs>), ...);
+}
+
+class CudaJobRunner final : public JobRunner {
+ public:
+  explicit CudaJobRunner(const Context& context) : stream_(context) {
+    stream_.preload(pack_kernel);
+    stream_.preload(average_kernel);
+    stream_.preload(copy_kernel);
+    preload_small_kernels(stream_, std::type_identity<SmallJob>());
+  }
+
+  void run(const PackJob& job) override {
+    const dim3 grid = grid_for(job.bucket.peers, job.bucket.length / kStrip);
+    stream_.launch("packing gradients", pack_kernel, grid, kThreads, job);
+  }
+
+  void run(const AverageJob& job) override {
+    stream_.launch("averaging gradients", average_kernel, grid_for(1, job.bucket.length / kStrip), kThreads,
+                   job);
+  }
+
+  void run(const CopyJob& job) override {
+    const dim3 grid = grid_for(job.part_count(), job.bucket.length / kCopyAlignment);
+    stream_.launch("gathering weights", copy_kernel, grid, kThreads, job);
+  }
+
+  void run(const SmallJob& job, std::int64_t count) override {
+    std::visit([&](const auto& body) { run_small(body, count); }, job);
+  }
+
+ private:
+  template <class Job>
+  void run_small(const Job& job, std::int64_t count) {
+    stream_.launch("keeping track of gradients", small_kernel<Job>, grid_for(1, count), kThreads, job, count);
+  }
+
+  // The rows share the blocks that fill the device.
+  dim3 grid_for(int rows, std::int64_t threads_per_row) const {
+    const unsigned blocks = stream_.grid_for(rows * ceil_div(threads_per_row, kThreads), kResidentBlocks);
+    return {static_cast<unsigned>(ceil_div(blocks, rows)), static_cast<unsigned>(std::min(rows, kMaxRows))};
+  }
+
+  CudaStream stream_;
+};
+
+}  // namespace
+}  // namespace gpu
+
+std::shared_ptr<JobRunner> make_cuda_job_runner(const Context& context) {
+  return std::make_shared<gpu::CudaJobRunner>(context);
+}
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,166 @@
+// The work that reductions and gathers give a backend, as plain data. Pointers are in the backend's memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "fp8opt/detail/tensor/tensor_ref.h"
+
+namespace fp8opt::detail {
+
+FP8OPT_HOST_DEVICE inline void raise_to(std::uint32_t* maximum, std::uint32_t value) {
+#ifdef __CUDA_ARCH__
+  atomicMax(maximum, value);
+#else
+  std::uint32_t seen = __atomic_load_n(maximum, __ATOMIC_RELAXED);
+  while (seen < value &&
+         !__atomic_compare_exchange_n(maximum, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+#endif
+}
+
+// The last entry that starts at or before `position`.
+template <class Entry>
+FP8OPT_HOST_DEVICE std::int64_t entry_at(const Entry* entries, std::int64_t count, std::int64_t position) {
+  Range candidates{0, count};
+  while (candidates.size() > 1) {
+    const std::int64_t middle = candidates.begin + candidates.size() / 2;
+    (entries[middle].start <= position ? candidates.begin : candidates.end) = middle;
+  }
+  return candidates.begin;
+}
+
+// The gradient of each parameter, which may be one field of a larger record.
+struct GradientTable {
+  TensorRef* first = nullptr;
+  std::size_t stride = sizeof(TensorRef);
+
+  FP8OPT_HOST_DEVICE TensorRef& operator[](std::int64_t parameter) const {
+    return *reinterpret_cast<TensorRef*>(reinterpret_cast<char*>(first) + parameter * stride);
+  }
+};
+
+// One round of a line that is cut into a stretch for each peer: up to `length` of every stretch.
+struct Bucket {
+  const std::int64_t* cuts;
+  int peers;
+  int self;
+  std::int64_t offset;
+  std::int64_t length;
+
+  FP8OPT_HOST_DEVICE Range part_of(int peer) const {
+    const std::int64_t begin = cuts[peer] + offset;
+    const std::int64_t end = begin + length < cuts[peer + 1] ? begin + length : cuts[peer + 1];
+    return {begin, end < begin ? begin : end};
+  }
+};
+
+// Formats with a narrow range travel with a scale for each block, so that nothing saturates.
+FP8OPT_HOST_DEVICE constexpr bool wire_has_scales(DType wire) {
+  return wire != DType::f32 && wire != DType::bf16;
+}
+
+// `count` is a whole number of blocks.
+FP8OPT_HOST_DEVICE constexpr std::int64_t wire_bytes(DType wire, std::int64_t count) {
+  return code_bytes(wire, count) + (wire_has_scales(wire) ? count / kBlock : 0);
+}
+
+// Part of a line as it lies in memory: the codes, then the scales.
+FP8OPT_HOST_DEVICE inline TensorRef wire_ref(DType wire, std::uint8_t* memory, Range part) {
+  TensorRef tensor;
+  tensor.data = memory;
+  tensor.first = part.begin;
+  tensor.rows = 1;
+  tensor.cols = part.end;
+  tensor.dtype = wire;
+  if (wire_has_scales(wire)) {
+    tensor.scaling = Scaling::flat_128;
+    tensor.block_scales = memory + code_bytes(wire, part.size());
+  }
+  return tensor;
+}
+
+// A message for, or from, each peer.
+struct PeerSlots {
+  std::uint8_t* memory;
+  std::int64_t stride;
+
+  FP8OPT_HOST_DEVICE std::uint8_t* operator[](int peer) const { return memory + peer * stride; }
+};
+
+// A gradient's place on a line. It reaches to the next entry's start, padded with zeros or cut short.
+struct LineEntry {
+  std::int64_t start;
+  std::int32_t parameter;
+  std::uint32_t tensor;
+};
+
+// What the data-parallel ranks have for a tensor; the maximum over them counts.
+inline constexpr std::uint32_t kGradientAbsent = 0;
+inline constexpr std::uint32_t kGradientPresent = 1;
+inline constexpr std::uint32_t kGradientNotFinite = 2;
+
+// Encodes each peer's part of the bucket into that peer's slot. An absent gradient gives zeros.
+struct PackJob {
+  Bucket bucket;
+  const LineEntry* entries;
+  std::int64_t entry_count;
+  GradientTable gradients;
+  DType wire;
+  PeerSlots slots;
+  std::uint32_t* status;           // by tensor; null if nobody asks
+  std::uint32_t* first_nonfinite;  // the complement of the lowest such tensor
+
+  FP8OPT_HOST_DEVICE void note_nonfinite(const LineEntry& entry) const {
+    if (status == nullptr) return;
+    raise_to(status + entry.tensor, kGradientNotFinite);
+    raise_to(first_nonfinite, ~entry.tensor);
+  }
+};
+
+// Adds every peer's copy of this rank's part, in fp32 and in the order of the peers, and divides.
+struct AverageJob {
+  Bucket bucket;
+  DType wire;
+  PeerSlots sent;  // still holds this rank's own copy
+  PeerSlots received;
+  float divisor;
+  TensorRef mean;  // indexed like the line
+
+  FP8OPT_HOST_DEVICE TensorRef term(int peer) const {
+    return wire_ref(wire, peer == bucket.self ? sent[peer] : received[peer], bucket.part_of(bucket.self));
+  }
+};
+
+// Rows of bytes that lie one after another on a line.
+struct Segment {
+  std::int64_t start;
+  std::int64_t bytes;
+  std::uint8_t* address;
+  std::int64_t row_bytes;
+  std::int64_t row_stride;
+
+  FP8OPT_HOST_DEVICE std::uint8_t* at(std::int64_t offset) const {
+    return offset < row_bytes ? address + offset
+                              : address + offset / row_bytes * row_stride + offset % row_bytes;
+  }
+};
+
+// Segments start, and buckets are cut, on multiples of this.
+inline constexpr int kCopyAlignment = 16;
+
+// Copies this rank's part of the bucket into its slot, or the other peers' parts out of theirs.
+struct CopyJob {
+  Bucket bucket;
+  const Segment* segments;
+  std::int64_t segment_count;
+  PeerSlots slots;
+  bool outgoing;
+
+  FP8OPT_HOST_DEVICE int part_count() const { return outgoing ? 1 : bucket.peers - 1; }
+  FP8OPT_HOST_DEVICE int peer_of(std::int64_t part) const {
+    return static_cast<int>((bucket.self + (outgoing ? 0 : 1 + part)) % bucket.peers);
+  }
+};
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,70 @@
+// The launches behind the CUDA Engine. None of them waits, and each covers all parameters.
+#pragma once
+
+#include <cstdint>
+
+#include "fp8opt/config.h"
+#include "fp8opt/detail/optimizer/decide.h"
+#include "fp8opt/detail/optimizer/plan.h"
+#include "fp8opt/detail/tensor/cuda/stream.h"
+
+namespace fp8opt::detail {
+
+// Each parameter's elements are cut into chunks, which are numbered through all parameters. The kernels
+// choose their size, so that tuning it recompiles no host code.
+std::int64_t chunk_elements();
+
+// Enough panels to be worth a block's preparations, and few enough that the blocks end together.
+inline constexpr std::int64_t kPanelShare = 4 * kPanelRows * kPanelRows;
+
+struct Chunks {
+  const std::int64_t* first;   // of each parameter, and then the count
+  const std::int32_t* owners;  // the parameter of each chunk
+  std::int64_t count;
+};
+
+// Time by the GPU's clock, which also counts the replays of a graph.
+struct PhaseClock {
+  std::uint64_t nanoseconds[static_cast<int>(Phase::gather) + 1];
+  std::uint64_t phase_start;
+  Phase phase;
+};
+
+struct PassArguments {
+  StepPlan plan;
+  Chunks chunks;           // of the owned ranges
+  UpdateScalars* updates;  // for each parameter; decide leaves them for the update
+  PhaseClock* clock;
+};
+
+struct CudaUpdateLaunch {
+  CudaStream stream;
+  PassArguments arguments;
+  bool preload = false;  // load the kernels in place of launching them
+
+  template <class... Parameters, class... Arguments>
+  void run(std::string_view doing, void (*kernel)(PassArguments, Parameters...), unsigned blocks,
+           unsigned threads, const Arguments&... more) const {
+    if (preload) {
+      stream.preload(kernel);
+    } else {
+      stream.launch(doing, kernel, blocks, threads, arguments, more...);
+    }
+  }
+};
+
+void fill_chunk_owners(const CudaStream& stream, const std::int64_t* first, std::int32_t parameter_count,
+                       std::int32_t* owners, std::int64_t chunk_count);
+
+void launch_measure(const CudaUpdateLaunch& launch);
+// Sets *fault_flag, which is host memory, along with StepScalars::fault.
+void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fault_flag);
+void launch_built_in_update(const CudaUpdateLaunch& launch, const OptimizerConfig& config);
+// `panel_shares` cuts the parameters that has_panel_casts into chunks of kPanelShare. Any add a launch.
+void launch_finish_weights(const CudaUpdateLaunch& launch, const Chunks& panel_shares);
+bool has_panel_casts(const ParameterPlan& parameter);
+void launch_unscale_gradients(const CudaUpdateLaunch& launch, float* const* destinations);
+void launch_zero_gradients(const CudaUpdateLaunch& launch, const Chunks& whole_tensors);
+void launch_enter_phase(const CudaUpdateLaunch& launch, Phase phase);
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,146 @@
+// The scalar part of a step: skip or apply, the clip factor, the next loss scale and the counters. It runs
+// where the state is, so that a GPU never waits for the host.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "fp8opt/detail/optimizer/error_feedback.h"
+#include "fp8opt/detail/optimizer/loss_scaler.h"
+#include "fp8opt/detail/optimizer/plan.h"
+#include "fp8opt/detail/optimizer/schedule.h"
+#include "fp8opt/detail/tensor/noise.h"
+
+namespace fp8opt::detail {
+
+// A larger gradient would overflow its own square in fp32.
+inline constexpr double kMaxAppliedNorm = 0x1p60;
+
+// Added to the norm before clipping, as DeepSpeed, Megatron and PyTorch do.
+inline constexpr double kClipEpsilon = 1e-6;
+
+FP8OPT_HOST_DEVICE inline Hyperparameters next_hyperparameters(const StepScalars& scalars,
+                                                               const GroupState& group) {
+  return scheduled(scalars.settings.schedule, scalars.settings.reference_lr, group.base,
+                   scalars.counts.applied);
+}
+
+// What the step would do, given the tally of all ranks. It changes nothing.
+FP8OPT_HOST_DEVICE inline StepRecord assess(const StepScalars& scalars, const GroupState& default_group,
+                                            const std::uint64_t* tally, int rank_count) {
+  StepRecord record;
+  record.step = scalars.counts.applied + scalars.counts.skipped + 1;
+  record.loss_scale = scalars.loss_scale;
+  record.lr = next_hyperparameters(scalars, default_group).lr;
+
+  for (int rank = 0; rank < rank_count; ++rank) {
+    const auto id = static_cast<std::uint32_t>(~tally[kTallyHeaderWords + rank]);
+    if (id < record.overflow_id) {
+      record.overflow_id = id;
+      record.overflow_rank = rank;
+    }
+  }
+  if (record.overflow_id != kNoTensor) {
+    record.skip_reason = SkipReason::overflow;
+    record.grad_norm = record.dense_norm = record.expert_norm = HUGE_VAL;
+    return record;
+  }
+
+  const Tally& sums = *reinterpret_cast<const Tally*>(tally);
+  ExactSum total = sums.dense;
+  total.add(sums.expert);
+  record.grad_norm = sqrt(total.value()) / record.loss_scale;
+  record.dense_norm = sqrt(sums.dense.value()) / record.loss_scale;
+  record.expert_norm = sqrt(sums.expert.value()) / record.loss_scale;
+  const double limit = scalars.settings.gradient_clipping;
+  if (limit > 0 && record.grad_norm + kClipEpsilon > limit) {
+    record.clip_factor = limit / (record.grad_norm + kClipEpsilon);
+  }
+  if (record.grad_norm * record.clip_factor > kMaxAppliedNorm)
+    record.skip_reason = SkipReason::norm_too_large;
+  return record;
+}
+
+FP8OPT_HOST_DEVICE inline void decide(const StepPlan& plan, bool veto) {
+  StepScalars& scalars = *plan.scalars;
+  scalars.applying = 0;
+  scalars.recorded = scalars.fault == 0 ? 1 : 0;
+  if (scalars.recorded == 0) return;
+
+  StepRecord record = assess(scalars, plan.groups[0], plan.tally, plan.rank_count);
+  if (veto && record.skip_reason == SkipReason::none) record.skip_reason = SkipReason::vetoed;
+  plan.history[(record.step - 1) % plan.history_length] = record;
+
+  if (record.skip_reason == SkipReason::none) {
+    for (int group = 0; group < plan.group_count; ++group) {
+      plan.groups[group].current = next_hyperparameters(scalars, plan.groups[group]);
+    }
+    scalars.applying = 1;
+    scalars.grad_factor = static_cast<float>(record.clip_factor / record.loss_scale);
+    ++scalars.counts.applied;
+    record_clean_step(scalars.settings.loss_scale, scalars.scaler);
+  } else {
+    ++scalars.counts.skipped;
+    const bool overflowed = record.skip_reason == SkipReason::overflow;
+    if (overflowed && !record_overflow(scalars.settings.loss_scale, scalars.scaler)) scalars.fault = 1;
+  }
+  scalars.loss_scale = scale_in_use(scalars.scaler);
+}
+
+// Follows decide, for each parameter.
+FP8OPT_HOST_DEVICE inline void begin_update(const StepPlan& plan, int parameter) {
+  ParameterState& state = plan.states[parameter];
+  const bool updating = plan.scalars->applying != 0 && !plan.parameters[parameter].grad.empty();
+  state.change = updating ? Change::updated : Change::none;
+  if (updating) {
+    const Hyperparameters& group = plan.groups[plan.parameters[parameter].group].current;
+    ++state.updates;
+    state.momentum_kept = momentum_kept(state.feedback_lr, group.lr);
+    state.feedback_lr =
+        next_carried_lr(state.feedback_lr, group, plan.parameters[parameter].feeds_back_error);
+  }
+  if (plan.scalars->recorded != 0 && state.nonfinite != 0) ++state.overflows;
+}
+
+// By repeated squaring, since pow differs between math libraries.
+FP8OPT_HOST_DEVICE inline double integer_power(double base, std::int64_t exponent) {
+  double power = 1;
+  for (; exponent != 0; exponent >>= 1, base *= base) {
+    if ((exponent & 1) != 0) power *= base;
+  }
+  return power;
+}
+
+FP8OPT_HOST_DEVICE inline RuleStep<float> rule_step(const Hyperparameters& group, std::int64_t t,
+                                                    bool bias_correction) {
+  const double bias1 = bias_correction ? 1 - integer_power(group.beta1, t) : 1;
+  const double bias2 = bias_correction ? 1 - integer_power(group.beta2, t) : 1;
+  return {static_cast<float>(group.lr),        static_cast<float>(group.weight_decay),
+          static_cast<float>(group.beta1),     static_cast<float>(group.beta2),
+          static_cast<float>(1 - group.beta1), static_cast<float>(1 - group.beta2),
+          static_cast<float>(group.eps),       static_cast<float>(bias1),
+          static_cast<float>(1 / sqrt(bias2)), static_cast<float>(t)};
+}
+
+// Everything that the update of one parameter needs besides its plan.
+struct UpdateScalars {
+  RuleStep<float> step;
+  float grad_factor;
+  float weight_scale;
+  NoiseKey noise;       // an element's master and moments share it
+  float feedback_gain;  // 0 for none
+};
+
+FP8OPT_HOST_DEVICE inline UpdateScalars update_scalars(const StepPlan& plan, int index) {
+  const ParameterPlan& parameter = plan.parameters[index];
+  const ParameterState& state = plan.states[index];
+  const StepSettings& settings = plan.scalars->settings;
+  const Hyperparameters& group = plan.groups[parameter.group].current;
+  RuleStep<float> step = rule_step(group, state.updates, settings.bias_correction);
+  step.beta1 *= state.momentum_kept;
+  return {step, plan.scalars->grad_factor, state.next_scale,
+          noise_key(settings.seed, parameter.noise_stream, state.updates),
+          feedback_gain(state.feedback_lr, group, parameter.feeds_back_error)};
+}
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,145 @@
+// Everything that a step reads and writes, as plain data in the backend's memory.
+#pragma once
+
+#include <cstdint>
+
+#include "fp8opt/config.h"
+#include "fp8opt/detail/optimizer/exact_sum.h"
+#include "fp8opt/detail/tensor/placement.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
+#include "fp8opt/optimizer.h"
+#include "fp8opt/report.h"
+
+namespace fp8opt::detail {
+
+// One trainable parameter. Only `grad` changes after construction.
+struct ParameterPlan {
+  TensorRef grad;
+  TensorRef weight;
+  TensorRef transposed;
+  TensorRef master;  // shares the weight's codes if weight_is_master
+  TensorRef slots[kMaxSlots];
+
+  Range owned;  // the elements that this rank measures, updates and keeps state for
+  Placement placement;
+  std::uint64_t noise_stream = 0;
+  float* amax_history = nullptr;  // a ring indexed by the update count, for Scaling::delayed
+
+  std::uint32_t id = 0;         // the tensor's number on every rank
+  std::uint32_t amax_slot = 0;  // its entry in StepPlan::weight_amax
+  std::int32_t group = 0;
+  bool is_expert = false;
+  bool counts_in_norm = true;  // false on all replicas but one
+  bool weight_is_master = false;
+  bool feeds_back_error = false;  // see error_feedback.h
+};
+
+// What has happened to a master since its weight was last settled.
+enum class Change : std::uint32_t {
+  none,
+  updated,      // by the update pass, which also wrote the weight
+  master_only,  // by an Optimizer subclass
+  replaced,     // from outside, so the weight's scale starts afresh
+  restored,     // from a checkpoint, together with `scale`, `next_scale` and the amax history
+};
+
+struct ParameterState {
+  std::int64_t updates = 0;
+  std::int64_t overflows = 0;
+  float scale = 1;        // quantized the weight as it stands, where it has a per-tensor scale
+  float next_scale = 1;   // the update pass writes with this one
+  float feedback_lr = 0;  // the mean rate of the errors that m carries, if any; see error_feedback.h
+
+  // These last for one step.
+  float momentum_kept = 1;
+  std::uint32_t nonfinite = 0;  // set by measure
+  Change change = Change::none;
+  std::uint32_t recast = 0;  // the weight has to be cast again from its master
+};
+
+struct ScalerState {
+  float scale = 1;
+  float override_scale = 0;  // 0 when there is none
+  std::int64_t clean_steps = 0;
+  std::int32_t overflows_left = 1;  // before the scale is lowered
+};
+
+inline constexpr std::uint32_t kNoTensor = 0xFFFFFFFF;
+
+// A StepReport without strings.
+struct StepRecord {
+  std::int64_t step = 0;
+  double grad_norm = 0;
+  double dense_norm = 0;
+  double expert_norm = 0;
+  double clip_factor = 1;
+  double lr = 0;
+  float loss_scale = 1;
+  std::uint32_t overflow_id = kNoTensor;
+  std::int32_t overflow_rank = -1;
+  SkipReason skip_reason = SkipReason::none;
+};
+
+// The settings that shape a run. A load may replace them.
+struct StepSettings {
+  LossScaleConfig loss_scale;
+  ScheduleConfig schedule;
+  double reference_lr = 0;  // a group's rate relative to this one is kept under the schedule
+  double gradient_clipping = 0;
+  std::uint64_t seed = 0;
+  DelayedScaling delayed_scaling;
+  bool bias_correction = true;
+};
+
+struct StepScalars {
+  StepSettings settings;
+  ScalerState scaler;
+  float loss_scale = 1;  // the scaler's or the override; the loop may read it in place
+  StepCounts counts;
+
+  // Set when the scale cannot go lower. Steps do nothing until the host has thrown it and cleared it.
+  std::uint32_t fault = 0;
+
+  // What decide leaves for the passes that follow it.
+  std::uint32_t applying = 0;
+  std::uint32_t recorded = 0;  // the step counted, applied or skipped
+  float grad_factor = 1;       // unscales and clips
+};
+
+struct GroupState {
+  Hyperparameters base;
+  Hyperparameters current;  // of the step that decide last allowed
+};
+
+// The words that measure fills, and that one integer all-reduce sums over the ranks. After this header comes
+// a word for each rank: 0, or the complement of the lowest id whose gradient is not finite there.
+struct Tally {
+  ExactSum dense;
+  ExactSum expert;
+};
+
+inline constexpr int kTallyHeaderWords = sizeof(Tally) / sizeof(std::uint64_t);
+
+enum class Phase : std::uint8_t { idle, reduce, measure, update, gather };
+
+struct StepPlan {
+  ParameterPlan* parameters = nullptr;
+  ParameterState* states = nullptr;
+  GroupState* groups = nullptr;
+  StepScalars* scalars = nullptr;
+  StepRecord* history = nullptr;  // a ring: step n is at (n - 1) % history_length
+  std::uint64_t* tally = nullptr;
+  std::uint32_t* weight_amax = nullptr;  // float bits, of the new masters; ranks take their maximum
+
+  std::int64_t history_length = 1;
+  std::int32_t parameter_count = 0;
+  std::int32_t group_count = 0;
+  std::int32_t slot_count = 0;
+  std::int32_t amax_count = 0;
+  std::int32_t rank = 0;
+  std::int32_t rank_count = 1;
+
+  FP8OPT_HOST_DEVICE std::int64_t tally_words() const { return kTallyHeaderWords + rank_count; }
+};
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,113 @@
+// The one description of a tensor that every kernel takes, on the CPU and on a GPU.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "fp8opt/detail/tensor/format.h"
+#include "fp8opt/tensor.h"
+
+namespace fp8opt::detail {
+
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  FP8OPT_HOST_DEVICE std::int64_t size() const { return end - begin; }
+  FP8OPT_HOST_DEVICE bool empty() const { return end <= begin; }
+};
+
+// A TensorView with its shape. Elements go by their row-major index in the rows x cols matrix.
+struct TensorRef {
+  void* data = nullptr;
+  float* scale_inv = nullptr;
+  void* block_scales = nullptr;
+  std::int16_t* remainder = nullptr;  // the bits that extend a 16-bit weight to an fp32 master
+
+  // The element at `data`, `remainder` and the first flat_128 scale, for memory that holds only a shard.
+  // It is a multiple of kBlock. Other block scales always cover the whole matrix.
+  std::int64_t first = 0;
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+
+  DType dtype = DType::f32;
+  Scaling scaling = Scaling::tensor_pow2;
+  bool floored = false;  // flat_128: a moment, which errs toward the smaller step; see codec-inl.h
+
+  FP8OPT_HOST_DEVICE bool empty() const { return data == nullptr; }
+  FP8OPT_HOST_DEVICE std::int64_t size() const { return rows * cols; }
+  FP8OPT_HOST_DEVICE Range all() const { return {0, size()}; }
+
+  FP8OPT_HOST_DEVICE std::uint8_t* codes_at(std::int64_t element) const {
+    return static_cast<std::uint8_t*>(data) + (element - first) * format_of(dtype).bits / 8;
+  }
+  FP8OPT_HOST_DEVICE std::uint8_t* flat_scale_at(std::int64_t element) const {
+    return static_cast<std::uint8_t*>(block_scales) + (element - first) / kBlock;
+  }
+  // With matrix blocks.
+  FP8OPT_HOST_DEVICE std::uint8_t* block_scale_at(std::int64_t row, std::int64_t col) const {
+    const BlockShape block = block_of(scaling);
+    const std::int64_t index = row / block.rows * ceil_div(cols, block.cols) + col / block.cols;
+    return static_cast<std::uint8_t*>(block_scales) + index * block.scale_bytes;
+  }
+};
+
+// What a cast does to the values before it measures and rounds them.
+struct Arrangement {
+  bool transpose = false;  // the destination has the source's columns for rows
+  bool hadamard = false;   // then each whole run of kHadamardRun along the destination's rows is transformed
+
+  // A transposed source is a stack of matrices with this many rows, the destination's columns, and each is
+  // transposed by itself. 0 for a single matrix.
+  std::int64_t matrix_rows = 0;
+
+  FP8OPT_HOST_DEVICE bool any() const { return transpose || hadamard; }
+  FP8OPT_HOST_DEVICE std::int64_t rows_of_each(const TensorRef& source) const {
+    return matrix_rows != 0 ? matrix_rows : source.rows;
+  }
+};
+
+FP8OPT_HOST_DEVICE inline Arrangement transposing_into(const TensorRef& destination) {
+  return {.transpose = true, .matrix_rows = destination.cols};
+}
+
+// A square of this side holds whole blocks and runs, whatever the scaling.
+inline constexpr int kPanelRows = 128;
+
+inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
+
+// Throws ArgumentError, starting with `what`, for a negative dimension or more than kMaxElements.
+std::int64_t element_count(const std::vector<std::int64_t>& shape, std::string_view what);
+
+// Throws ArgumentError, starting with `what`, if the view's format, scaling, scales and alignment do not fit
+// together. An empty view gives an empty reference.
+TensorRef make_ref(const TensorView& view, const std::vector<std::int64_t>& shape, std::string_view what);
+
+// Throws ArgumentError, starting with `what`, if no tensor of this shape has this format and scaling.
+void check_format(DType dtype, Scaling scaling, const std::vector<std::int64_t>& shape,
+                  std::string_view what);
+
+// Swaps the last two dimensions. Throws ArgumentError, starting with `what`, if there are fewer, or if a
+// stack of matrices would have blocks that reach from one matrix into the next.
+std::vector<std::int64_t> transposed_shape(std::vector<std::int64_t> shape, Scaling scaling,
+                                           std::string_view what);
+
+// The transposed copy of a weight. Throws ArgumentError, starting with `what`, unless it has the weight's
+// format.
+TensorRef make_transposed_ref(const TensorView& view, const TensorView& weight,
+                              const std::vector<std::int64_t>& shape, std::string_view what);
+
+// Plain floats that hold `range` of a tensor shaped as `like`.
+inline TensorRef float_ref(const float* values, const TensorRef& like, Range range) {
+  return {.data = const_cast<float*>(values), .first = range.begin, .rows = like.rows, .cols = like.cols};
+}
+
+// Work may be cut at multiples of this many elements without splitting a state block or a row of scale
+// blocks.
+std::int64_t granule_of(const TensorRef& tensor);
+
+// The same for the source of a cast with an Arrangement.
+std::int64_t panel_granule(const TensorRef& source, Arrangement arrangement);
+
+}  // namespace fp8opt::detail

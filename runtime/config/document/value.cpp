@@ -1,0 +1,77 @@
+#include "runtime/config/document/value.h"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "base/spelling.h"
+
+namespace fp8opt::detail {
+namespace {
+
+void write_string(std::string_view text, std::string& out) {
+  out += '"';
+  for (const char c : text) {
+    if (c == '"' || c == '\\') out += '\\';
+    const auto byte = static_cast<unsigned char>(c);
+    out += byte < 0x20 ? fmt::format("\\u{:04x}", byte) : std::string(1, c);
+  }
+  out += '"';
+}
+
+// `margin` starts each line, and is empty for one line.
+void write(const Value& value, const std::string& margin, std::string& out) {
+  if (value.is(Value::Kind::string)) {
+    write_string(value.text, out);
+    return;
+  }
+  const bool object = value.is(Value::Kind::object);
+  if (!object && !value.is(Value::Kind::array)) {
+    out += value.is(Value::Kind::null) ? "null" : value.text;
+    return;
+  }
+  const std::string inner = margin.empty() || !object ? "" : margin + "  ";
+  out += object ? '{' : '[';
+  for (const Value& item : value.items) {
+    if (&item != value.items.data()) out += inner.empty() ? ", " : ",";
+    out += inner;
+    if (object) {
+      write_string(item.key, out);
+      out += ": ";
+    }
+    write(item, inner, out);
+  }
+  if (!inner.empty() && !value.items.empty()) out += margin;
+  out += object ? '}' : ']';
+}
+
+}  // namespace
+
+const Value* Value::find(std::string_view wanted) const {
+  if (!is(Kind::object)) return nullptr;
+  for (const Value& item : items) {
+    if (item.key == wanted) return &item;
+  }
+  return nullptr;
+}
+
+Value* Value::find(std::string_view wanted) { return const_cast<Value*>(std::as_const(*this).find(wanted)); }
+
+void Value::put(std::string_view path, Value value) {
+  Value* place = this;
+  for (const std::string_view part : split(path, ".")) {
+    if (!place->is(Kind::object)) *place = {.kind = Kind::object, .key = place->key};
+    Value* member = place->find(part);
+    place = member != nullptr ? member : &place->items.emplace_back(Value{.key = std::string(part)});
+  }
+  value.key = place->key;
+  *place = std::move(value);
+}
+
+std::string json_text(const Value& value, bool indented) {
+  std::string out;
+  write(value, indented ? "\n" : "", out);
+  return out;
+}
+
+}  // namespace fp8opt::detail

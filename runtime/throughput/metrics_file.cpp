@@ -1,0 +1,69 @@
+#include "runtime/throughput/metrics_file.h"
+
+#include <cerrno>
+#include <cmath>
+#include <system_error>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/format/manifest.h"
+#include "runtime/config/conversions.h"
+
+namespace fp8opt::detail {
+namespace {
+
+// JSON has no infinity.
+Value finite_or_null(double number) { return std::isfinite(number) ? to_value(number) : Value{}; }
+
+std::string line_of(const StepReport& report) {
+  Value line;
+  line.put("kind", to_value("step"));
+  line.put("step", to_value(report.step));
+  line.put("skipped", to_value(report.skipped));
+  line.put("grad_norm", finite_or_null(report.grad_norm));
+  line.put("dense_norm", finite_or_null(report.dense_norm));
+  line.put("expert_norm", finite_or_null(report.expert_norm));
+  line.put("clip_factor", finite_or_null(report.clip_factor));
+  line.put("loss_scale", finite_or_null(report.loss_scale));
+  line.put("lr", finite_or_null(report.lr));
+  if (report.skipped) line.put("skip_reason", to_value(name_of(report.skip_reason)));
+  if (!report.overflow_parameter.empty()) {
+    line.put("overflow_parameter", to_value(printable(report.overflow_parameter)));
+    line.put("overflow_rank", to_value(report.overflow_rank));
+  }
+  return json_text(line);
+}
+
+std::string line_of(const Throughput& throughput) {
+  Value line;
+  line.put("kind", to_value("throughput"));
+  line.put("step", to_value(throughput.step));
+  line.put("steps", to_value(throughput.steps));
+  line.put("seconds", finite_or_null(throughput.seconds));
+  line.put("steps_per_second", finite_or_null(throughput.steps_per_second));
+  line.put("tokens_per_second", finite_or_null(throughput.tokens_per_second));
+  line.put("flops_per_second", finite_or_null(throughput.flops_per_second));
+  line.put("mfu", finite_or_null(throughput.mfu.value_or(NAN)));
+  line.put("hfu", finite_or_null(throughput.hfu.value_or(NAN)));
+  return json_text(line);
+}
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+MetricsFile::MetricsFile(std::string path) : path_(std::move(path)) {
+  file_.rdbuf()->pubsetbuf(nullptr, 0);  // a forked child would write what a buffer holds a second time
+  file_.open(path_, std::ios::app);
+  if (!file_) fail<IoError>("cannot append to {}: {}", quote(path_), last_error());
+}
+
+void MetricsFile::append(const Throughput& throughput) {
+  if (!file_) return;
+  std::string lines;
+  for (const StepReport& report : throughput.reports) lines += line_of(report) + '\n';
+  file_ << lines + line_of(throughput) + '\n';
+  if (!file_) log_warning(fmt::format("no more metrics go to {}: {}", quote(path_), last_error()));
+}
+
+}  // namespace fp8opt::detail
