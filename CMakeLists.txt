@@ -38,9 +38,7 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 # Everything but the CUDA backend, which the library and the tests each add in their own way.
 add_library(fp8opt_core OBJECT)
-fp8opt_add_folders(fp8opt_core base tensor tensor/cpu comm comm/layout comm/reduce comm/replicas
-  checkpoint checkpoint/format checkpoint/io checkpoint/reshard optimizer optimizer/cpu runtime runtime/config
-  runtime/config/document runtime/config/sections runtime/recipes runtime/throughput runtime/ranks runtime/resume)
+fp8opt_add_layers(fp8opt_core base tensor comm checkpoint optimizer runtime)
 fp8opt_configure(fp8opt_core)
 target_include_directories(fp8opt_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(fp8opt_core PRIVATE XXH_INLINE_ALL)

@@ -13,7 +13,7 @@ all: configure
 	cmake --build --preset release --parallel $(JOBS)
 
 packages:
-	@tools/install_packages.sh build
+	@tools/dev/install_packages.sh build
 
 configure: packages
 	cmake --preset release --log-level=WARNING $(CMAKE_OPTIONS)
@@ -31,21 +31,21 @@ sanitize: packages
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build-sanitize
 
 lint:
-	@tools/install_packages.sh build lint
-	tools/lint.sh
+	@tools/dev/install_packages.sh build lint
+	tools/dev/lint.sh
 
 package:
-	@tools/install_packages.sh build package
+	@tools/dev/install_packages.sh build package
 	cmake --preset package --log-level=WARNING $(CMAKE_OPTIONS)
 	cmake --build --preset package --parallel $(JOBS) --target package
 
 gpu-bundle: configure
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/gpu_bundle/pack.py build build-bundle/fp8opt-gpu
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/dev/gpu_kit/pack.py build build-bundle/fp8opt-gpu
 
 gpu-bundle-all: packages
 	cmake --preset release -B build-bundle/all --log-level=WARNING \
 	  '-DCMAKE_CUDA_ARCHITECTURES=80-real;89-real;90-real;100-real;120' $(CMAKE_OPTIONS)
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/gpu_bundle/pack.py build-bundle/all build-bundle/fp8opt-gpu
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/dev/gpu_kit/pack.py build-bundle/all build-bundle/fp8opt-gpu
 
 clean:
 	rm -rf build build-*/

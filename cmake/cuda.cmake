@@ -51,7 +51,7 @@ enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
 message(STATUS "fp8opt: CUDA architectures ${CMAKE_CUDA_ARCHITECTURES}")
 
-# CMake knows nvcc's C++20 only from 3.25.2 on. tools/check_ptx.py reads this line.
+# CMake knows nvcc's C++20 only from 3.25.2 on. tools/dev/check_ptx.py reads this line.
 set(FP8OPT_NVCC_FLAGS -std=c++20 --expt-relaxed-constexpr --fmad=false --ftz=false --prec-div=true --prec-sqrt=true)
 
 # What fp8opt_configure does, for a target with CUDA sources. The runtime is linked statically, so that

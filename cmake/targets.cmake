@@ -38,6 +38,16 @@ function(fp8opt_add_folders target)
   endforeach()
 endfunction()
 
+# Adds the .cpp files at any depth of each top-level folder, except those that need CUDA, MPI or NCCL.
+function(fp8opt_add_layers target)
+  foreach(layer IN LISTS ARGN)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/${layer}/*.cpp)
+    list(FILTER sources EXCLUDE REGEX "/(cuda|mpi|nccl)/")
+    list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/)
+    target_sources(${target} PRIVATE ${sources})
+  endforeach()
+endfunction()
+
 # Adds each folder below this one that has its own CMakeLists.txt.
 function(fp8opt_add_subdirectories)
   file(GLOB lists CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*/CMakeLists.txt)

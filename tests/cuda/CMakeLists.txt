@@ -8,7 +8,7 @@ foreach(suite tensor optimizer runtime runtime_resume)
   endif()
 endforeach()
 file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
-list(APPEND sources ${PROJECT_SOURCE_DIR}/tools/gpu_bundle/bench/workload.cpp)
+list(APPEND sources ${PROJECT_SOURCE_DIR}/tools/bench/gpu/workload.cpp)
 file(GLOB emulation_only CONFIGURE_DEPENDS emulated/*.cpp emulated/*.cu)
 
 fp8opt_add_emulated_program(emulated_tests ${sources} ${emulation_only})
@@ -46,7 +46,7 @@ fp8opt_add_tests(conversion_model_tests toolkit)
 target_link_libraries(conversion_model_tests_objects PRIVATE CUDA::toolkit)
 
 add_test(NAME check_ptx_finds_faults
-  COMMAND ${PROJECT_SOURCE_DIR}/tools/check_ptx.py --arch=90 ${CMAKE_CURRENT_SOURCE_DIR}/toolkit/faulty_kernel.cu)
+  COMMAND ${PROJECT_SOURCE_DIR}/tools/dev/check_ptx.py --arch=90 ${CMAKE_CURRENT_SOURCE_DIR}/toolkit/faulty_kernel.cu)
 set_tests_properties(check_ptx_finds_faults PROPERTIES SKIP_REGULAR_EXPRESSION "nvcc is not on the PATH"
   PASS_REGULAR_EXPRESSION "flushes to zero.*approximate.*contractible.*local memory")
 

@@ -3,7 +3,7 @@
 
 #include "tests/cuda/quick_math_check.h"
 #include "tests/support/backend.h"
-#include "tools/gpu_bundle/bench/workload.h"
+#include "tools/bench/gpu/workload.h"
 
 namespace fp8opt::test {
 namespace {

@@ -1,8 +1,7 @@
 # libFuzzer targets for the checkpoint readers. They need Clang and are built only by name; see run.sh.
 set(FP8OPT_IN_TESTS OFF)  # this is the library's own code
 add_library(fp8opt_fuzzed STATIC EXCLUDE_FROM_ALL ../../tensor/cuda/no_cuda.cpp)
-fp8opt_add_folders(fp8opt_fuzzed ../../base ../../tensor ../../tensor/cpu ../../checkpoint ../../checkpoint/format
-  ../../checkpoint/io)
+fp8opt_add_layers(fp8opt_fuzzed base tensor checkpoint)
 fp8opt_configure(fp8opt_fuzzed)
 set_target_properties(fp8opt_fuzzed PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_definitions(fp8opt_fuzzed PRIVATE XXH_INLINE_ALL)

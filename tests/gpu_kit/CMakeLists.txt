@@ -6,7 +6,7 @@ include(../emulation/emulation.cmake)
 find_package(CLI11 REQUIRED)
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
-set(bench ${PROJECT_SOURCE_DIR}/tools/gpu_bundle/bench)
+set(bench ${PROJECT_SOURCE_DIR}/tools/bench/gpu)
 fp8opt_add_emulated_program(emulated_gpu_bench ${bench}/main.cpp ${bench}/cases.cpp ${bench}/workload.cpp
   no_kernel_times.cpp)
 target_compile_options(emulated_gpu_bench PRIVATE -O0)

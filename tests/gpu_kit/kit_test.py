@@ -21,7 +21,7 @@ class Kit(unittest.TestCase):
         folder = tempfile.TemporaryDirectory()
         cls.addClassCleanup(folder.cleanup)
         cls.folder = Path(folder.name)
-        pack = [sys.executable, ROOT / "tools/gpu_bundle/pack.py", "--no-build", *cls.pack_options]
+        pack = [sys.executable, ROOT / "tools/dev/gpu_kit/pack.py", "--no-build", *cls.pack_options]
         subprocess.run([*pack, os.environ["FP8OPT_BUILD"], cls.folder / "packed"], check=True)
         cls.kit = (cls.folder / "packed").rename(cls.folder / "moved kit")
 

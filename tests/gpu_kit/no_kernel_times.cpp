@@ -1,5 +1,5 @@
 // The emulation's graphs cannot be read, and its kernels' times would mean nothing.
-#include "tools/gpu_bundle/bench/kernel_times.h"
+#include "tools/bench/gpu/kernel_times.h"
 
 namespace fp8opt::tools {
 

@@ -13,7 +13,7 @@ namespace {
 
 using Floats = std::vector<float>;
 
-// These mirror tools/record_pytorch_optimizers.py.
+// These mirror tools/dev/record_pytorch_optimizers.py.
 constexpr int kSize = 48;
 constexpr int kSteps = 200;
 

@@ -9,7 +9,7 @@
 namespace fp8opt::test {
 namespace {
 
-// The same as sample() in tools/record_casts.py.
+// The same as sample() in tools/dev/record_casts.py.
 std::vector<float> sample(const std::string& kind, std::int64_t rows, std::int64_t cols) {
   std::vector<float> values(rows * cols);
   for (std::uint64_t index = 0; index < values.size(); ++index) {

@@ -74,7 +74,7 @@ TEST(RecipesCommand, ListsAndExplains) {
   expect_failure({"recipes", "bf16_mixd"}, 1, "did you mean 'bf16_mixed'?");
 }
 
-// tools/record_model_sizes.py makes the file.
+// tools/dev/record_model_sizes.py makes the file.
 TEST(PlanCommand, CountsParametersAsTransformersDoes) {
   const Value recorded = detail::parse_document(read_file(data_path("config/model_sizes.json")));
   ASSERT_EQ(member(recorded, "models").items.size(), 12);

@@ -1,5 +1,4 @@
-// A subcommand is a file NAME_command.cpp that defines `std::unique_ptr<Command> make_NAME_command()` in
-// fp8opt::cli. The build finds it by its file name.
+// What a subcommand is. The table in program.cpp gives each its name.
 #pragma once
 
 #include <cstdint>
@@ -41,6 +40,22 @@ class Command {
   // The report is printed afterwards, as text or as JSON.
   virtual ExitCode run(Report& report) = 0;
 };
+
+std::unique_ptr<Command> make_bench_command();
+std::unique_ptr<Command> make_config_command();
+std::unique_ptr<Command> make_convert_command();
+std::unique_ptr<Command> make_dequantize_command();
+std::unique_ptr<Command> make_diff_command();
+std::unique_ptr<Command> make_doctor_command();
+std::unique_ptr<Command> make_export_command();
+std::unique_ptr<Command> make_history_command();
+std::unique_ptr<Command> make_import_command();
+std::unique_ptr<Command> make_inspect_command();
+std::unique_ptr<Command> make_plan_command();
+std::unique_ptr<Command> make_quantize_command();
+std::unique_ptr<Command> make_recipes_command();
+std::unique_ptr<Command> make_stats_command();
+std::unique_ptr<Command> make_verify_command();
 
 // The whole program, less its name in `arguments`.
 ExitCode run_program(const std::vector<std::string>& arguments, std::ostream& out, std::ostream& err);

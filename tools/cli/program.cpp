@@ -1,6 +1,7 @@
 // The only file that includes CLI11, which is slow to compile.
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <sstream>
 
 #include "base/text.h"
@@ -8,11 +9,6 @@
 #include "tools/cli/command.h"
 
 namespace fp8opt::cli {
-
-#define FP8OPT_COMMAND(name) std::unique_ptr<Command> make_##name##_command();
-#include "command_list.inc"
-#undef FP8OPT_COMMAND
-
 namespace {
 
 struct Subcommand {
@@ -20,13 +16,25 @@ struct Subcommand {
   std::unique_ptr<Command> command;
 };
 
-std::vector<Subcommand> make_subcommands() {
-  std::vector<Subcommand> all;
-#define FP8OPT_COMMAND(name) all.push_back({#name, make_##name##_command()});
-#include "command_list.inc"
-#undef FP8OPT_COMMAND
-  std::ranges::sort(all, {}, &Subcommand::name);
-  return all;
+// In the order of --help.
+auto make_subcommands() {
+  return std::to_array<Subcommand>({
+      {"bench", make_bench_command()},
+      {"config", make_config_command()},
+      {"convert", make_convert_command()},
+      {"dequantize", make_dequantize_command()},
+      {"diff", make_diff_command()},
+      {"doctor", make_doctor_command()},
+      {"export", make_export_command()},
+      {"history", make_history_command()},
+      {"import", make_import_command()},
+      {"inspect", make_inspect_command()},
+      {"plan", make_plan_command()},
+      {"quantize", make_quantize_command()},
+      {"recipes", make_recipes_command()},
+      {"stats", make_stats_command()},
+      {"verify", make_verify_command()},
+  });
 }
 
 struct AddOption {
@@ -100,7 +108,7 @@ ExitCode run_program(const std::vector<std::string>& arguments, std::ostream& ou
                    "fp8opt");
   program.set_version_flag("--version", "fp8opt " FP8OPT_VERSION_TEXT);
   program.require_subcommand(0, 1);
-  const std::vector<Subcommand> subcommands = make_subcommands();
+  const auto subcommands = make_subcommands();
   for (const Subcommand& subcommand : subcommands) add_subcommand(program, subcommand, console.json);
   program.footer("Exit status: 0 fine, 1 found a problem in the input, 2 could not run.");
 

@@ -1,4 +1,4 @@
-// Has each of the faults that tools/check_ptx.py looks for. It is never linked.
+// Has each of the faults that tools/dev/check_ptx.py looks for. It is never linked.
 __global__ void faulty_kernel(float* values, int index) {
   float local[64];
   for (int i = 0; i < 64; ++i) local[i] = __fdividef(values[i], values[64 + i]);

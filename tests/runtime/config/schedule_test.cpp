@@ -15,7 +15,7 @@ namespace {
 using detail::ConfigEntry;
 using detail::scheduled;
 
-// tools/record_deepspeed_schedules.py makes the file.
+// tools/dev/record_deepspeed_schedules.py makes the file.
 TEST(Schedule, FollowsDeepSpeedStepForStep) {
   const detail::Value recorded =
       detail::parse_document(detail::read_document_bytes(data_path("config/deepspeed_schedules.json")));

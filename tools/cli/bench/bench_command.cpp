@@ -7,10 +7,10 @@
 #include "fp8opt/error.h"
 #include "runtime/config/names.h"
 #include "runtime/runtime.h"
+#include "tools/bench/paired_times.h"
 #include "tools/cli/bench/streaming.h"
 #include "tools/cli/bench/workload.h"
 #include "tools/cli/command.h"
-#include "tools/paired_times.h"
 
 namespace fp8opt::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "base/text.h"
-#include "tools/gpt2_shapes.h"
+#include "tools/bench/gpt2_shapes.h"
 
 namespace fp8opt::cli {
 namespace {

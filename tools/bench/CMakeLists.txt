@@ -1,0 +1,25 @@
+function(fp8opt_add_benchmark name library)
+  add_executable(${name} ${ARGN})
+  fp8opt_configure(${name})
+  target_link_libraries(${name} PRIVATE ${library} ${FP8OPT_DEPENDENCIES})
+endfunction()
+
+fp8opt_add_benchmark(cast_bench fp8opt cast_bench.cpp)
+fp8opt_add_benchmark(checkpoint_bench fp8opt checkpoint_bench.cpp)
+
+if(TARGET fp8opt::mpi)
+  fp8opt_add_benchmark(many_tensors fp8opt::mpi many_tensors.cpp)
+endif()
+
+if(TARGET torch)
+  add_executable(torch_bench EXCLUDE_FROM_ALL torch_bench.cpp)
+  fp8opt_configure_torch(torch_bench)
+endif()
+
+if(FP8OPT_CUDA)
+  fp8opt_add_benchmark(gpu_bench fp8opt)
+  fp8opt_add_folders(gpu_bench gpu)
+  fp8opt_configure_cuda(gpu_bench)
+  set_source_files_properties(gpu/main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimize
+  target_link_libraries(gpu_bench PRIVATE CLI11::CLI11)
+endif()

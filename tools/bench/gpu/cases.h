@@ -1,0 +1,21 @@
+// What gpu_bench times.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tools/bench/gpu/workload.h"
+
+namespace fp8opt::tools {
+
+struct Case {
+  std::string name;
+  std::vector<TensorKind> tensors;
+  StatePrecision state = StatePrecision::fp8;
+  OptimizerType optimizer = OptimizerType::adamw;
+};
+
+// Each has about `elements`, a power of two, but for those of real sizes, which shrink only if they have to.
+std::vector<Case> all_cases(std::int64_t elements);
+
+}  // namespace fp8opt::tools

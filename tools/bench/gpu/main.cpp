@@ -1,0 +1,209 @@
+// Times the step on a GPU beside a copy of random data, and checks the timed run's results against the CPU.
+#include <fmt/format.h>
+#include <fnmatch.h>
+#include <spdlog/spdlog.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cmath>
+
+#include "fp8opt/detail/tensor/cuda/stream.h"
+#include "optimizer/state_layout.h"
+#include "tools/bench/gpu/cases.h"
+#include "tools/bench/gpu/kernel_times.h"
+#include "tools/bench/paired_times.h"
+
+namespace fp8opt::tools {
+namespace {
+
+constexpr int kWrong = 1;
+constexpr int kCannotRun = 2;
+
+struct Options {
+  int log2_elements = 29;
+  int rounds = 5;
+  std::vector<std::string> patterns{"*"};
+  bool probe = false;
+};
+
+Config config_of(const Case& timed) {
+  Config config{.gradient_clipping = 1, .state = timed.state};
+  config.optimizer.type = timed.optimizer;
+  config.optimizer.lr = 1e-5;
+  config.optimizer.weight_decay = 0.1;
+  return config;
+}
+
+// The fewest that a step can move: it reads the gradients twice, reads and writes the state, writes the
+// weights, and reads them only if they hold the masters.
+double least_bytes(const Case& timed, const FP8Optimizer& optimizer) {
+  std::int64_t bytes = 2 * optimizer.state_bytes();
+  for (const TensorKind& kind : timed.tensors) {
+    const std::int64_t size = detail::element_count(kind.shape, "a tensor");
+    const detail::MasterKind master = detail::state_layout(timed.state, kind.weight, kind.shape, {}).master;
+    const bool holds_master = master == detail::MasterKind::weight || master == detail::MasterKind::remainder;
+    const std::int64_t weight =
+        detail::code_bytes(kind.weight, size) +
+        detail::block_scale_bytes(kind.scaling, size / kind.shape.back(), kind.shape.back());
+    const int weight_passes = 1 + (holds_master ? 1 : 0) + (kind.transposed ? 1 : 0);
+    bytes += kind.count * (2 * detail::code_bytes(kind.grad, size) + weight_passes * weight);
+  }
+  return static_cast<double>(bytes);
+}
+
+// The CPU takes the same steps with the last tensor of each kind. That is enough, since no step is clipped.
+// Returns what differs.
+std::string compare_with_cpu(const Case& timed, const Workload& workload, const FP8Optimizer& optimizer) {
+  if (optimizer.counts().skipped != 0 || optimizer.last_step().clip_factor != 1) return "skips or clipping";
+  std::vector<TensorKind> last_ones = timed.tensors;
+  for (TensorKind& kind : last_ones) kind.count = 1;
+  const Workload reference(last_ones, Context{});
+  std::vector<std::string> slots{"m", "v"};
+  if (timed.optimizer == OptimizerType::lion) slots.pop_back();
+
+  double squares = 0;
+  std::int64_t tensors = 0;
+  for (std::size_t kind = 0; kind < last_ones.size(); ++kind) {
+    const Parameter& parameter = reference.parameters()[kind];
+    FP8Optimizer on_cpu({parameter}, config_of(timed));
+    for (std::int64_t left = optimizer.counts().applied; left > 0; --left) on_cpu.step();
+    tensors += timed.tensors[kind].count;
+    squares += static_cast<double>(timed.tensors[kind].count) * std::pow(on_cpu.last_step().grad_norm, 2);
+    if (state_of(optimizer, parameter.name, slots) != state_of(on_cpu, parameter.name, slots)) return "state";
+    if (workload.read_weight(tensors - 1) != reference.read_weight(kind)) return "weights";
+  }
+  return std::abs(optimizer.last_step().grad_norm / std::sqrt(squares) - 1) < 1e-14 ? "" : "norm";
+}
+
+class Benchmark {
+ public:
+  Benchmark(const Options& options, const Context& context)
+      : rounds_(options.rounds),
+        context_(context),
+        device_(detail::make_device(context)),
+        copied_(device_, std::size_t{1} << options.log2_elements, "the copy's source and destination") {
+    const std::vector<float> values =
+        random_values(std::min<std::int64_t>(copied_.size() / 2, 1 << 20), 1, 3);
+    for (std::size_t filled = 0; filled < copied_.size() / 2; filled += values.size()) {
+      device_->upload(copied_.data() + filled, values.data(), values.size() * sizeof(float));
+    }
+    fmt::print("A copy moves {:.0f} GB/s. Share: the fewest bytes of a step, per second, beside that.\n",
+               copy_bandwidth() / 1e9);
+    fmt::print("{:<25} {:>6} {:>8} {:>7} {:>6}  {:<5}  {}\n", "case", "B/elem", "ms/step", "ms/1e9", "share",
+               "bits", "microseconds of each kernel");
+  }
+
+  // Prints the case's row, and returns whether all went well. An error costs only the rest of that row.
+  bool run(const Case& timed) const {
+    fmt::print("{:<25} ", timed.name);
+    bool right = false;
+    try {
+      right = time_and_check(timed);
+    } catch (const Error& error) {
+      fmt::print(" ERROR: {}", error.what());
+    }
+    fmt::print("\n");
+    std::fflush(stdout);
+    return right;
+  }
+
+ private:
+  bool time_and_check(const Case& timed) const {
+    const Workload workload(timed.tensors, context_);
+    FP8Optimizer optimizer(workload.parameters(), config_of(timed), context_);
+    const auto step = [&] { optimizer.step(); };
+    const double bandwidth = copy_bandwidth();
+    const double seconds = seconds_per_call(step);
+    const std::string wrong = compare_with_cpu(timed, workload, optimizer);
+
+    double elements = 0;
+    for (const Parameter& parameter : workload.parameters()) {
+      elements += static_cast<double>(detail::element_count(parameter.shape, parameter.name));
+    }
+    const double bytes = least_bytes(timed, optimizer);
+    fmt::print("{:>6.2f} {:>8.3f} {:>7.2f} {:>5.1f}%  {:<5} ", bytes / elements, seconds * 1e3,
+               seconds * 1e12 / elements, 100 * bytes / seconds / bandwidth,
+               wrong.empty() ? "same" : "WRONG " + wrong);
+    for (const KernelTime& kernel : kernel_times(static_cast<cudaStream_t>(context_.stream), rounds_, step)) {
+      fmt::print(" {} {:.0f}", kernel.name, kernel.seconds * 1e6);
+    }
+    return wrong.empty();
+  }
+
+  // The median over rounds, each of which queues as many calls as there are rounds, and then waits.
+  double seconds_per_call(const std::function<void()>& call) const {
+    call();
+    device_->wait();
+    const auto round = [&] {
+      for (int i = 0; i < rounds_; ++i) call();
+      device_->wait();
+    };
+    std::vector<double> times(rounds_);
+    for (double& time : times) time = milliseconds(round);
+    return 1e-3 * median(times) / rounds_;
+  }
+
+  // Bytes read plus bytes written, per second.
+  double copy_bandwidth() const {
+    const std::size_t half = copied_.size() / 2;
+    const auto copy = [&] { device_->copy(copied_.data() + half, copied_.data(), half * sizeof(float)); };
+    return static_cast<double>(copied_.size() * sizeof(float)) / seconds_per_call(copy);
+  }
+
+  int rounds_;
+  Context context_;
+  std::shared_ptr<detail::Device> device_;
+  detail::Buffer<float> copied_;
+};
+
+int run(const Options& options) {
+  Context context{.backend = Backend::cuda};
+  const int capability = detail::CudaStream(context).compute_capability();
+  detail::make_device(context);  // loads kernels, which fails without code for this GPU
+  if (options.probe) {
+    int count = 0;
+    detail::check_cuda(cudaGetDeviceCount(&count), "counting the GPUs");
+    fmt::print("{} x sm_{}\n", count, capability);
+    return 0;
+  }
+
+  std::vector<Case> cases;
+  for (const std::string& pattern : options.patterns) {
+    const std::size_t before = cases.size();
+    std::ranges::copy_if(
+        all_cases(std::int64_t{1} << options.log2_elements), std::back_inserter(cases),
+        [&](const Case& each) { return fnmatch(pattern.c_str(), each.name.c_str(), 0) == 0; });
+    if (cases.size() == before) throw ArgumentError("no case of this size is named like " + pattern);
+  }
+  cudaStream_t stream = nullptr;
+  detail::check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  context.stream = stream;
+  const Benchmark benchmark(options, context);
+  const auto right = std::ranges::count_if(cases, [&](const Case& each) { return benchmark.run(each); });
+  fmt::print("{} of {} cases ran with the CPU's bits\n", right, cases.size());
+  return right == std::ssize(cases) ? 0 : kWrong;
+}
+
+}  // namespace
+}  // namespace fp8opt::tools
+
+int main(int argc, char** argv) {
+  fp8opt::tools::Options options;
+  CLI::App app("Times the step on a GPU, with clipping on, and checks its results against the CPU");
+  app.add_option("cases", options.patterns, "Patterns of their names, such as 'state/*'; all by default");
+  app.add_option("--size", options.log2_elements, "A case has 2 to this power of elements")
+      ->check(CLI::Range(15, 31))
+      ->capture_default_str();
+  app.add_option("--rounds", options.rounds, "Of timing")->check(CLI::Range(1, 100))->capture_default_str();
+  app.add_flag("--probe", options.probe, "Only say which GPUs there are");
+  spdlog::set_level(spdlog::level::warn);
+  try {
+    app.parse(argc, argv);
+    return fp8opt::tools::run(options);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : fp8opt::tools::kCannotRun;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "gpu_bench: {}\n", error.what());
+    return fp8opt::tools::kCannotRun;
+  }
+}

@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# Checks the files named, or the whole project, with clang-format, clang-tidy, shellcheck, ruff and mypy.
+# Any warning is a failure. clang-tidy sees a header through the .cpp files that include it.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/../.." && pwd)
+if (($# > 0)); then
+  mapfile -t files < <(realpath --relative-to="$root" -- "$@")
+else
+  mapfile -t files < <(git -C "$root" ls-files --cached --others --exclude-standard)
+fi
+cd "$root"
+
+formatted=() sources=() scripts=() python=()
+for file in "${files[@]}"; do
+  if (($# == 0)) && [[ ! -e $file ]]; then continue; fi
+  case $file in
+    *.cpp) formatted+=("$file") sources+=("$file") ;;
+    *.h | *.c | *.cu) formatted+=("$file") ;;
+    *.sh | .ci/run) scripts+=("$file") ;;
+    *.py) python+=("$file") ;;
+  esac
+done
+
+first_program() {
+  local program
+  for program in "$@"; do
+    if command -v "$program"; then return; fi
+  done
+  echo "None of these is installed: $*. Run tools/dev/install_packages.sh lint" >&2
+  return 1
+}
+
+failed=()
+check() {
+  local name=$1
+  shift
+  "$@" || failed+=("$name")
+}
+
+if ((${#formatted[@]} > 0)); then
+  clang_format=$(first_program clang-format-14 clang-format)
+  check clang-format "$clang_format" --dry-run --Werror "${formatted[@]}"
+fi
+
+if ((${#scripts[@]} > 0)); then
+  check shellcheck shellcheck "${scripts[@]}"
+fi
+
+if ((${#python[@]} > 0)); then
+  venv=build-lint/venv
+  if ! cmp -s tools/dev/lint-requirements.txt $venv/requirements.txt; then
+    echo "Installing ruff and mypy into $venv"
+    python3 -m venv $venv
+    $venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r tools/dev/lint-requirements.txt
+    cp tools/dev/lint-requirements.txt $venv/requirements.txt
+  fi
+  check ruff $venv/bin/ruff check --quiet "${python[@]}"
+  check "ruff format" $venv/bin/ruff format --quiet --diff "${python[@]}"
+  mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -v '^tests/')
+  if ((${#typed[@]} > 0)); then check mypy $venv/bin/mypy --no-error-summary "${typed[@]}"; fi
+fi
+
+if ((${#sources[@]} > 0)); then
+  clang_tidy=$(first_program clang-tidy-{22..19} clang-tidy)
+  [[ -e build/compile_commands.json ]] || cmake --preset release >/dev/null
+  check clang-tidy python3 tools/dev/tidy.py --clang-tidy "$clang_tidy" "${sources[@]}"
+fi
+
+if ((${#failed[@]} > 0)); then
+  echo "Lint failed: ${failed[*]}" >&2
+  exit 1
+fi
