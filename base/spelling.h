@@ -2,6 +2,7 @@
 #pragma once
 
 #include <charconv>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,6 +29,12 @@ std::optional<Number> parse_number(std::string_view word) {
   const std::from_chars_result result = std::from_chars(word.data(), word.data() + word.size(), number);
   if (result.ec != std::errc{} || result.ptr != word.data() + word.size()) return std::nullopt;
   return number;
+}
+
+// The same for a count, which has no sign.
+inline std::optional<std::int64_t> parse_count(std::string_view word) {
+  const std::optional<std::int64_t> count = parse_number<std::int64_t>(word);
+  return count >= 0 && !word.starts_with('+') ? count : std::nullopt;
 }
 
 // Whether the module's parts, between dots or slashes, stand in a row in the tensor's name.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <memory>
 
 #include "base/text.h"
 
@@ -36,6 +37,10 @@ void Progress::advance(std::int64_t amount) {
   const double share = static_cast<double>(done_) / static_cast<double>(total_);
   const std::string bar(static_cast<std::size_t>(share * kBarWidth), '#');
   fmt::print(stderr, "\r{} [{:<{}}] {:3.0f}%", detail::printable(label_), bar, kBarWidth, 100 * share);
+}
+
+std::function<void(std::int64_t)> show_progress(std::string_view label, std::int64_t total) {
+  return std::bind_front(&Progress::advance, std::make_shared<Progress>(std::string(label), total));
 }
 
 }  // namespace fp8opt::cli

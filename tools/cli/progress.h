@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <string>
 
@@ -28,5 +29,8 @@ class Progress {
   bool drawn_ = false;
   std::chrono::steady_clock::time_point next_draw_;
 };
+
+// A Progress for a stage of the library's work.
+std::function<void(std::int64_t)> show_progress(std::string_view label, std::int64_t total);
 
 }  // namespace fp8opt::cli

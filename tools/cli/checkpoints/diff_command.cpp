@@ -7,7 +7,6 @@
 #include "runtime/resume/settings.h"
 #include "tools/cli/checkpoints/input.h"
 #include "tools/cli/config/cells.h"
-#include "tools/cli/progress.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -155,7 +154,7 @@ class DiffCommand final : public Command {
       }
     }
     for (const TensorRecord& tensor : b.manifest().tensors) {
-      if (matches(tensor, filter_) && a.find(tensor.key()) == nullptr) {
+      if (matches_filter(tensor, filter_) && a.find(tensor.key()) == nullptr) {
         unmatched.rows.push_back({label_of(tensor.key()), "only in B"});
       }
     }
@@ -171,8 +170,8 @@ class DiffCommand final : public Command {
       in_a.push_back(change.a.tensor);
       in_b.push_back(change.b.tensor);
     }
-    verify_tensors(a, in_a);
-    verify_tensors(b, in_b);
+    verify_tensors(a, in_a, show_progress);
+    verify_tensors(b, in_b, show_progress);
     Progress progress("comparing", total_elements(a.manifest(), in_a));
     detail::run_tasks(changes.size(), 0, [&](std::size_t index) { measure(changes[index], progress); });
   }

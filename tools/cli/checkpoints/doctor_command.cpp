@@ -26,7 +26,7 @@ class DoctorCommand final : public Command {
     const auto reader = open_checkpoint(path_);
     const Manifest& manifest = reader->manifest();
     const Config config = saved_config(manifest);
-    verify_all(*reader);
+    verify_all(*reader, show_progress);
     std::vector<Finding> findings = history_findings(manifest, config);
     std::ranges::copy(state_findings(*reader, config), std::back_inserter(findings));
     std::ranges::stable_sort(findings, {}, &Finding::severity);

@@ -93,7 +93,7 @@ std::optional<Finding> overflow_source(const Manifest& manifest, const Config& c
   constexpr std::int64_t kFewest = 5;
   const std::span<const StepReport> steps = settled_steps(manifest, config);
   if (manifest.tensors.size() < 2 || unexplained_overflows(steps, config) < kFewest) return std::nullopt;
-  std::vector<const TensorRecord*> ranked = select_tensors(manifest, "");
+  std::vector<const TensorRecord*> ranked = select_tensors(manifest);
   std::ranges::stable_sort(ranked, std::greater<>(),
                            [](const TensorRecord* each) { return each->counts.overflows; });
   const TensorRecord& top = *ranked[0];

@@ -184,7 +184,7 @@ class InspectCommand final : public Command {
     if (first_ < 0 || first_ >= tensor.size()) {
       detail::fail("--first is {}, and the tensor has {} elements", first_, tensor.size());
     }
-    verify_tensors(reader, {&tensor});
+    verify_tensors(reader, {&tensor}, show_progress);
     const detail::Range range{first_, std::min(first_ + count_, tensor.size())};
     Table table{{"index"}};
     for (std::int64_t index = range.begin; index < range.end; ++index) table.rows.push_back({index});

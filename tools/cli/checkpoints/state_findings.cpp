@@ -113,7 +113,7 @@ std::vector<Outlook> forecast(const CheckpointReader& reader) {
 }
 
 std::optional<Finding> nonfinite_state(const CheckpointReader& reader) {
-  std::vector<ArrayStats> bad = collect_stats(reader, select_tensors(reader.manifest(), ""));
+  std::vector<ArrayStats> bad = collect_stats(reader, select_tensors(reader.manifest()));
   std::erase_if(bad, [](const ArrayStats& stats) { return stats.nonfinite == 0; });
   if (bad.empty()) return std::nullopt;
   const ArrayStats worst = std::ranges::max(bad, {}, &ArrayStats::nonfinite);

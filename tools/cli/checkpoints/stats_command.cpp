@@ -4,7 +4,6 @@
 #include "base/text.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/input.h"
-#include "tools/cli/progress.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -106,7 +105,7 @@ class StatsCommand final : public Command {
     const bool known_slot = slot_.empty() || slot_ == detail::kMasterRole ||
                             std::ranges::count(reader.manifest().slot_names(), slot_) != 0;
     if (!known_slot) detail::fail("the checkpoint has no slot {}", detail::quote(slot_));
-    verify_tensors(reader, tensors);
+    verify_tensors(reader, tensors, show_progress);
     std::vector<ArrayStats> rows = collect_stats(reader, tensors);
     std::erase_if(rows, [&](const ArrayStats& stats) { return !slot_.empty() && stats.role_name != slot_; });
     const bool finite =
@@ -129,7 +128,7 @@ class StatsCommand final : public Command {
   ExitCode add_histogram(const CheckpointReader& reader, Report& report) const {
     const std::string slot = slot_.empty() ? std::string(detail::kMasterRole) : slot_;
     const ArrayChoice choice = choose_array(reader.manifest(), histogram_of_, slot);
-    verify_tensors(reader, {choice.tensor});
+    verify_tensors(reader, {choice.tensor}, show_progress);
     Histogram histogram;
     Progress progress("values", choice.tensor->stored_size());
     reader.scan(*choice.tensor, choice.role, [&](const detail::Piece& /*piece*/, detail::HostChunk& chunk) {

@@ -10,7 +10,7 @@ namespace fp8opt::cli {
 namespace {
 
 void check_values(const CheckpointReader& reader) {
-  std::vector<ArrayStats> bad = collect_stats(reader, select_tensors(reader.manifest(), ""));
+  std::vector<ArrayStats> bad = collect_stats(reader, select_tensors(reader.manifest()));
   std::erase_if(bad, [](const ArrayStats& stats) { return stats.nonfinite == 0; });
   if (bad.empty()) return;
   const ArrayStats& first = bad.front();
@@ -31,7 +31,7 @@ Verdict examine(const std::shared_ptr<detail::FileSystem>& files, const std::str
     const CheckpointReader reader(files, path);
     verdict.step = reader.manifest().step();
     saved_config(reader.manifest());
-    verify_all(reader);
+    verify_all(reader, show_progress);
     check_values(reader);
   } catch (const CheckpointError& error) {
     if (detail::is_newer_checkpoint(*files, path)) throw;

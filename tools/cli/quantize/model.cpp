@@ -171,8 +171,8 @@ Model read_shards(detail::FileSystem& files, const std::vector<std::string>& pat
 
 Model read_checkpoint(const std::string& path) {
   const std::shared_ptr<const CheckpointReader> reader = open_checkpoint(path);
-  const std::vector<const TensorRecord*> records = select_tensors(reader->manifest(), "");
-  verify_tensors(*reader, records);
+  const std::vector<const TensorRecord*> records = select_tensors(reader->manifest());
+  verify_tensors(*reader, records, show_progress);
   Model model{.metadata = {{"format", "pt"}}};
   for (const TensorRecord* record : records) {
     const auto read_floats = [reader, record](Range range, float* values) {

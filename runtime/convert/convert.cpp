@@ -1,0 +1,142 @@
+#include "runtime/convert/convert.h"
+
+#include <cmath>
+
+#include "base/float_mode.h"
+#include "base/text.h"
+#include "checkpoint/io/data_writer.h"
+#include "fp8opt/checkpoint.h"
+#include "optimizer/state_layout.h"
+#include "runtime/resume/tensor_load.h"
+
+namespace fp8opt::detail {
+namespace {
+
+ArrayFormat state_array(DType dtype) {
+  return {dtype, dtype == DType::f32 ? Scaling::tensor_pow2 : Scaling::flat_128};
+}
+
+ArrayFormat master_array(const TensorRecord& tensor, MasterKind kind) {
+  if (kind != MasterKind::weight)
+    return state_array(kind == MasterKind::scaled_f16 ? DType::f16 : DType::f32);
+  require_own_master(tensor.weight_dtype, tensor.weight_scaling, quote(tensor.name));
+  return {tensor.weight_dtype, tensor.weight_scaling, tensor.weight_scale.has_value()};
+}
+
+// The formats that an optimizer in this state would save.
+std::vector<ArrayFormat> arrays_in(StatePrecision state, const Manifest& manifest,
+                                   const TensorRecord& tensor) {
+  std::vector<Slot> slots;
+  slots.reserve(manifest.slots(tensor).size());
+  for (const SlotRecord& slot : manifest.slots(tensor)) slots.push_back({slot.name.c_str(), slot.kind});
+  const StateLayout layout = state_layout(state, tensor.weight_dtype, tensor.shape, slots);
+  std::vector<ArrayFormat> arrays{master_array(tensor, layout.master)};
+  for (const DType dtype : layout.slots) arrays.push_back(state_array(dtype));
+  return arrays;
+}
+
+void set_loss_scale(double scale, Manifest& manifest, LossScaleConfig& settings) {
+  if (!std::isnormal(static_cast<float>(scale)) || scale < 0)
+    fail("--loss-scale is {}; it must be positive and finite", scale);
+  if (settings.dynamic && (scale < settings.min || scale > settings.max)) {
+    fail("--loss-scale is {}, outside the scaler's bounds of {} and {}", scale, settings.min, settings.max);
+  }
+  if (!settings.dynamic) settings.initial = scale;
+  manifest.scaler = {.scale = static_cast<float>(scale), .overflows_left = settings.hysteresis};
+}
+
+Manifest converted_manifest(Manifest manifest, const ConvertOptions& options) {
+  Config config = saved_config(manifest);
+  config.state = options.state.value_or(config.state);
+  if (options.loss_scale) set_loss_scale(*options.loss_scale, manifest, config.loss_scale);
+  manifest.config = config.to_json();
+  CutPool cuts;
+  for (TensorRecord& tensor : manifest.tensors) {
+    if (options.merge && !tensor.pieces.empty() && tensor.stored_size() == tensor.size()) {
+      tensor.pieces = {
+          {cuts.share({tensor.shape, {}, {0, tensor.size()}, tensor.pieces.front().cut->arrays})}};
+    }
+    if (!options.state || tensor.frozen) continue;
+    for (Piece& piece : tensor.pieces) {
+      const Cut& cut = *piece.cut;
+      piece.cut = cuts.share({cut.shape, cut.place, cut.range, arrays_in(config.state, manifest, tensor)});
+    }
+  }
+  return manifest;
+}
+
+// Fills the converted manifest's blobs from the original's.
+class Copier {
+ public:
+  Copier(const CheckpointReader& reader, Manifest& converted, DataWriter& writer,
+         const StartStage& start_stage)
+      : reader_(reader),
+        converted_(converted),
+        writer_(writer),
+        on_progress_(start_stage("converting", total_elements(converted, select_tensors(converted)))) {}
+
+  void run() {
+    const Manifest& original = reader_.manifest();
+    copy(original.user_data, converted_.user_data);
+    for (std::size_t rank = 0; rank < original.ranks.size(); ++rank) {
+      copy(original.ranks[rank].rank_data, converted_.ranks[rank].rank_data);
+      copy(original.ranks[rank].optimizer_data, converted_.ranks[rank].optimizer_data);
+    }
+    for (std::size_t index = 0; index < original.tensors.size(); ++index) {
+      TensorRecord& tensor = converted_.tensors[index];
+      copy(original.tensors[index].amax_history, tensor.amax_history);
+      for (Piece& piece : tensor.pieces) {
+        for (std::size_t role = 0; role < piece.cut->arrays.size(); ++role)
+          copy(original.tensors[index], tensor, piece, role);
+      }
+    }
+  }
+
+ private:
+  void copy(const std::optional<Blob>& from, std::optional<Blob>& to) {
+    writer_.write(to, reader_.read_bytes(from));
+  }
+
+  void copy(const TensorRecord& from, TensorRecord& to, Piece& piece, std::size_t role) {
+    const ArrayFormat& array = piece.cut->arrays[role];
+    TensorRef layout = piece.cut->layout(array);
+    layout.scale_inv = array.has_scale_inv ? &piece.scale_inv : nullptr;
+    layout.floored = role != 0 && array.scale_bytes != 0;
+    const ArrayTransfer transfer(reader_, from, role, *piece.cut, layout);
+    const auto scales = choose_weight_scales(transfer, layout, from, from.frozen);
+    if (scales && !from.frozen) {
+      to.weight_scale = scales->current;
+      to.next_weight_scale = scales->next;
+    }
+    transfer.run(scales ? std::optional(scales->current) : std::nullopt, [&](const HostChunk& chunk) {
+      writer_.write(piece, role, chunk);
+      on_progress_(chunk.range().size());
+    });
+  }
+
+  const CheckpointReader& reader_;
+  Manifest& converted_;
+  DataWriter& writer_;
+  OnProgress on_progress_;
+};
+
+}  // namespace
+
+Config saved_config(const Manifest& manifest) { return ResolvedConfig::from_json(manifest.config).config; }
+
+void require_no_checkpoint_at(const std::string& path) {
+  if (has_checkpoint(path)) fail<IoError>("{} holds a checkpoint already; choose a new path", quote(path));
+}
+
+Manifest convert_checkpoint(const CheckpointReader& input, const std::string& output,
+                            const ConvertOptions& options) {
+  const IeeeMode ieee;
+  require_no_checkpoint_at(output);
+  Manifest converted = converted_manifest(input.manifest(), options);
+  verify_all(input, options.start_stage);
+  write_checkpoint(make_posix_file_system(), {output}, converted,
+                   [&](DataWriter& writer) { Copier(input, converted, writer, options.start_stage).run(); });
+  return converted;
+}
+
+}  // namespace fp8opt::detail

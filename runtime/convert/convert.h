@@ -1,0 +1,53 @@
+// Making one kind of saved state from another, without an optimizer. Messages name an option as the command
+// spells it. A caller that reads a live run wraps the opening and the call in reading_again_if_replaced.
+#pragma once
+
+#include "checkpoint/io/browse.h"
+
+namespace fp8opt::detail {
+
+Config saved_config(const Manifest& manifest);
+
+// Only new checkpoints are written, which also keeps a conversion off its input.
+void require_no_checkpoint_at(const std::string& path);
+
+struct ConvertOptions {
+  std::optional<StatePrecision> state{};
+  std::optional<double> loss_scale{};  // it also ends an override
+  bool merge = false;                  // join the pieces of each tensor
+  StartStage start_stage = ignore_progress;
+};
+
+// Copies a checkpoint into one data file, and returns the copy's manifest.
+Manifest convert_checkpoint(const CheckpointReader& input, const std::string& output,
+                            const ConvertOptions& options = {});
+
+struct ExportOptions {
+  std::string filter{};  // as select_tensors takes it
+  bool weights_only = false;
+  StartStage start_stage = ignore_progress;
+};
+
+struct ExportResult {
+  std::size_t tensors = 0;
+  std::size_t left_out = 0;  // buffers and empty frozen tensors
+  std::int64_t bytes = 0;
+  bool has_rounding_errors = false;  // some m also holds those of its weight, as in the minimal state
+};
+
+// Writes one fp32 safetensors file, in which each whole master is NAME and its slots are NAME/SLOT.
+ExportResult export_checkpoint(const CheckpointReader& input, const std::string& output,
+                               const ExportOptions& options = {});
+
+struct ImportOptions {
+  // By default, those in the file's metadata.
+  std::optional<Config> config{};
+  std::optional<std::int64_t> step{};
+  StartStage start_stage = ignore_progress;
+};
+
+// Makes a checkpoint with fp32 state from such a file, and returns its manifest.
+Manifest import_checkpoint(const std::string& input, const std::string& output,
+                           const ImportOptions& options = {});
+
+}  // namespace fp8opt::detail
