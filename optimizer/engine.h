@@ -1,7 +1,7 @@
 // The passes of a step on one backend. They are ordered like the Device's work; only times() waits.
 //
-//   measure -> (sum the tally over ranks) -> decide -> update -> (max weight_amax over ranks) ->
-//   finish_weights
+//   clear_tally -> measure -> (sum the tally over ranks) -> decide
+//     -> each Updater -> (max weight_amax over ranks) -> finish_weights
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,9 @@
 
 #include "fp8opt/context.h"
 #include "fp8opt/detail/optimizer/plan.h"
-#include "fp8opt/optimizer.h"
 #include "fp8opt/report.h"
+#include "optimizer/algorithm.h"
+#include "optimizer/segment.h"
 #include "tensor/device.h"
 
 namespace fp8opt::detail {
@@ -20,23 +21,25 @@ class Engine {
  public:
   virtual ~Engine() = default;
 
-  // Enters Phase::measure, and fills the tally and each parameter's `nonfinite`, from scratch.
-  virtual void measure() = 0;
+  // Enters Phase::measure, and clears the tally and each parameter's `nonfinite`.
+  virtual void clear_tally() = 0;
+  // Adds the gradients of these parameters to both. The result depends on no order or division.
+  virtual void measure(Range parameters) = 0;
 
-  // Enters Phase::update, runs `decide`, then `begin_update` for each parameter (decide.h), and clears
+  // Enters Phase::update, runs `decide` and each parameter's `begin_update` (decide.h), and clears
   // weight_amax.
   virtual void decide(bool veto) = 0;
 
-  // The fused pass over the parameters marked Change::updated: unscale, rule, stored state, working weight.
-  // It raises weight_amax for weights with a per-tensor scale.
-  virtual void update() = 0;
+  // The fused pass of an element-wise algorithm: unscale, rule, stored state, working weight. It needs this
+  // engine. Throws ArgumentError if the rule has no code for the backend.
+  virtual std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) = 0;
 
   // Runs `settle_weight` for each parameter (weight_scale.h), then casts those that it marks `recast`.
   virtual void finish_weights() = 0;
 
-  // For an Optimizer subclass, in place of update: writes each marked parameter's unscaled, clipped
-  // gradient to its array. `destinations` is in the backend's memory.
-  virtual void unscale_gradients(float* const* destinations) = 0;
+  // For any other Updater: writes each marked parameter's unscaled, clipped gradient to its array.
+  // `destinations` is in the backend's memory, and goes by the parameter's index.
+  virtual void unscale_gradients(Range parameters, float* const* destinations) = 0;
 
   virtual void zero_gradients() = 0;
 
@@ -53,9 +56,7 @@ struct EngineSetup {
   Context context;
   std::shared_ptr<Device> device;
   StepPlan plan;
-  const std::vector<ParameterPlan>& parameters;  // the host's copy, valid during construction
-  const Rule* rule;                              // null under an Optimizer subclass
-  const OptimizerConfig* built_in;               // null unless the rule is built_in_rule of this
+  const std::vector<ParameterPlan>& parameters;  // the host's copy
 };
 
 // Each is defined by its backend, or by the twin that reports it absent.

@@ -2,6 +2,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "optimizer/state_layout.h"
 #include "runtime/runtime.h"
 #include "tensor/cpu/processor.h"
 
@@ -17,10 +18,10 @@ std::string describe_backend(const Context& context) {
 
 std::string describe_weights(const ParameterTable& table) {
   std::map<std::string, std::int64_t> elements;
-  for (const Entry& entry : table.entries) {
+  for (const Entry& entry : table.entries()) {
     elements[entry.plan < 0 ? "frozen" : std::string(name_of(entry.weight.dtype))] += entry.weight.size();
   }
-  std::string text = fmt::format("{} tensors", table.entries.size());
+  std::string text = fmt::format("{} tensors", table.entries().size());
   for (const auto& [kind, count] : elements) text += fmt::format(", {} {}", count, kind);
   return text;
 }
@@ -35,35 +36,35 @@ std::string describe_scaler(const StepScalars& scalars) {
 
 }  // namespace
 
-std::string describe_state(const Runtime& runtime) {
+std::string Runtime::describe_state() const {
   std::int64_t elements = 0;
-  for (const ParameterPlan& plan : runtime.plans) elements += plan.weight.size();
-  const auto bytes = static_cast<double>(runtime.arena.bytes());
-  return fmt::format(
-      "{} with {} state: {} for {} parameters, {:.2f} bytes each, on {}", printable(runtime.rule.name),
-      name_of(runtime.subclass ? StatePrecision::fp32 : runtime.config.state), bytes_text(bytes), elements,
-      elements == 0 ? 0 : bytes / static_cast<double>(elements), describe_backend(runtime.context));
+  for (const ParameterPlan& plan : store.plans()) elements += plan.weight.size();
+  const auto bytes = static_cast<double>(store.bytes());
+  return fmt::format("{} with {} state: {} for {} parameters, {:.2f} bytes each, on {}",
+                     printable(algorithm.name()), name_of(algorithm.state(state.config().state)),
+                     bytes_text(bytes), elements, elements == 0 ? 0 : bytes / static_cast<double>(elements),
+                     describe_backend(ranks.context()));
 }
 
-std::string summarize(Runtime& runtime) {
-  const StepScalars scalars = runtime.read_scalars();
-  std::string text = describe_state(runtime) + "\n";
+std::string Runtime::summary() {
+  const StepScalars scalars = stepper.read_scalars();
+  std::string text = describe_state() + "\n";
   const auto line = [&](std::string_view key, const std::string& value) {
     text += fmt::format("  {:<11} {}\n", key, value);
   };
-  line("weights", describe_weights(runtime.table));
-  const std::vector<GroupState> groups = runtime.groups.read();
+  line("weights", describe_weights(table));
+  const std::vector<GroupState> groups = state.groups();
   for (std::size_t index = 0; index < groups.size(); ++index) {
     const Hyperparameters& group = groups[index].base;
     line("group", fmt::format("{}: lr {}, weight decay {}",
-                              index == 0 ? "default" : quote(runtime.config.groups[index - 1].name), group.lr,
+                              index == 0 ? "default" : quote(state.config().groups[index - 1].name), group.lr,
                               group.weight_decay));
   }
   line("loss scale", fmt::format("{} ({})", scalars.loss_scale, describe_scaler(scalars)));
   const double limit = scalars.settings.gradient_clipping;
   line("clipping", limit > 0 ? fmt::format("at norm {}", limit) : "off");
   line("steps", fmt::format("{} applied, {} skipped", scalars.counts.applied, scalars.counts.skipped));
-  const PhaseTimes times = runtime.engine->times();
+  const PhaseTimes times = stepper.times();
   line("seconds", fmt::format("reduce {:.3f}, measure {:.3f}, update {:.3f}, gather {:.3f}", times.reduce,
                               times.measure, times.update, times.gather));
   return text;

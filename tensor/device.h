@@ -82,6 +82,9 @@ std::shared_ptr<Device> make_device(const Context& context);
 std::shared_ptr<Device> make_cpu_device(const Context& context);
 std::shared_ptr<Device> make_cuda_device(const Context& context);
 
+// Decodes a range, which starts on a block, into host memory, through a bounded buffer. It waits.
+std::vector<float> read_floats(const std::shared_ptr<Device>& device, const TensorRef& tensor, Range range);
+
 // An array in a device's memory, zero at first.
 template <class T>
 class Buffer {
@@ -104,6 +107,10 @@ class Buffer {
     if (!values.empty()) device().upload(data(), values.data(), values.size() * sizeof(T));
   }
   void write(std::size_t index, const T& value) { device().upload(data() + index, &value, sizeof(T)); }
+  template <class Member, class Owner>
+  void write(std::size_t index, Member Owner::*member, const Member& value) {
+    device().upload(&(data()[index].*member), &value, sizeof value);
+  }
 
   std::vector<T> read() const {
     std::vector<T> values(size_);

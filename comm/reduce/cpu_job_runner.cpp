@@ -93,14 +93,14 @@ class CpuJobRunner final : public JobRunner {
   }
 
   static void copy(const CopyJob& job, std::uint8_t* staged, Range range) {
-    for (std::int64_t index = entry_at(job.segments, job.segment_count, range.begin);
-         index < job.segment_count && job.segments[index].start < range.end; ++index) {
-      const Segment& segment = job.segments[index];
-      const std::int64_t end = std::min(segment.bytes, range.end - segment.start);
-      for (std::int64_t offset = std::max<std::int64_t>(range.begin - segment.start, 0); offset < end;) {
-        const std::int64_t bytes = std::min(end - offset, segment.row_bytes - offset % segment.row_bytes);
-        std::uint8_t* in_slot = staged + (segment.start + offset - range.begin);
-        std::memcpy(job.outgoing ? in_slot : segment.at(offset), job.outgoing ? segment.at(offset) : in_slot,
+    for (std::int64_t index = entry_at(job.spans, job.span_count, range.begin);
+         index < job.span_count && job.spans[index].start < range.end; ++index) {
+      const CopySpan& span = job.spans[index];
+      const std::int64_t end = std::min(span.bytes, range.end - span.start);
+      for (std::int64_t offset = std::max<std::int64_t>(range.begin - span.start, 0); offset < end;) {
+        const std::int64_t bytes = std::min(end - offset, span.row_bytes - offset % span.row_bytes);
+        std::uint8_t* in_slot = staged + (span.start + offset - range.begin);
+        std::memcpy(job.outgoing ? in_slot : span.at(offset), job.outgoing ? span.at(offset) : in_slot,
                     bytes);
         offset += bytes;
       }

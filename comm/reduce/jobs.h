@@ -133,7 +133,7 @@ struct AverageJob {
 };
 
 // Rows of bytes that lie one after another on a line.
-struct Segment {
+struct CopySpan {
   std::int64_t start;
   std::int64_t bytes;
   std::uint8_t* address;
@@ -146,14 +146,14 @@ struct Segment {
   }
 };
 
-// Segments start, and buckets are cut, on multiples of this.
+// Spans start, and buckets are cut, on multiples of this.
 inline constexpr int kCopyAlignment = 16;
 
 // Copies this rank's part of the bucket into its slot, or the other peers' parts out of theirs.
 struct CopyJob {
   Bucket bucket;
-  const Segment* segments;
-  std::int64_t segment_count;
+  const CopySpan* spans;
+  std::int64_t span_count;
   PeerSlots slots;
   bool outgoing;
 

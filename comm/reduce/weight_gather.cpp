@@ -5,16 +5,16 @@
 namespace fp8opt::detail {
 namespace {
 
-class SegmentList {
+class SpanList {
  public:
   // The given bytes of each row of a matrix.
   void add(void* matrix, Range bytes, std::int64_t rows = 1, std::int64_t row_stride = 0) {
-    segments.push_back({length, rows * bytes.size(), static_cast<std::uint8_t*>(matrix) + bytes.begin,
-                        bytes.size(), row_stride});
-    length += round_up(segments.back().bytes, kCopyAlignment);
+    spans.push_back({length, rows * bytes.size(), static_cast<std::uint8_t*>(matrix) + bytes.begin,
+                     bytes.size(), row_stride});
+    length += round_up(spans.back().bytes, kCopyAlignment);
   }
 
-  std::vector<Segment> segments;
+  std::vector<CopySpan> spans;
   std::int64_t length = 0;
   std::vector<std::int64_t> cuts{0};  // between the peers' shares
 };
@@ -29,7 +29,7 @@ std::int64_t scale_bytes_before(const TensorRef& tensor, std::int64_t element) {
          block_scale_bytes(tensor.scaling, 1, element % tensor.cols);
 }
 
-void add_elements(const TensorRef& tensor, Range share, SegmentList& list) {
+void add_elements(const TensorRef& tensor, Range share, SpanList& list) {
   list.add(tensor.data, code_range(tensor.dtype, share));
   if (tensor.block_scales == nullptr) return;
   list.add(tensor.block_scales,
@@ -37,7 +37,7 @@ void add_elements(const TensorRef& tensor, Range share, SegmentList& list) {
 }
 
 // `rows` start on a block of scales.
-void add_box(const TensorRef& tensor, Range rows, Range columns, SegmentList& list) {
+void add_box(const TensorRef& tensor, Range rows, Range columns, SpanList& list) {
   list.add(tensor.codes_at(rows.begin * tensor.cols), code_range(tensor.dtype, columns), rows.size(),
            code_bytes(tensor.dtype, tensor.cols));
   if (tensor.block_scales == nullptr) return;
@@ -47,7 +47,7 @@ void add_box(const TensorRef& tensor, Range rows, Range columns, SegmentList& li
 }
 
 // The weight is a stack of matrices. The share's rows in each are columns of that matrix's transpose.
-void add_transposed(const WorkingWeight& working, Range share, SegmentList& list) {
+void add_transposed(const WorkingWeight& working, Range share, SpanList& list) {
   const std::int64_t width = working.weight.cols;
   const std::int64_t height = working.transposed.cols;
   const Range rows{share.begin / width, share.end / width};
@@ -58,14 +58,14 @@ void add_transposed(const WorkingWeight& working, Range share, SegmentList& list
   }
 }
 
-void add_share(const WorkingWeight& working, Range share, SegmentList& list) {
+void add_share(const WorkingWeight& working, Range share, SpanList& list) {
   if (share.empty()) return;
   add_elements(working.weight, share, list);
   if (!working.transposed.empty()) add_transposed(working, share, list);
 }
 
-SegmentList list_segments(const ShardGroup& group, const std::vector<WorkingWeight>& weights) {
-  SegmentList list;
+SpanList list_spans(const ShardGroup& group, const std::vector<WorkingWeight>& weights) {
+  SpanList list;
   for (int peer = 0; peer < group.peers.size(); ++peer) {
     const Range members = group.map.tensors_of(peer);
     for (std::int64_t member = members.begin; member < members.end; ++member) {
@@ -89,18 +89,18 @@ WeightGather::WeightGather(Link link, const std::vector<ShardGroup>& groups,
 
 WeightGather::Line WeightGather::make_line(const ShardGroup& group,
                                            const std::vector<WorkingWeight>& weights) const {
-  const SegmentList list = list_segments(group, weights);
+  const SpanList list = list_spans(group, weights);
   const std::int64_t stretch = longest_stretch(list.cuts);
   const std::int64_t units =
       std::max<std::int64_t>(link_.bucket_bytes / group.peers.size() / kCopyAlignment, 1);
   constexpr std::string_view kPurpose = "the weight gather's bookkeeping";
-  return {group.peers, Buffer(link_.device, list.cuts, kPurpose),
-          Buffer(link_.device, list.segments, kPurpose), stretch, std::min(units * kCopyAlignment, stretch)};
+  return {group.peers, Buffer(link_.device, list.cuts, kPurpose), Buffer(link_.device, list.spans, kPurpose),
+          stretch, std::min(units * kCopyAlignment, stretch)};
 }
 
 void WeightGather::follow(const std::vector<ShardGroup>& groups, const std::vector<WorkingWeight>& weights) {
   for (std::size_t index = 0; index < groups.size(); ++index)
-    lines_[index].segments.write(list_segments(groups[index], weights).segments);
+    lines_[index].spans.write(list_spans(groups[index], weights).spans);
 }
 
 void WeightGather::gather(const BucketMemory& staging) const {
@@ -108,8 +108,8 @@ void WeightGather::gather(const BucketMemory& staging) const {
     for (std::int64_t offset = 0; offset < line.stretch; offset += line.bucket_length) {
       const std::int64_t length = std::min(line.bucket_length, line.stretch - offset);
       CopyJob job{.bucket = {line.cuts.data(), line.peers.size(), line.peers.self, offset, length},
-                  .segments = line.segments.data(),
-                  .segment_count = static_cast<std::int64_t>(line.segments.size()),
+                  .spans = line.spans.data(),
+                  .span_count = static_cast<std::int64_t>(line.spans.size()),
                   .slots = {staging.data(), length},
                   .outgoing = true};
       link_.jobs->run(job);

@@ -29,7 +29,7 @@ class WeightGather {
   struct Line {
     Peers peers;
     Buffer<std::int64_t> cuts;
-    Buffer<Segment> segments;
+    Buffer<CopySpan> spans;
     std::int64_t stretch;  // the longest
     std::int64_t bucket_length;
   };

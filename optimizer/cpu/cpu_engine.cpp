@@ -2,7 +2,7 @@
 #include <array>
 #include <chrono>
 #include <cstring>
-#include <optional>
+#include <span>
 
 #include "fp8opt/detail/optimizer/decide.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
@@ -58,27 +58,26 @@ class CpuEngine final : public Engine {
         add_squares_(add_squares_for(processor_.instruction_set())),
         tasks_(cut_into_tasks(setup.parameters, Extent::owned)),
         whole_tasks_(cut_into_tasks(setup.parameters, Extent::whole)),
-        tallies_(processor_.threads()) {
-    if (setup.rule != nullptr) updater_.emplace(processor_.instruction_set(), *setup.rule);
+        tallies_(processor_.threads()) {}
+
+  void clear_tally() override {
+    enter(Phase::measure);
+    std::fill_n(plan_.tally, plan_.tally_words(), 0);
+    for (int index = 0; index < plan_.parameter_count; ++index) plan_.states[index].nonfinite = 0;
   }
 
-  void measure() override {
-    enter(Phase::measure);
+  void measure(Range parameters) override {
     std::ranges::fill(tallies_, ThreadTally{});
-    for (int index = 0; index < plan_.parameter_count; ++index) plan_.states[index].nonfinite = 0;
-    for_each_task([&](const ParameterPlan& parameter, const Task& task, int thread) {
+    for_each_task(parameters, [&](const ParameterPlan& parameter, const Task& task, int thread) {
       if (!parameter.grad.empty()) measure(parameter, task, tallies_[thread]);
     });
-
-    ThreadTally total;
+    Tally& total = *reinterpret_cast<Tally*>(plan_.tally);
+    std::uint64_t& overflow = plan_.tally[kTallyHeaderWords + plan_.rank];
     for (const ThreadTally& tally : tallies_) {
-      total.sums.dense.add(tally.sums.dense);
-      total.sums.expert.add(tally.sums.expert);
-      total.overflow_id = std::min(total.overflow_id, tally.overflow_id);
+      total.dense.add(tally.sums.dense);
+      total.expert.add(tally.sums.expert);
+      overflow = std::max<std::uint64_t>(overflow, ~tally.overflow_id);
     }
-    std::fill_n(plan_.tally, plan_.tally_words(), 0);
-    std::memcpy(plan_.tally, &total.sums, sizeof(Tally));
-    plan_.tally[kTallyHeaderWords + plan_.rank] = ~total.overflow_id;
   }
 
   void decide(bool veto) override {
@@ -89,14 +88,8 @@ class CpuEngine final : public Engine {
     std::fill_n(plan_.weight_amax, plan_.amax_count, 0);
   }
 
-  void update() override {
-    if (plan_.scalars->applying == 0 || !updater_) return;
-    const Updater& updater = *updater_;
-    for_each_task([&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
-      if (plan_.states[task.parameter].change == Change::none) return;
-      const std::uint32_t amax = updater.update(parameter, update_scalars(plan_, task.parameter), task.range);
-      if (has_tensor_scale(parameter)) raise_atomically(plan_.weight_amax[parameter.amax_slot], amax);
-    });
+  std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) override {
+    return std::make_unique<RuleUpdater>(*this, algorithm.rule());
   }
 
   void finish_weights() override {
@@ -107,20 +100,21 @@ class CpuEngine final : public Engine {
       any_recast = any_recast || plan_.states[index].recast != 0;
     }
     if (!any_recast) return;
-    for_each_task([&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
-      const ParameterState& state = plan_.states[task.parameter];
-      if ((state.recast & kRecastWeight) != 0) {
-        caster_.cast(parameter.master, parameter.weight, task.range, {.scale = &state.scale});
-      }
-      if ((state.recast & kRecastTransposed) != 0) {
-        caster_.cast(source_of_transposed(parameter), parameter.transposed, task.range,
-                     {.scale = &state.scale, .arrangement = transposing_into(parameter.transposed)});
-      }
-    });
+    for_each_task(
+        {0, plan_.parameter_count}, [&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
+          const ParameterState& state = plan_.states[task.parameter];
+          if ((state.recast & kRecastWeight) != 0) {
+            caster_.cast(parameter.master, parameter.weight, task.range, {.scale = &state.scale});
+          }
+          if ((state.recast & kRecastTransposed) != 0) {
+            caster_.cast(source_of_transposed(parameter), parameter.transposed, task.range,
+                         {.scale = &state.scale, .arrangement = transposing_into(parameter.transposed)});
+          }
+        });
   }
 
-  void unscale_gradients(float* const* destinations) override {
-    for_each_task([&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
+  void unscale_gradients(Range parameters, float* const* destinations) override {
+    for_each_task(parameters, [&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
       if (plan_.states[task.parameter].change == Change::none) return;
       alignas(64) float values[kTile];
       for_each_tile(task.range, [&](TileSpan span) {
@@ -155,10 +149,33 @@ class CpuEngine final : public Engine {
   }
 
  private:
+  class RuleUpdater final : public Updater {
+   public:
+    RuleUpdater(const CpuEngine& engine, const Rule& rule)
+        : engine_(engine), pass_(engine.processor_.instruction_set(), rule) {}
+
+    void update(Range parameters) override {
+      const StepPlan& plan = engine_.plan_;
+      if (plan.scalars->applying == 0) return;
+      engine_.for_each_task(parameters, [&](const ParameterPlan& parameter, const Task& task,
+                                            int /*thread*/) {
+        if (plan.states[task.parameter].change == Change::none) return;
+        const std::uint32_t amax = pass_.update(parameter, update_scalars(plan, task.parameter), task.range);
+        if (has_tensor_scale(parameter)) raise_atomically(plan.weight_amax[parameter.amax_slot], amax);
+      });
+    }
+
+   private:
+    const CpuEngine& engine_;
+    RangeUpdate pass_;
+  };
+
   template <class Body>
-  void for_each_task(const Body& body) const {
-    processor_.for_each(std::ssize(tasks_), [&](std::int64_t index, int thread) {
-      body(plan_.parameters[tasks_[index].parameter], tasks_[index], thread);
+  void for_each_task(Range parameters, const Body& body) const {
+    const std::span tasks(std::ranges::lower_bound(tasks_, parameters.begin, {}, &Task::parameter),
+                          std::ranges::lower_bound(tasks_, parameters.end, {}, &Task::parameter));
+    processor_.for_each(std::ssize(tasks), [&](std::int64_t index, int thread) {
+      body(plan_.parameters[tasks[index].parameter], tasks[index], thread);
     });
   }
 
@@ -174,7 +191,6 @@ class CpuEngine final : public Engine {
   Processor processor_;
   Caster caster_;
   AddSquares add_squares_;
-  std::optional<Updater> updater_;
   std::vector<Task> tasks_;
   std::vector<Task> whole_tasks_;
   std::vector<ThreadTally> tallies_;

@@ -55,9 +55,9 @@ struct Cursor {
 }  // namespace
 
 // The update of one range.
-class Updater::Task {
+class RangeUpdate::Task {
  public:
-  Task(const Updater& updater, const ParameterPlan& parameter, const UpdateScalars& scalars, Range range);
+  Task(const RangeUpdate& updater, const ParameterPlan& parameter, const UpdateScalars& scalars, Range range);
 
   void advance(Tile& tile, TileSpan span);
   void commit(Tile& tile);
@@ -76,7 +76,7 @@ class Updater::Task {
   void store(Tile& tile, int stream) const;
   void feed_back_error(Tile& tile);
 
-  const Updater& updater_;
+  const RangeUpdate& updater_;
   const ParameterPlan& parameter_;
   const UpdateScalars& scalars_;
   const TileOps& ops_;
@@ -94,8 +94,8 @@ class Updater::Task {
   alignas(64) float grads_[kTile];
 };
 
-Updater::Task::Task(const Updater& updater, const ParameterPlan& parameter, const UpdateScalars& scalars,
-                    Range range)
+RangeUpdate::Task::Task(const RangeUpdate& updater, const ParameterPlan& parameter,
+                        const UpdateScalars& scalars, Range range)
     : updater_(updater),
       parameter_(parameter),
       scalars_(scalars),
@@ -125,7 +125,7 @@ Updater::Task::Task(const Updater& updater, const ParameterPlan& parameter, cons
   }
 }
 
-void Updater::Task::describe(Tile& tile) const {
+void RangeUpdate::Task::describe(Tile& tile) const {
   const std::int64_t begin = tile.span.begin;
   FusedTile& fused = tile.fused;
 #pragma GCC unroll 3
@@ -143,7 +143,7 @@ void Updater::Task::describe(Tile& tile) const {
   }
 }
 
-void Updater::Task::advance(Tile& tile, TileSpan span) {
+void RangeUpdate::Task::advance(Tile& tile, TileSpan span) {
   tile.span = span;
 #pragma GCC unroll 4
   for (int stream = 0; stream < kStreams; ++stream) tile.values[stream] = tile.buffers[stream];
@@ -156,7 +156,7 @@ void Updater::Task::advance(Tile& tile, TileSpan span) {
   }
 }
 
-void Updater::Task::advance_fused(Tile& tile) {
+void RangeUpdate::Task::advance_fused(Tile& tile) {
   if (!grad_in_place_) {
     updater_.caster_.load(parameter_.grad, tile.span, 1, grads_);
     tile.fused.grad = reinterpret_cast<const std::uint8_t*>(grads_);
@@ -174,7 +174,7 @@ void Updater::Task::advance_fused(Tile& tile) {
   kernels_.advance(tile.fused, scalars_);
 }
 
-void Updater::Task::advance_by_stages(Tile& tile) {
+void RangeUpdate::Task::advance_by_stages(Tile& tile) {
   const TileSpan span = tile.span;
   updater_.caster_.load(parameter_.grad, span, scalars_.grad_factor, grads_);
   const bool fused = kernels_.decode != nullptr && span.count % kBlock == 0;
@@ -191,7 +191,7 @@ void Updater::Task::advance_by_stages(Tile& tile) {
   }
 }
 
-void Updater::Task::store(Tile& tile, int stream) const {
+void RangeUpdate::Task::store(Tile& tile, int stream) const {
   const bool is_weight = stream == kMaster && parameter_.weight_is_master;
   const TileRounding rounding{.scale = is_weight ? scalars_.weight_scale : 1,
                               .stochastic = true,
@@ -201,7 +201,7 @@ void Updater::Task::store(Tile& tile, int stream) const {
   ops_.store(state(stream), tile.span, rounding, tile.values[stream]);
 }
 
-void Updater::Task::feed_back_error(Tile& tile) {
+void RangeUpdate::Task::feed_back_error(Tile& tile) {
   TensorRef codes = parameter_.master;
   codes.scale_inv = nullptr;  // it is still the last step's
   float* const stored = grads_;
@@ -212,7 +212,7 @@ void Updater::Task::feed_back_error(Tile& tile) {
   tile.has_maxima = false;
 }
 
-void Updater::Task::commit(Tile& tile) {
+void RangeUpdate::Task::commit(Tile& tile) {
   const TileSpan span = tile.span;
   const bool feeds_back = scalars_.feedback_gain != 0;
   if (feeds_back) {
@@ -239,7 +239,7 @@ void Updater::Task::commit(Tile& tile) {
   }
 }
 
-Updater::Updater(InstructionSet instruction_set, const Rule& rule)
+RangeUpdate::RangeUpdate(InstructionSet instruction_set, const Rule& rule)
     : instruction_set_(instruction_set),
       caster_(instruction_set),
       functor_(rule.compiled.functor),
@@ -250,8 +250,8 @@ Updater::Updater(InstructionSet instruction_set, const Rule& rule)
       momentum_slot_(first_slot_of(rule, SlotKind::momentum)),
       variance_slot_(first_slot_of(rule, SlotKind::variance)) {}
 
-std::uint32_t Updater::update(const ParameterPlan& parameter, const UpdateScalars& scalars,
-                              Range range) const {
+std::uint32_t RangeUpdate::update(const ParameterPlan& parameter, const UpdateScalars& scalars,
+                                  Range range) const {
   Task task(*this, parameter, scalars, range);
   // A tile is committed after the next is advanced, which hides the latency of its maxima.
   Tile tiles[2];

@@ -9,9 +9,9 @@
 
 namespace fp8opt::detail {
 
-class Updater {
+class RangeUpdate {
  public:
-  Updater(InstructionSet instruction_set, const Rule& rule);
+  RangeUpdate(InstructionSet instruction_set, const Rule& rule);
 
   // The range is cut on the weight's granule. Returns the bits of the new masters' amax, if the weight has a
   // per-tensor scale.

@@ -15,18 +15,21 @@ class ChunkTables {
   ChunkTables(const EngineSetup& setup, const CudaStream& stream, Range (*extent)(const ParameterPlan&),
               std::int64_t elements = chunk_elements()) {
     constexpr std::string_view kPurpose = "the division of the work";
-    std::vector<std::int64_t> first{0};
     for (const ParameterPlan& parameter : setup.parameters) {
-      first.push_back(first.back() + ceil_div(extent(parameter).size(), elements));
+      host_first_.push_back(host_first_.back() + ceil_div(extent(parameter).size(), elements));
     }
-    first_ = {setup.device, first, kPurpose};
-    owners_ = {setup.device, static_cast<std::size_t>(first.back()), kPurpose};
-    fill_chunk_owners(stream, first_.data(), setup.plan.parameter_count, owners_.data(), first.back());
+    first_ = {setup.device, host_first_, kPurpose};
+    owners_ = {setup.device, static_cast<std::size_t>(host_first_.back()), kPurpose};
+    fill_chunk_owners(stream, first_.data(), setup.plan.parameter_count, owners_.data(), host_first_.back());
   }
 
-  Chunks chunks() const { return {first_.data(), owners_.data(), static_cast<std::int64_t>(owners_.size())}; }
+  Chunks chunks() const { return chunks({0, std::ssize(host_first_) - 1}); }
+  Chunks chunks(Range parameters) const {
+    return {first_.data(), owners_.data(), {host_first_[parameters.begin], host_first_[parameters.end]}};
+  }
 
  private:
+  std::vector<std::int64_t> host_first_{0};
   Buffer<std::int64_t> first_;
   Buffer<std::int32_t> owners_;
 };
@@ -53,29 +56,21 @@ class CudaEngine final : public Engine {
         panel_shares_(setup, launch_.stream, panel_extent, kPanelShare),
         updates_(device_, setup.parameters.size(), "the scalars of each update"),
         clock_(device_, 1, "the phase times") {
-    if (setup.built_in != nullptr) {
-      built_in_ = *setup.built_in;
-    } else if (setup.rule != nullptr) {
-      user_rule_ = setup.rule->compiled;
-      if (user_rule_.cuda_update == nullptr) {
-        fail("rule {} has no GPU code: call make_rule in a file that nvcc compiles", quote(setup.rule->name));
-      }
-    }
     launch_.arguments = {setup.plan, owned_.chunks(), updates_.data(), clock_.data()};
     preload();
   }
 
-  void measure() override { launch_measure(launch_); }
+  void clear_tally() override { launch_clear_tally(launch_); }
+  void measure(Range parameters) override { launch_measure(launch_over(parameters)); }
   void decide(bool veto) override { launch_decide(launch_, veto, fault_flag()); }
 
-  void update() override {
-    if (built_in_) launch_built_in_update(launch_, *built_in_);
-    if (user_rule_.cuda_update != nullptr) user_rule_.cuda_update(user_rule_.functor.get(), launch_);
+  std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) override {
+    return std::make_unique<RuleUpdater>(*this, algorithm);
   }
 
   void finish_weights() override { launch_finish_weights(launch_, panel_shares_.chunks()); }
-  void unscale_gradients(float* const* destinations) override {
-    launch_unscale_gradients(launch_, destinations);
+  void unscale_gradients(Range parameters, float* const* destinations) override {
+    launch_unscale_gradients(launch_over(parameters), destinations);
   }
   void zero_gradients() override { launch_zero_gradients(launch_, whole_.chunks()); }
 
@@ -97,14 +92,43 @@ class CudaEngine final : public Engine {
   }
 
  private:
+  class RuleUpdater final : public Updater {
+   public:
+    RuleUpdater(const CudaEngine& engine, const Algorithm& algorithm)
+        : engine_(engine), built_in_(algorithm.built_in()), rule_(algorithm.rule().compiled) {
+      if (!built_in_ && rule_.cuda_update == nullptr) {
+        fail("rule {} has no GPU code: call make_rule in a file that nvcc compiles", quote(algorithm.name()));
+      }
+      run({engine.launch_.stream, engine.launch_.arguments, /*preload=*/true});
+    }
+
+    void update(Range parameters) override { run(engine_.launch_over(parameters)); }
+
+   private:
+    void run(const CudaUpdateLaunch& launch) const {
+      if (built_in_) return launch_built_in_update(launch, *built_in_);
+      rule_.cuda_update(rule_.functor.get(), launch);
+    }
+
+    const CudaEngine& engine_;
+    std::optional<OptimizerConfig> built_in_;
+    CompiledRule rule_;
+  };
+
+  CudaUpdateLaunch launch_over(Range parameters) const {
+    CudaUpdateLaunch launch = launch_;
+    launch.arguments.chunks = owned_.chunks(parameters);
+    return launch;
+  }
+
   void preload() {
     launch_.preload = true;
     enter(Phase::idle);
-    measure();
+    clear_tally();
+    measure({});
     decide(false);
-    update();
     finish_weights();
-    unscale_gradients(nullptr);
+    unscale_gradients({}, nullptr);
     zero_gradients();
     launch_.preload = false;
   }
@@ -113,8 +137,6 @@ class CudaEngine final : public Engine {
 
   std::shared_ptr<Device> device_;
   CudaUpdateLaunch launch_;
-  std::optional<OptimizerConfig> built_in_;
-  CompiledRule user_rule_;
 
   PinnedMemory fault_memory_;  // outlives the buffers, whose release waits for the kernels that may write it
   ChunkTables owned_;

@@ -139,8 +139,9 @@ FP8OPT_DEVICE bool add_squares(const ParameterPlan& parameter, Range range, Team
 // Each block of threads takes an equal share of consecutive chunks, and here those of one kind of parameter.
 FP8OPT_DEVICE void add_share(const PassArguments& pass, bool experts, TeamSums& sums) {
   const StepPlan& plan = pass.plan;
-  const std::int64_t last = pass.chunks.count * (blockIdx.x + 1) / gridDim.x;
-  for (std::int64_t chunk = pass.chunks.count * blockIdx.x / gridDim.x; chunk < last;) {
+  const Range all = pass.chunks.numbers;
+  const std::int64_t last = all.begin + all.size() * (blockIdx.x + 1) / gridDim.x;
+  for (std::int64_t chunk = all.begin + all.size() * blockIdx.x / gridDim.x; chunk < last;) {
     const int index = pass.chunks.owners[chunk];
     const ParameterPlan& parameter = plan.parameters[index];
     if (parameter.is_expert == experts && !parameter.grad.empty() &&
@@ -183,10 +184,14 @@ __global__ void clear_tally_kernel(const __grid_constant__ PassArguments pass) {
 }  // namespace
 }  // namespace gpu
 
-void launch_measure(const CudaUpdateLaunch& launch) {
+void launch_clear_tally(const CudaUpdateLaunch& launch) {
   launch.run("clearing the tally", gpu::clear_tally_kernel, 1, gpu::kThreads);
+}
+
+void launch_measure(const CudaUpdateLaunch& launch) {
   launch.run("measuring the gradients", gpu::measure_kernel,
-             launch.stream.grid_for(launch.arguments.chunks.count, gpu::kResidentBlocks), gpu::kThreads);
+             launch.stream.grid_for(launch.arguments.chunks.numbers.size(), gpu::kResidentBlocks),
+             gpu::kThreads);
 }
 
 }  // namespace fp8opt::detail

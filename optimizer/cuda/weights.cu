@@ -78,9 +78,9 @@ void launch_finish_weights(const CudaUpdateLaunch& launch, const Chunks& panel_s
   launch.run("settling the weights' scales", gpu::settle_kernel, blocks, gpu::kWarp);
   launch.run("casting the weights", gpu::recast_kernel,
              gpu::sparse_grid(launch.stream, launch.arguments.chunks), gpu::kSparseThreads);
-  if (panel_shares.count == 0) return;
-  launch.run("casting the weights' blocks", gpu::recast_panels_kernel, panel_shares.count, gpu::kPanelThreads,
-             panel_shares);
+  if (panel_shares.numbers.empty()) return;
+  launch.run("casting the weights' blocks", gpu::recast_panels_kernel, panel_shares.numbers.end,
+             gpu::kPanelThreads, panel_shares);
 }
 
 }  // namespace fp8opt::detail

@@ -19,13 +19,13 @@ namespace {
 // overwrite().
 class Load {
  public:
-  Load(Runtime& runtime, const LoadOptions& options)
-      : runtime_(runtime), options_(options), world_(runtime.ranks.world()) {}
+  Load(const LoadTarget& target, ResumeState& resume, const LoadOptions& options)
+      : target_(target), resume_(resume), options_(options), world_(target.ranks.world()) {}
 
   // A CheckpointError means damage, here and in verify().
   void open(const std::string& path, bool must_be_finite) {
     world_.together([&] {
-      reader_.emplace(resume_state(runtime_).files, path);
+      reader_.emplace(resume_.files, path);
       const std::string identity = fmt::format("step {} ({:016x})", manifest().step(), reader_->identity());
       const std::string root_identity = world_.broadcast(identity);
       if (identity != root_identity)
@@ -46,9 +46,12 @@ class Load {
   // A CheckpointError means that it does not fit the model, here and in compare_copies().
   void match() {
     world_.together([&] {
-      if (report_.optimizer_state) run_.emplace(runtime_, manifest(), options_, what());
-      if (report_.optimizer_state && runtime_.subclass) choose_optimizer_data();
-      matching_.emplace(runtime_, *reader_, report_);
+      if (report_.optimizer_state) {
+        run_.emplace(target_.state, target_.algorithm, target_.sharding.weight_types(), manifest(), options_,
+                     what());
+      }
+      if (loads_own_state()) choose_optimizer_data();
+      matching_.emplace(target_.table, world_, *reader_, report_);
       require_fit();
     });
   }
@@ -58,7 +61,7 @@ class Load {
       Selection selection;
       for (const Matching::Pair& pair : matching_->pairs()) tensor_load(pair).select(selection);
       matching_->select_copies(selection);
-      reader_->verify(std::move(selection), runtime_.context.threads);
+      reader_->verify(std::move(selection), target_.ranks.context().threads);
       for (const Matching::Pair& pair : matching_->pairs()) reader_->read_bytes(pair.record->amax_history);
       report_.user_data = reader_->read_bytes(manifest().user_data);
       for (const RankRecord& rank : manifest().ranks)
@@ -81,14 +84,13 @@ class Load {
       if (run_) report_.changed_settings = run_->changes();
       kept_report_ = report_;
       failure = fmt::format("the load of {} failed after it had begun to change the state", what());
-      changes_.assign(runtime_.plans.size(), Change::none);
       reserve_ = std::make_unique_for_overwrite<char[]>(working_bytes());
     });
-    if (report_.optimizer_state && runtime_.subclass) offer_to_subclass();
-    runtime_.broken = std::move(failure);
+    if (loads_own_state()) offer_own_state();
+    target_.state.set_broken(std::move(failure));
     if (start == Start::empty) initialize_unloaded();
     try {
-      write_state(runtime_.device->is_host() ? runtime_.context.threads : 1);
+      write_state(target_.store.device().is_host() ? target_.ranks.context().threads : 1);
     } catch (const std::bad_alloc&) {
       reserve_.reset();
       write_state(1);
@@ -101,14 +103,13 @@ class Load {
   }
 
   LoadReport finish(std::string still_broken) {
-    runtime_.rebuild_weights(changes_, std::move(states_));
-    runtime_.device->wait();
-    runtime_.broken = std::move(still_broken);
-    ResumeState& state = resume_state(runtime_);
-    state.last_load = std::move(kept_report_);
+    target_.masters.rebuild_weights(states_);
+    target_.store.device().wait();
+    target_.state.set_broken(std::move(still_broken));
+    resume_.last_load = std::move(kept_report_);
     if (report_.optimizer_state) {
-      state.loaded_step = report_.step;
-      state.runs.clear();
+      resume_.loaded_step = report_.step;
+      resume_.runs.clear();
     }
     unless_out_of_memory([&] { announce(); });
     return std::move(report_);
@@ -118,8 +119,10 @@ class Load {
   const Manifest& manifest() const { return reader_->manifest(); }
   std::string what() const { return quote(reader_->path()); }
 
+  bool loads_own_state() const { return report_.optimizer_state && target_.algorithm.has_own_state(); }
+
   TensorLoad tensor_load(const Matching::Pair& pair) const {
-    return {runtime_, *pair.entry, *reader_, *pair.record, report_.optimizer_state};
+    return {target_.store, *pair.entry, *reader_, *pair.record, report_.optimizer_state};
   }
 
   void require_fit() const {
@@ -143,8 +146,7 @@ class Load {
     optimizer_blob_ = ranks[same_ranks ? world_.rank() : 0].optimizer_data;
   }
 
-  // What write_state takes on one thread: a chunk as it is read, decoded and encoded, and copies of the
-  // tables.
+  // What write_state takes on one thread: a chunk as it is read, decoded and encoded, and copies of tables.
   std::size_t working_bytes() const {
     constexpr std::size_t kBytesPerElement = 32;
     constexpr std::size_t kSmallThings = std::size_t{256} << 10;
@@ -153,44 +155,47 @@ class Load {
       const std::int64_t longest = kChunkElements + granule_of(pair.entry->weight);
       chunk = std::max(chunk, std::min(longest, pair.entry->whole_size));
     }
-    return kSmallThings + chunk * kBytesPerElement + runtime_.plans.size() * sizeof(ParameterState) +
-           runtime_.history.size() * sizeof(StepRecord) + 4 * manifest().config.size();
+    return kSmallThings + chunk * kBytesPerElement + target_.store.plans().size() * sizeof(ParameterState) +
+           target_.state.config().history_length * sizeof(StepRecord) + 4 * manifest().config.size();
   }
 
-  // If another rank's subclass refuses, this one gets its own state back.
-  void offer_to_subclass() {
+  // If another rank's optimizer refuses, this one gets its own state back.
+  void offer_own_state() {
     std::optional<std::string> to_restore;
     try {
       world_.together([&] {
-        std::string before = world_.size() > 1 ? runtime_.subclass->save_state() : "";
-        runtime_.subclass->load_state(optimizer_data_);
+        std::string before = world_.size() > 1 ? target_.algorithm.save_state() : "";
+        target_.algorithm.load_state(optimizer_data_);
         to_restore = std::move(before);
       });
     } catch (...) {
-      if (to_restore) runtime_.subclass->load_state(*to_restore);
+      if (to_restore) target_.algorithm.load_state(*to_restore);
       throw;
     }
   }
 
   void initialize_unloaded() {
-    std::vector<bool> unloaded(runtime_.table.entries.size(), true);
-    for (const Matching::Pair& pair : matching_->pairs())
-      unloaded[pair.entry - runtime_.table.entries.data()] = false;
-    runtime_.take_masters(true, unloaded);
+    std::vector<bool> unloaded(target_.table.entries().size(), true);
+    for (const Matching::Pair& pair : matching_->pairs()) unloaded[pair.entry->index] = false;
+    target_.masters.take(true, unloaded);
   }
 
   // Doing it again after a failure gives the same result.
   void write_state(int threads) {
-    if (run_) run_->run(runtime_);
-    if (!run_) enter_stage(runtime_, options_.stage);
-    states_ = runtime_.states.read();
+    if (run_) {
+      target_.stepper.clear_fault();
+      run_->run(target_.state);
+    } else {
+      target_.state.enter_stage(options_.stage);  // or a restart would begin the stage a second time
+    }
+    states_ = target_.state.parameters();
+    for (ParameterState& state : states_) state.change = Change::none;
     run_tasks(matching_->pairs().size(), threads, [&](std::size_t index) {
       const IeeeMode ieee;
       const Matching::Pair& pair = matching_->pairs()[index];
-      const int plan = pair.entry->plan;
       ParameterState unused;
-      const Change change = tensor_load(pair).run(plan < 0 ? unused : states_[plan]);
-      if (plan >= 0) changes_[plan] = change;
+      ParameterState& state = pair.entry->plan < 0 ? unused : states_[pair.entry->plan];
+      state.change = tensor_load(pair).run(state);
     });
   }
 
@@ -210,7 +215,8 @@ class Load {
     if (run_) run_->announce(what());
   }
 
-  Runtime& runtime_;
+  const LoadTarget& target_;
+  ResumeState& resume_;
   const LoadOptions& options_;
   const HostCollectives& world_;
   LoadReport report_;
@@ -222,16 +228,15 @@ class Load {
   std::string optimizer_data_;
 
   std::unique_ptr<char[]> reserve_;
-  std::vector<Change> changes_;
   std::vector<ParameterState> states_;
 };
 
 // Rank 0 looks, so that all try the same ones in the same order.
-std::vector<std::string> candidates_at(Runtime& runtime, const std::string& path) {
-  const HostCollectives& world = runtime.ranks.world();
+std::vector<std::string> candidates_at(const HostCollectives& world, FileSystem& files,
+                                       const std::string& path) {
   std::string suffixes;
   if (world.rank() == 0) {
-    for (const std::string& found : require_checkpoints_at(*resume_state(runtime).files, path)) {
+    for (const std::string& found : require_checkpoints_at(files, path)) {
       suffixes += found.substr(path.size()) + '\n';
     }
   }
@@ -244,18 +249,17 @@ std::vector<std::string> candidates_at(Runtime& runtime, const std::string& path
 }
 
 // Rank 0 looks, and tells the others.
-bool is_from_newer_release(Runtime& runtime, const std::string& path) {
-  const HostCollectives& world = runtime.ranks.world();
-  const bool is_newer = world.rank() == 0 && is_newer_checkpoint(*resume_state(runtime).files, path);
+bool is_from_newer_release(const HostCollectives& world, FileSystem& files, const std::string& path) {
+  const bool is_newer = world.rank() == 0 && is_newer_checkpoint(files, path);
   return world.sum({is_newer ? 1U : 0U})[0] != 0;
 }
 
 // Leaves in `load` the most preferred checkpoint that is sound, verified and ready to overwrite the state.
-void choose_checkpoint(Runtime& runtime, const std::string& path, const LoadOptions& options,
-                       std::optional<Load>& load) {
-  const HostCollectives& world = runtime.ranks.world();
+void choose_checkpoint(const LoadTarget& target, ResumeState& resume, const std::string& path,
+                       const LoadOptions& options, std::optional<Load>& load) {
+  const HostCollectives& world = target.ranks.world();
   std::vector<std::string> damage;
-  std::vector<std::string> candidates = candidates_at(runtime, path);
+  std::vector<std::string> candidates = candidates_at(world, *resume.files, path);
   const std::size_t found = candidates.size();
   for (std::size_t index = 0; index < candidates.size(); ++index) {
     const std::string candidate = candidates[index];
@@ -265,13 +269,13 @@ void choose_checkpoint(Runtime& runtime, const std::string& path, const LoadOpti
         stage();
         return true;
       } catch (const CheckpointError& error) {
-        if (!in_run || is_from_newer_release(runtime, candidate)) throw;
+        if (!in_run || is_from_newer_release(world, *resume.files, candidate)) throw;
         damage.emplace_back(error.what());
         if (world.rank() == 0) log_warning("passing over a checkpoint: " + damage.back());
         return false;
       }
     };
-    load.emplace(runtime, options);
+    load.emplace(target, resume, options);
     if (!is_sound([&] { load->open(candidate, in_run); })) continue;
     // Weights alone would restart the moments and the schedule, so they are the last resort.
     if (load->lacks_wanted_state() && index < found && found > 1) {
@@ -291,20 +295,20 @@ void choose_checkpoint(Runtime& runtime, const std::string& path, const LoadOpti
 
 }  // namespace
 
-LoadReport load_checkpoint(Runtime& runtime, const std::string& path, const LoadOptions& options,
-                           Start start) {
-  finish_background_save(runtime);
-  const HostCollectives& world = runtime.ranks.world();
+LoadReport load_checkpoint(const LoadTarget& target, ResumeState& resume, const std::string& path,
+                           const LoadOptions& options, Start start) {
+  finish_background_save(resume, target.ranks.world());
+  const HostCollectives& world = target.ranks.world();
   return naming_out_of_memory([&] {
     std::optional<Load> load;
     std::string was_broken;
     bool wrote_moments = false;  // in an attempt that a writer cut short, which only a whole load repairs
     reading_again_if_replaced([&] {
       world.together([&] {
-        if (!load || wrote_moments) was_broken = runtime.broken;
-        runtime.require_between_steps("load");
+        if (!load || wrote_moments) was_broken = target.state.broken();
+        target.stepper.require_between_steps("load");
         require_agreed(options, world);
-        choose_checkpoint(runtime, path, options, load);
+        choose_checkpoint(target, resume, path, options, load);
         wrote_moments = options.optimizer_state && !load->lacks_wanted_state();
         load->overwrite(start);
       });

@@ -15,12 +15,13 @@ Region region_of(const Entry& entry) { return {entry.placement, entry.weight.all
 
 }  // namespace
 
-Matching::Matching(const Runtime& runtime, const CheckpointReader& reader, LoadReport& report)
-    : runtime_(runtime), reader_(reader), report_(report) {
+Matching::Matching(const ParameterTable& table, const HostCollectives& world, const CheckpointReader& reader,
+                   LoadReport& report)
+    : world_(world), reader_(reader), report_(report) {
   const std::vector<TensorRecord>& records = reader.manifest().tensors;
   std::vector<std::uint64_t> uses(records.size());
-  for (const Entry& entry : runtime.table.entries) match(entry, uses);
-  uses = runtime.ranks.world().sum(std::move(uses));
+  for (const Entry& entry : table.entries()) match(entry, uses);
+  uses = world.sum(std::move(uses));
   for (std::size_t index = 0; index < uses.size(); ++index) {
     if (uses[index] == 0) report_.extra.push_back(label_of(records[index].key()));
   }
@@ -92,7 +93,7 @@ void Matching::compare_copies() {
   for (const Copy& copy : copies_) {
     if (!is_equal(copy)) differences[index_of(copy.other)] = 1;
   }
-  differences = runtime_.ranks.world().sum(std::move(differences));
+  differences = world_.sum(std::move(differences));
   for (std::size_t index = 0; index < differences.size(); ++index) {
     if (differences[index] == 0) continue;
     unequal_copies_.push_back(label_of(records[index].key()));

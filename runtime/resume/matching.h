@@ -4,8 +4,9 @@
 #include <vector>
 
 #include "checkpoint/io/reader.h"
+#include "comm/host_collectives.h"
 #include "fp8opt/checkpoint.h"
-#include "runtime/runtime.h"
+#include "runtime/parameters/parameter_table.h"
 
 namespace fp8opt::detail {
 
@@ -18,7 +19,8 @@ class Matching {
   };
 
   // Fills in the report's lists of what was left out.
-  Matching(const Runtime& runtime, const CheckpointReader& reader, LoadReport& report);
+  Matching(const ParameterTable& table, const HostCollectives& world, const CheckpointReader& reader,
+           LoadReport& report);
 
   const std::vector<Pair>& pairs() const { return pairs_; }
 
@@ -43,7 +45,7 @@ class Matching {
     return record - reader_.manifest().tensors.data();
   }
 
-  const Runtime& runtime_;
+  const HostCollectives& world_;
   const CheckpointReader& reader_;
   LoadReport& report_;
   std::vector<Pair> pairs_;

@@ -58,17 +58,8 @@ void require_agreed(const LoadOptions& options, const HostCollectives& world) {
   });
 }
 
-void enter_stage(Runtime& runtime, std::int64_t stage) {
-  if (stage <= runtime.config.schedule.stage) return;
-  StepScalars scalars = runtime.scalars.read(0);
-  runtime.config.schedule.stage = stage;
-  runtime.config.schedule.stage_start = scalars.counts.applied;
-  scalars.settings = runtime.configured_settings();
-  runtime.write_scalars(scalars);
-}
-
-RunLoad::RunLoad(const Runtime& runtime, const Manifest& manifest, const LoadOptions& options,
-                 const std::string& what)
+RunLoad::RunLoad(const StepState& state, const Algorithm& algorithm, const std::set<DType>& weight_types,
+                 const Manifest& manifest, const LoadOptions& options, const std::string& what)
     : manifest_(manifest) {
   const Config theirs = read_config(manifest, what);
   if (options.stage != 0 && options.stage < theirs.schedule.stage) {
@@ -78,18 +69,19 @@ RunLoad::RunLoad(const Runtime& runtime, const Manifest& manifest, const LoadOpt
   }
   starts_stage_ = options.stage > theirs.schedule.stage;
   keep_settings_ = options.keep_settings || starts_stage_;
-  keep_scaler_ = training_type(runtime.config.recipe, runtime.weight_types) !=
+  keep_scaler_ = training_type(state.config().recipe, weight_types) !=
                      training_type(theirs.recipe, trained_weight_types(manifest)) ||
-                 asks_for_another_scaler(runtime.config.loss_scale, theirs.loss_scale);
-  choose_settings(runtime, theirs, options.stage);
-  require_same_optimizer(runtime, what);
-  list_changes(runtime);
+                 asks_for_another_scaler(state.config().loss_scale, theirs.loss_scale);
+  choose_settings(state.config(), theirs, options.stage);
+  require_same_optimizer(algorithm, state.config(), what);
+  list_changes(state);
 }
 
-void RunLoad::require_same_optimizer(const Runtime& runtime, const std::string& what) const {
+void RunLoad::require_same_optimizer(const Algorithm& algorithm, const Config& configured,
+                                     const std::string& what) const {
   // Nesterov's is another kernel, so it cannot be taken over like a rate.
   const std::string ours =
-      optimizer_text(runtime.rule.name, runtime.slot_names, runtime.config.optimizer.nesterov);
+      optimizer_text(algorithm.name(), algorithm.slot_names(), configured.optimizer.nesterov);
   for (const GroupRecord& group : manifest_.groups) {
     std::vector<std::string> slots;
     slots.reserve(group.slots.size());
@@ -103,8 +95,7 @@ void RunLoad::require_same_optimizer(const Runtime& runtime, const std::string& 
   }
 }
 
-void RunLoad::choose_settings(const Runtime& runtime, const Config& theirs, std::int64_t stage) {
-  const Config& configured = runtime.config;
+void RunLoad::choose_settings(const Config& configured, const Config& theirs, std::int64_t stage) {
   saved_ = with_trajectory_of(configured, theirs);
   saved_.optimizer.type = configured.optimizer.type;
   chosen_ = keep_settings_ ? configured : saved_;
@@ -117,20 +108,20 @@ void RunLoad::choose_settings(const Runtime& runtime, const Config& theirs, std:
   chosen_.schedule.stage_start = starts_stage_ ? applied : std::min(theirs.schedule.stage_start, applied);
 }
 
-void RunLoad::list_changes(const Runtime& runtime) {
+void RunLoad::list_changes(const StepState& state) {
   const auto add = [&](const std::string& name, const auto& saved, const auto& configured, bool saved_wins) {
     changes_.push_back(printable(fmt::format("{}: {} saved, {} configured", name, saved, configured)));
     (saved_wins ? won_by_saved_ : won_by_configured_).push_back(changes_.back());
   };
-  const std::vector<SettingChange> taken = compare_settings(chosen_, runtime.config);
-  for (const SettingChange& change : compare_settings(saved_, runtime.config)) {
+  const std::vector<SettingChange> taken = compare_settings(chosen_, state.config());
+  for (const SettingChange& change : compare_settings(saved_, state.config())) {
     if (change.name.starts_with("schedule.stage")) continue;  // where the run is, which nobody configures
     add(change.name, change.first, change.second,
         std::ranges::count(taken, change.name, &SettingChange::name) != 0);
   }
 
   // The rates that set_lr has moved.
-  const std::vector<GroupState> groups = runtime.groups.read();
+  const std::vector<GroupState> groups = state.groups();
   for (std::size_t index = 0; index < groups.size(); ++index) {
     const GroupRecord* saved = saved_group(manifest_, saved_, index);
     const double configured =
@@ -143,21 +134,17 @@ void RunLoad::list_changes(const Runtime& runtime) {
   }
 }
 
-void RunLoad::run(Runtime& runtime) const {
-  runtime.config = chosen_;
+void RunLoad::run(StepState& state) const {
   if (!keep_settings_) {
-    std::vector<GroupState> groups = runtime.configured_groups();
+    std::vector<GroupState> groups = configured_groups(chosen_);
     for (std::size_t index = 0; index < groups.size(); ++index) {
       if (const GroupRecord* saved = saved_group(manifest_, saved_, index)) {
         groups[index] = {saved->hyperparameters, saved->hyperparameters};
       }
     }
-    runtime.groups.write(groups);
+    state.write_groups(groups);
   }
-  runtime.engine->clear_fault();
-  runtime.write_scalars(
-      {.settings = runtime.configured_settings(), .scaler = scaler_for(runtime), .counts = manifest_.counts});
-  load_history(runtime);
+  state.restore(chosen_, scaler_for(state), manifest_.counts, manifest_.history);
 }
 
 void RunLoad::announce(const std::string& what) const {
@@ -186,8 +173,8 @@ void RunLoad::announce(const std::string& what) const {
 }
 
 // Under other settings, a dynamic scale goes on within their bounds, and any other starts from them.
-ScalerState RunLoad::scaler_for(const Runtime& runtime) const {
-  if (keep_scaler_) return runtime.scalars.read(0).scaler;
+ScalerState RunLoad::scaler_for(const StepState& state) const {
+  if (keep_scaler_) return state.scalars().scaler;
   const LossScaleConfig& settings = chosen_.loss_scale;
   const ScalerRecord& saved = manifest_.scaler;
   ScalerState scaler{saved.scale, saved.override_scale.value_or(0), saved.clean_steps, saved.overflows_left};
@@ -198,31 +185,6 @@ ScalerState RunLoad::scaler_for(const Runtime& runtime) const {
   scaler.scale = std::clamp(scaler.scale, static_cast<float>(settings.min), static_cast<float>(settings.max));
   scaler.overflows_left = std::min(scaler.overflows_left, settings.hysteresis);
   return scaler;
-}
-
-void RunLoad::load_history(Runtime& runtime) const {
-  const auto id_of = [&](const StepReport& report) {
-    if (report.overflow_parameter.empty()) return kNoTensor;
-    std::vector<std::string>& names = runtime.tensor_names;
-    const std::size_t id = std::ranges::find(names, report.overflow_parameter) - names.begin();
-    if (id == names.size()) names.push_back(report.overflow_parameter);
-    return static_cast<std::uint32_t>(id);
-  };
-  std::vector<StepRecord> ring(runtime.history.size());
-  for (const StepReport& report : manifest_.history) {
-    if (report.step <= manifest_.step() - std::ssize(ring)) continue;
-    ring[(report.step - 1) % ring.size()] = {.step = report.step,
-                                             .grad_norm = report.grad_norm,
-                                             .dense_norm = report.dense_norm,
-                                             .expert_norm = report.expert_norm,
-                                             .clip_factor = report.clip_factor,
-                                             .lr = report.lr,
-                                             .loss_scale = report.loss_scale,
-                                             .overflow_id = id_of(report),
-                                             .overflow_rank = report.overflow_rank,
-                                             .skip_reason = report.skip_reason};
-  }
-  runtime.history.write(ring);
 }
 
 }  // namespace fp8opt::detail

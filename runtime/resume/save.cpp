@@ -23,8 +23,8 @@ void note_success(ResumeState& state, const Destination& destination) {
 
 class Save {
  public:
-  Save(Runtime& runtime, const SaveOptions& options)
-      : runtime_(runtime), options_(options), world_(runtime.ranks.world()) {}
+  Save(const SaveSource& source, ResumeState& resume, const SaveOptions& options)
+      : source_(source), resume_(resume), options_(options), world_(source.ranks.world()) {}
 
   // After a failure, the destructor clears up once every rank has stopped.
   void run(const std::string& path) {
@@ -40,26 +40,25 @@ class Save {
       if (background_ != nullptr) background_->give_up();
       throw;
     }
-    if (background_ == nullptr) note_success(state(), destination_);
-    state().background = std::move(background_);
+    if (background_ == nullptr) note_success(resume_, destination_);
+    resume_.background = std::move(background_);
   }
 
  private:
   bool is_root() const { return world_.rank() == 0; }
-  ResumeState& state() const { return resume_state(runtime_); }
-  FileSystem& files() const { return *state().files; }
+  FileSystem& files() const { return *resume_.files; }
   Manifest& manifest() { return owned_->manifest; }
 
   void describe(const std::string& path) {
-    if (!runtime_.broken.empty())
-      throw CheckpointError(runtime_.broken + "; the state is incomplete until a load succeeds");
-    const StepCounts counts = runtime_.read_scalars().counts;
+    if (!source_.state.broken().empty())
+      throw CheckpointError(source_.state.broken() + "; the state is incomplete until a load succeeds");
+    const StepCounts counts = source_.stepper.read_scalars().counts;
     destination_ = {.path = resolved_path(files(), path),
                     .keep_last = options_.keep_last,
                     .step = counts.applied + counts.skipped,
                     .optimizer_state = options_.optimizer_state};
     if (options_.keep_last > 0) {
-      ResumeState::Run& run = state().runs.insert({destination_.path, {state().loaded_step}}).first->second;
+      ResumeState::Run& run = resume_.runs.insert({destination_.path, {resume_.loaded_step}}).first->second;
       destination_.follows = run.last_step;
       destination_.is_tidy = std::exchange(run.is_tidy, false);
     }
@@ -70,9 +69,10 @@ class Save {
     const std::string root_terms = world_.broadcast(terms);
     if (terms != root_terms) fail("this rank saves with {}, and rank 0 with {}", terms, root_terms);
 
-    owned_.emplace(runtime_, options_.optimizer_state, SavedPart::Of::owned);
-    if (is_root()) describe_run(runtime_, manifest());
-    manifest().finite = destination_.finite = world_.sum({owned_->all_finite() ? 0U : 1U})[0] == 0;
+    owned_.emplace(source_, options_.optimizer_state, SavedPart::Of::owned);
+    if (is_root()) describe_run(source_.state, source_.algorithm, manifest());
+    manifest().finite = destination_.finite =
+        world_.sum({owned_->all_finite(source_.ranks.device()) ? 0U : 1U})[0] == 0;
   }
 
   // Ranks that cannot see each other's files learn so before they write.
@@ -80,7 +80,7 @@ class Save {
     const auto sign_of = [&](std::int64_t generation) {
       return join_path(destination_.directory(), save_file_name(generation, SaveFile::begun));
     };
-    if (is_root()) transaction_ = std::make_unique<Transaction>(state().files, destination_);
+    if (is_root()) transaction_ = std::make_unique<Transaction>(resume_.files, destination_);
     if (is_root() && world_.size() > 1) files().write_file(sign_of(transaction_->generation()));
     const auto generation = static_cast<std::int64_t>(
         world_.sum({static_cast<std::uint64_t>(is_root() ? transaction_->generation() : 0)})[0]);
@@ -93,8 +93,7 @@ class Save {
   }
 
   void write() {
-    const std::string optimizer_data =
-        runtime_.subclass && options_.optimizer_state ? runtime_.subclass->save_state() : "";
+    const std::string optimizer_data = options_.optimizer_state ? source_.algorithm.save_state() : "";
     Manifest& own = manifest();
     if (is_root()) own.user_data = blob_for(options_.user_data);
     own.files[0].name = file_name_;
@@ -125,7 +124,7 @@ class Save {
   }
 
   std::string replica_digests() const {
-    SavedPart replicas(runtime_, options_.optimizer_state, SavedPart::Of::replicas);
+    SavedPart replicas(source_, options_.optimizer_state, SavedPart::Of::replicas);
     DiscardedFile nowhere;
     DataWriter writer(nowhere, replicas.manifest, world_.rank());
     replicas.write_tensors(writer);
@@ -147,7 +146,7 @@ class Save {
     if (is_root()) warn();
     if (options_.background) {
       background_.reset(
-          new BackgroundSave({state().files, destination_, file_name_, snapshot_.take(),
+          new BackgroundSave({resume_.files, destination_, file_name_, snapshot_.take(),
                               std::move(transaction_), is_root() ? std::move(manifest()) : Manifest()}));
     } else if (is_root()) {
       transaction_->commit(manifest());
@@ -167,7 +166,8 @@ class Save {
     if (!manifest().finite) log_warning(fmt::format("the state being saved to {} is not finite", path));
   }
 
-  Runtime& runtime_;
+  const SaveSource& source_;
+  ResumeState& resume_;
   const SaveOptions& options_;
   const HostCollectives& world_;
   Destination destination_;
@@ -180,16 +180,16 @@ class Save {
 
 }  // namespace
 
-void save_checkpoint(Runtime& runtime, const std::string& path, const SaveOptions& options) {
-  finish_background_save(runtime);
-  naming_out_of_memory([&] { Save(runtime, options).run(path); });
+void save_checkpoint(const SaveSource& source, ResumeState& resume, const std::string& path,
+                     const SaveOptions& options) {
+  finish_background_save(resume, source.ranks.world());
+  naming_out_of_memory([&] { Save(source, resume, options).run(path); });
 }
 
-void finish_background_save(Runtime& runtime) {
-  if (runtime.resume == nullptr) return;
-  const BackgroundSave::Pointer background = std::move(runtime.resume->background);
+void finish_background_save(ResumeState& resume, const HostCollectives& world) {
+  const BackgroundSave::Pointer background = std::move(resume.background);
   if (background == nullptr || !background->is_ours()) return;
-  naming_out_of_memory([&] { note_success(*runtime.resume, background->finish(runtime.ranks.world())); });
+  naming_out_of_memory([&] { note_success(resume, background->finish(world)); });
 }
 
 }  // namespace fp8opt::detail

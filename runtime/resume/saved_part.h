@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "checkpoint/io/data_writer.h"
-#include "runtime/runtime.h"
+#include "runtime/resume/resume.h"
 
 namespace fp8opt::detail {
 
@@ -12,9 +12,9 @@ class SavedPart {
  public:
   enum class Of : std::uint8_t { owned, replicas };
 
-  SavedPart(const Runtime& runtime, bool optimizer_state, Of which);
+  SavedPart(const SaveSource& source, bool optimizer_state, Of which);
 
-  bool all_finite() const;
+  bool all_finite(const std::shared_ptr<Device>& device) const;
   void write_tensors(DataWriter& writer);
 
   Manifest manifest;
@@ -22,7 +22,7 @@ class SavedPart {
  private:
   TensorRecord describe(const Entry& entry, const ParameterState& state);
 
-  const Runtime& runtime_;
+  const StateStore& store_;
   std::vector<const Entry*> entries_;  // one for each of the manifest's tensors
   CutPool cuts_;
 };
@@ -30,7 +30,10 @@ class SavedPart {
 // Whether a checkpoint holds the parameter at all.
 inline bool is_saved(const Entry& entry) { return entry.plan >= 0 || entry.parameter.save_frozen; }
 
+// This rank's elements of the parameter, without arrays.
+Cut cut_of(const StateStore& store, const Entry& entry);
+
 // Adds what is the same on every rank.
-void describe_run(Runtime& runtime, Manifest& manifest);
+void describe_run(const StepState& state, const Algorithm& algorithm, Manifest& manifest);
 
 }  // namespace fp8opt::detail

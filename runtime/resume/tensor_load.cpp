@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "fp8opt/detail/optimizer/weight_scale.h"
+#include "runtime/resume/saved_part.h"
 
 namespace fp8opt::detail {
 
@@ -22,17 +23,19 @@ std::optional<WeightScales> choose_weight_scales(const ArrayTransfer& transfer, 
   return WeightScales{scale, scale};
 }
 
-TensorLoad::TensorLoad(const Runtime& runtime, const Entry& entry, const CheckpointReader& reader,
+TensorLoad::TensorLoad(const StateStore& store, const Entry& entry, const CheckpointReader& reader,
                        const TensorRecord& record, bool optimizer_state)
-    : runtime_(runtime),
-      held_(runtime, entry),
+    : store_(store),
+      entry_(entry),
+      plan_(store.plan(entry)),
+      cut_(cut_of(store, entry)),
       reader_(reader),
       record_(record),
       optimizer_state_(optimizer_state) {
-  const std::size_t roles = optimizer_state && !record.frozen ? held_.arrays.size() : 1;
+  const std::size_t roles = optimizer_state && !record.frozen ? store_.array_count(entry_) : 1;
   transfers_.reserve(roles);
   for (std::size_t role = 0; role < roles; ++role)
-    transfers_.emplace_back(reader, record, role, held_.cut, held_.arrays[role]);
+    transfers_.emplace_back(reader, record, role, cut_, store_.array(entry_, role));
 }
 
 // A master that needs a new scale reads all of the pieces, and the slots only those that they overlap.
@@ -44,8 +47,8 @@ void TensorLoad::select(Selection& selection) const {
 }
 
 Change TensorLoad::run(ParameterState& state) const {
-  Device& device = *runtime_.device;
-  const auto scales = choose_weight_scales(transfers_[0], held_.arrays[0], record_, held_.plan == nullptr);
+  Device& device = store_.device();
+  const auto scales = choose_weight_scales(transfers_[0], store_.array(entry_, 0), record_, plan_ == nullptr);
   std::optional<float> scale;
   if (scales) {
     scale = state.scale = scales->current;
@@ -53,27 +56,27 @@ Change TensorLoad::run(ParameterState& state) const {
   }
   for (std::size_t role = 0; role < transfers_.size(); ++role) {
     transfers_[role].run(role == 0 ? scale : std::nullopt,
-                         [&](const HostChunk& chunk) { chunk.upload(device, held_.arrays[role]); });
+                         [&](const HostChunk& chunk) { chunk.upload(device, store_.array(entry_, role)); });
   }
   if (scale) {
     const float scale_inv = transfers_[0].kept_scale_inv().value_or(1 / *scale);
-    device.upload(held_.arrays[0].scale_inv, &scale_inv, sizeof scale_inv);
+    device.upload(store_.array(entry_, 0).scale_inv, &scale_inv, sizeof scale_inv);
   }
-  if (held_.plan == nullptr) return Change::none;
+  if (plan_ == nullptr) return Change::none;
 
   if (optimizer_state_) {
     state.updates = record_.counts.updates;
     state.overflows = record_.counts.overflows;
     state.feedback_lr = record_.feedback_lr;
     // A parameter that was frozen starts with no moments.
-    for (std::size_t role = transfers_.size(); role < held_.arrays.size(); ++role) {
-      const TensorRef& slot = held_.arrays[role];
-      const std::int64_t count = held_.cut.range.size();
+    for (std::size_t role = transfers_.size(); role < store_.array_count(entry_); ++role) {
+      const TensorRef& slot = store_.array(entry_, role);
+      const std::int64_t count = cut_.range.size();
       if (count != 0) device.zero(slot.data, code_bytes(slot.dtype, count));
       if (count != 0 && slot.block_scales != nullptr) device.zero(slot.block_scales, ceil_div(count, kBlock));
     }
   }
-  if (held_.plan->amax_history != nullptr) load_amax_history();
+  if (plan_->amax_history != nullptr) load_amax_history();
   if (scale) return Change::restored;
   if (!has_saved_weight_scale()) return Change::replaced;
   state.scale = *record_.weight_scale;
@@ -82,14 +85,14 @@ Change TensorLoad::run(ParameterState& state) const {
 }
 
 bool TensorLoad::has_saved_weight_scale() const {
-  const TensorRef& weight = held_.entry->weight;
-  return record_.weight_scale && has_tensor_scale(*held_.plan) && record_.weight_dtype == weight.dtype &&
+  const TensorRef& weight = entry_.weight;
+  return record_.weight_scale && has_tensor_scale(*plan_) && record_.weight_dtype == weight.dtype &&
          record_.weight_scaling == weight.scaling;
 }
 
 // The amax of update n is at n modulo the ring's length, which may have changed.
 void TensorLoad::load_amax_history() const {
-  std::vector<float> ring(runtime_.config.delayed_scaling.history_length);
+  std::vector<float> ring(store_.amax_history_length());
   const std::string saved = optimizer_state_ ? reader_.read_bytes(record_.amax_history) : "";
   const std::int64_t saved_length = std::ssize(saved) / static_cast<std::int64_t>(sizeof(float));
   const std::int64_t newest = record_.counts.updates;
@@ -97,7 +100,7 @@ void TensorLoad::load_amax_history() const {
   for (std::int64_t update = newest - count + 1; update <= newest; ++update) {
     std::memcpy(&ring[update % ring.size()], &saved[update % saved_length * sizeof(float)], sizeof(float));
   }
-  runtime_.device->upload(held_.plan->amax_history, ring.data(), ring.size() * sizeof(float));
+  store_.device().upload(plan_->amax_history, ring.data(), ring.size() * sizeof(float));
 }
 
 }  // namespace fp8opt::detail

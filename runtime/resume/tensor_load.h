@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/reshard/transfer.h"
-#include "runtime/resume/held_state.h"
+#include "runtime/state/state_store.h"
 
 namespace fp8opt::detail {
 
@@ -21,7 +21,7 @@ std::optional<WeightScales> choose_weight_scales(const ArrayTransfer& transfer, 
 class TensorLoad {
  public:
   // With `optimizer_state`, the checkpoint's slots are the optimizer's.
-  TensorLoad(const Runtime& runtime, const Entry& entry, const CheckpointReader& reader,
+  TensorLoad(const StateStore& store, const Entry& entry, const CheckpointReader& reader,
              const TensorRecord& record, bool optimizer_state);
   TensorLoad(const TensorLoad&) = delete;
   TensorLoad& operator=(const TensorLoad&) = delete;
@@ -29,20 +29,21 @@ class TensorLoad {
   // Adds the arrays that run() will read.
   void select(Selection& selection) const;
 
-  // Overwrites the parameter's memory, and returns how its weight is to be rebuilt. `state` is the host's
-  // copy.
+  // Overwrites the parameter's memory, and returns how its weight is to be rebuilt.
   Change run(ParameterState& state) const;
 
  private:
   bool has_saved_weight_scale() const;
   void load_amax_history() const;
 
-  const Runtime& runtime_;
-  HeldState held_;
+  const StateStore& store_;
+  const Entry& entry_;
+  const ParameterPlan* plan_;  // null if frozen
+  Cut cut_;
   const CheckpointReader& reader_;
   const TensorRecord& record_;
   bool optimizer_state_;
-  std::vector<ArrayTransfer> transfers_;  // for the first of the held arrays
+  std::vector<ArrayTransfer> transfers_;  // for the first of the store's arrays
 };
 
 }  // namespace fp8opt::detail

@@ -58,19 +58,18 @@ __global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
   });
 }
 
-// Up to kCopyAlignment bytes of a segment, as one vector where they are consecutive and aligned.
-FP8OPT_DEVICE void copy_unit(const Segment& segment, std::int64_t offset, std::uint8_t* staged,
-                             bool outgoing) {
-  const std::int64_t left = segment.bytes - offset;
-  std::uint8_t* first = segment.at(offset);
+// Up to kCopyAlignment bytes of a span, as one vector where they are consecutive and aligned.
+FP8OPT_DEVICE void copy_unit(const CopySpan& span, std::int64_t offset, std::uint8_t* staged, bool outgoing) {
+  const std::int64_t left = span.bytes - offset;
+  std::uint8_t* first = span.at(offset);
   if (left >= kCopyAlignment && is_aligned(first) &&
-      segment.at(offset + kCopyAlignment - 1) == first + kCopyAlignment - 1) {
+      span.at(offset + kCopyAlignment - 1) == first + kCopyAlignment - 1) {
     *reinterpret_cast<uint4*>(outgoing ? staged : first) =
         *reinterpret_cast<uint4*>(outgoing ? first : staged);
     return;
   }
   for (int i = 0; i < kCopyAlignment && i < left; ++i) {
-    std::uint8_t* byte = segment.at(offset + i);
+    std::uint8_t* byte = span.at(offset + i);
     *(outgoing ? staged + i : byte) = *(outgoing ? byte : staged + i);
   }
 }
@@ -82,8 +81,8 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
     const Range part = job.bucket.part_of(peer);
     for (std::int64_t position = part.begin + thread_in_row() * kCopyAlignment; position < part.end;
          position += threads_in_row() * kCopyAlignment) {
-      const Segment& segment = job.segments[entry_at(job.segments, job.segment_count, position)];
-      copy_unit(segment, position - segment.start, job.slots[peer] + (position - part.begin), job.outgoing);
+      const CopySpan& span = job.spans[entry_at(job.spans, job.span_count, position)];
+      copy_unit(span, position - span.start, job.slots[peer] + (position - part.begin), job.outgoing);
     }
   }
 }

@@ -30,7 +30,7 @@ class Gpt2 {
   std::int64_t state_bytes(int zero_stage) const {
     const Context context{.threads = 1, .data_parallel = mpi_world()};
     return detail::Runtime(parameters_, {.zero_stage = zero_stage}, context, {}, detail::Start::empty)
-        .arena.bytes();
+        .store.bytes();
   }
 
  private:

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "checkpoint/format/checksum.h"
-#include "runtime/resume/resume.h"
+#include "runtime/runtime.h"
 #include "tests/checkpoint/memory_file_system.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
@@ -21,16 +21,14 @@ class Counter {
  public:
   explicit Counter(const std::shared_ptr<MemoryFileSystem>& files)
       : runtime(model_.parameters(), sgd(1), model_.context(), {}, detail::Start::from_weights) {
-    resume_state(runtime).files = files;
+    runtime.resume.files = files;
     model_[0].grad.write({1});
   }
 
-  void step() {
-    runtime.measure();
-    runtime.apply(false);
-  }
-  void save(bool background = false) { save_checkpoint(runtime, "c", {.background = background}); }
-  void load() { load_checkpoint(runtime, "c", {}, detail::Start::from_weights); }
+  void step() { runtime.stepper.step(); }
+  void save(bool background = false) { runtime.save("c", {.background = background}); }
+  void wait_for_save() { finish_background_save(runtime.resume, runtime.ranks.world()); }
+  void load() { runtime.load("c", {}, detail::Start::from_weights); }
   float weight() { return model_[0].weight.read()[0]; }
 
  private:
@@ -60,7 +58,7 @@ TEST(FailedSave, LeavesTheOldCheckpointWhicheverWriteFails) {
       };
       try {
         counter.save(background);
-        finish_background_save(counter.runtime);
+        counter.wait_for_save();
         saved = true;
       } catch (const IoError&) {
         ++failures;
@@ -85,7 +83,7 @@ TEST(BackgroundSave, HoldsOneStepWhileTrainingGoesOn) {
   counter.step();
   EXPECT_EQ(counter.weight(), -2);
   release.set_value();
-  finish_background_save(counter.runtime);
+  counter.wait_for_save();
   EXPECT_EQ(saved_weight(files), -1);
 }
 

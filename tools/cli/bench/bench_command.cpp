@@ -83,28 +83,25 @@ class BenchCommand final : public Command {
 
     const std::int64_t resident_before = process_bytes("VmRSS:");
     detail::Runtime runtime(workload.parameters(), config(), context, {}, detail::Start::from_weights);
-    const auto step = [&] {
-      runtime.measure();
-      runtime.apply(false);
-    };
+    const auto step = [&] { runtime.stepper.step(); };
     for (int i = 0; i < kWarmUpSteps; ++i) step();
     const std::int64_t peak = process_bytes("VmHWM:");
 
-    const StreamingLimit limit(runtime.plans, runtime.rule.slots.size(), context);
+    const StreamingLimit limit(runtime.store.plans(), runtime.algorithm.slots().size(), context);
     std::vector<double> step_ms;
     std::vector<double> measure_ms;
     std::vector<double> limit_ms;
     std::vector<double> shares;
     for (std::string line; std::ssize(step_ms) < steps_ && (!paced_ || std::getline(std::cin, line));) {
-      const double measured_before = runtime.engine->times().measure;
+      const double measured_before = runtime.stepper.times().measure;
       step_ms.push_back(milliseconds(step));
-      measure_ms.push_back(1e3 * (runtime.engine->times().measure - measured_before));
+      measure_ms.push_back(1e3 * (runtime.stepper.times().measure - measured_before));
       limit_ms.push_back(milliseconds([&] { limit.run(); }));
       shares.push_back(limit_ms.back() / step_ms.back());
       if (paced_) std::cerr << step_ms.back() << '\n';
     }
     if (step_ms.empty()) detail::fail("--paced found no line of input");
-    if (runtime.read_scalars().counts.skipped != 0)
+    if (runtime.stepper.read_scalars().counts.skipped != 0)
       throw Error("a step was skipped, so the times mean nothing");
 
     const auto elements = static_cast<double>(workload.elements());
@@ -116,13 +113,13 @@ class BenchCommand final : public Command {
     report.field("parameters", workload.elements());
     report.field("instruction_set", detail::name_of(processor.instruction_set()));
     report.field("threads", processor.threads());
-    report.field("state_bytes", bytes_cell(runtime.arena.bytes()));
+    report.field("state_bytes", bytes_cell(runtime.store.bytes()));
     report.field("peak_memory_growth", bytes_cell(peak - resident_before));
     report.field("peak_memory", bytes_cell(peak));
     report.field("state_bytes_per_parameter",
-                 rounded(static_cast<double>(runtime.arena.bytes()) / elements, 2));
+                 rounded(static_cast<double>(runtime.store.bytes()) / elements, 2));
     report.field("all_bytes_per_parameter",
-                 rounded(static_cast<double>(runtime.arena.bytes() + workload.bytes()) / elements, 2));
+                 rounded(static_cast<double>(runtime.store.bytes() + workload.bytes()) / elements, 2));
     report.field("moved_bytes_per_parameter", rounded(static_cast<double>(limit.bytes()) / elements, 2));
     report.field("step_ms", rounded(median(step_ms), 2));
     report.field("measure_ms", rounded(median(measure_ms), 2));

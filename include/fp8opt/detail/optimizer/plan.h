@@ -134,7 +134,6 @@ struct StepPlan {
   std::int64_t history_length = 1;
   std::int32_t parameter_count = 0;
   std::int32_t group_count = 0;
-  std::int32_t slot_count = 0;
   std::int32_t amax_count = 0;
   std::int32_t rank = 0;
   std::int32_t rank_count = 1;

@@ -34,7 +34,7 @@ inline constexpr int kSparseThreads = 128;
 inline constexpr int kResidentSparseBlocks = 5;
 
 inline unsigned sparse_grid(const CudaStream& stream, const Chunks& chunks) {
-  return stream.grid_for(ceil_div(chunks.count, kSparseThreads / kWarp), kResidentSparseBlocks);
+  return stream.grid_for(ceil_div(chunks.numbers.size(), kSparseThreads / kWarp), kResidentSparseBlocks);
 }
 
 // Calls body(parameter, chunk) for this warp's chunks of the parameters that are `wanted`. Each lane looks at
@@ -42,10 +42,10 @@ inline unsigned sparse_grid(const CudaStream& stream, const Chunks& chunks) {
 template <class Wanted, class Body>
 FP8OPT_DEVICE void for_each_wanted_chunk(const Chunks& chunks, const Wanted& wanted, const Body& body) {
   const std::int64_t warps = gridDim.x * (blockDim.x / kWarp);
-  for (std::int64_t first = blockIdx.x + threadIdx.x / kWarp * gridDim.x; first < chunks.count;
-       first += warps * kWarp) {
+  for (std::int64_t first = chunks.numbers.begin + blockIdx.x + threadIdx.x / kWarp * gridDim.x;
+       first < chunks.numbers.end; first += warps * kWarp) {
     const std::int64_t candidate = first + threadIdx.x % kWarp * warps;
-    const bool is_wanted = candidate < chunks.count && wanted(chunks.owners[candidate]);
+    const bool is_wanted = candidate < chunks.numbers.end && wanted(chunks.owners[candidate]);
     for (unsigned lanes = __ballot_sync(kAllLanes, is_wanted); lanes != 0; lanes &= lanes - 1) {
       const std::int64_t chunk = first + (__ffs(static_cast<int>(lanes)) - 1) * warps;
       body(chunks.owners[chunk], chunk);

@@ -1,4 +1,4 @@
-// The launches behind the CUDA Engine. None of them waits, and each covers all parameters.
+// The launches behind the CUDA Engine. None of them waits.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ inline constexpr std::int64_t kPanelShare = 4 * kPanelRows * kPanelRows;
 struct Chunks {
   const std::int64_t* first;   // of each parameter, and then the count
   const std::int32_t* owners;  // the parameter of each chunk
-  std::int64_t count;
+  Range numbers;               // those that a launch covers
 };
 
 // Time by the GPU's clock, which also counts the replays of a graph.
@@ -32,7 +32,7 @@ struct PhaseClock {
 
 struct PassArguments {
   StepPlan plan;
-  Chunks chunks;           // of the owned ranges
+  Chunks chunks;           // of the owned ranges of some or all parameters
   UpdateScalars* updates;  // for each parameter; decide leaves them for the update
   PhaseClock* clock;
 };
@@ -56,6 +56,7 @@ struct CudaUpdateLaunch {
 void fill_chunk_owners(const CudaStream& stream, const std::int64_t* first, std::int32_t parameter_count,
                        std::int32_t* owners, std::int64_t chunk_count);
 
+void launch_clear_tally(const CudaUpdateLaunch& launch);
 void launch_measure(const CudaUpdateLaunch& launch);
 // Sets *fault_flag, which is host memory, along with StepScalars::fault.
 void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fault_flag);

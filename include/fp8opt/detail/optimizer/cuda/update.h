@@ -210,10 +210,11 @@ template <class Update>
 __global__ void __launch_bounds__(kUpdateThreads, Update::kResidentBlocks)
     update_kernel(const __grid_constant__ PassArguments pass, const __grid_constant__ Update update) {
   __shared__ UpdateTask task;
-  if (blockIdx.x >= pass.chunks.count) return;
-  const int index = pass.chunks.owners[blockIdx.x];
+  const std::int64_t chunk = pass.chunks.numbers.begin + blockIdx.x;
+  if (chunk >= pass.chunks.numbers.end) return;
+  const int index = pass.chunks.owners[chunk];
   const Change change = pass.plan.states[index].change;
-  task.fill(pass, index, blockIdx.x);
+  task.fill(pass, index, chunk);
   __syncthreads();  // the task is complete
   if (change == Change::none) return;
 
@@ -224,7 +225,8 @@ __global__ void __launch_bounds__(kUpdateThreads, Update::kResidentBlocks)
 
 template <class Update>
 void launch_update(const CudaUpdateLaunch& launch, const Update& update) {
-  const auto blocks = static_cast<unsigned>(std::max<std::int64_t>(launch.arguments.chunks.count, 1));
+  const auto blocks =
+      static_cast<unsigned>(std::max<std::int64_t>(launch.arguments.chunks.numbers.size(), 1));
   launch.run("updating the parameters", update_kernel<Update>, blocks, kUpdateThreads, update);
 }
 

@@ -44,7 +44,7 @@ struct UpdateTask {
     const ParameterPlan& parameter = pass.plan.parameters[index];
     const Range range = elements_of(pass, index, chunk, chunk + 1);
     if (threadIdx.x < kWarp) {
-      fill_arrays(parameter, range, pass.plan.slot_count);
+      fill_arrays(parameter, range);
       return;
     }
     const int helper = static_cast<int>(threadIdx.x) - kWarp;
@@ -57,11 +57,11 @@ struct UpdateTask {
 
  private:
   // By one warp, with a lane for each array.
-  FP8OPT_DEVICE void fill_arrays(const ParameterPlan& parameter, Range range, int slot_count) {
+  FP8OPT_DEVICE void fill_arrays(const ParameterPlan& parameter, Range range) {
     const int lane = static_cast<int>(threadIdx.x);
     Array array{};
     float scale_inv = 1;
-    if (lane < kFirstSlot + slot_count && (lane != kWeight || writes_weight(parameter))) {
+    if (lane < kArrays && (lane != kWeight || writes_weight(parameter))) {
       const TensorRef& tensor = lane == kGrad     ? parameter.grad
                                 : lane == kMaster ? parameter.master
                                 : lane == kWeight ? parameter.weight

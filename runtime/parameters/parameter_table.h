@@ -18,6 +18,9 @@ namespace fp8opt::detail {
 
 inline constexpr std::size_t kMaxNameBytes = 1024;
 
+// Whether construction reads the weights, or leaves the masters for a load to fill.
+enum class Start : std::uint8_t { from_weights, empty };
+
 struct Entry {
   Parameter parameter;               // as first registered
   std::vector<std::string> aliases;  // the other names of a tied weight
@@ -31,8 +34,8 @@ struct Entry {
   std::int64_t whole_size = 0;
   int group = 0;
 
-  int plan = -1;         // its index in Runtime::plans; -1 if frozen
-  std::uint32_t id = 0;  // its index in Runtime::tensor_names
+  int index = 0;  // in ParameterTable::entries
+  int plan = -1;  // in ParameterTable::trained, and so in every array of plans; -1 if frozen
 
   const std::vector<std::int64_t>& whole_shape() const {
     return parameter.place.whole_shape.empty() ? parameter.shape : parameter.place.whole_shape;
@@ -44,8 +47,14 @@ int group_index(const Config& config, const std::string& name, std::string_view 
 
 class ParameterTable {
  public:
+  using Addresses = std::map<std::size_t, void*>;  // of weights, by Entry::index
+
   // Throws ArgumentError for the first parameter that cannot be used.
   ParameterTable(const std::vector<Parameter>& parameters, const Config& config, Device& device);
+  ParameterTable(ParameterTable&&) = default;  // a copy would point at the original's entries
+
+  const std::vector<Entry>& entries() const { return entries_; }
+  const std::vector<const Entry*>& trained() const { return trained_; }
 
   // By any of its names. With no expert given, a name that only one parameter has is enough.
   const Entry& at(const std::string& name, std::int64_t expert) const;
@@ -56,10 +65,8 @@ class ParameterTable {
   // Checks the entry's weight as it is described anew, which may differ in its address alone.
   static TensorRef weight_ref(const Entry& entry, const Parameter& described, Device& device);
 
-  // Takes new addresses, by the entry's index. If weights would overlap, it throws and changes nothing.
-  void move_weights(const std::map<std::size_t, void*>& addresses);
-
-  std::vector<Entry> entries;
+  // If weights would overlap, it throws and changes nothing.
+  void move_weights(const Addresses& addresses);
 
  private:
   struct Region {
@@ -75,6 +82,8 @@ class ParameterTable {
   void require_disjoint(const std::vector<Region>& sorted) const;
   void require_unwritten(const Entry& entry, const TensorRef& tensor, std::string_view part) const;
 
+  std::vector<Entry> entries_;
+  std::vector<const Entry*> trained_;
   std::map<std::string, std::map<std::int64_t, std::size_t>> index_;  // by name, then by expert
   std::vector<Region> written_;                                       // sorted and disjoint
 };

@@ -1,14 +1,15 @@
-#include "runtime/parameter_table.h"
+#include "runtime/parameters/parameter_table.h"
 
 #include <algorithm>
 
 #include "base/text.h"
+#include "checkpoint/format/manifest.h"
 #include "comm/layout/declaration.h"
 
 namespace fp8opt::detail {
 namespace {
 
-std::string label_of(const std::string& name, std::int64_t expert) {
+std::string parameter_label(const std::string& name, std::int64_t expert) {
   return "parameter " + tensor_text(name, expert);
 }
 
@@ -34,7 +35,7 @@ void check_name(const Parameter& parameter) {
   if (printable(parameter.name) != parameter.name) {
     fail("the name {} holds control characters or is not UTF-8", quote(parameter.name));
   }
-  if (parameter.expert < -1) fail("{}: expert is {}", label_of(parameter.name, -1), parameter.expert);
+  if (parameter.expert < -1) fail("{}: expert is {}", parameter_label(parameter.name, -1), parameter.expert);
 }
 
 void check_weight(const TensorRef& weight, const std::string& what) {
@@ -51,7 +52,7 @@ void check_weight(const TensorRef& weight, const std::string& what) {
 
 Entry make_entry(const Parameter& parameter, const Config& config, Device& device) {
   check_name(parameter);
-  Entry entry{parameter, {}, label_of(parameter.name, parameter.expert)};
+  Entry entry{parameter, {}, parameter_label(parameter.name, parameter.expert)};
   const std::string& label = entry.label;
   const std::int64_t size = element_count(parameter.shape, label);
   entry.weight = checked_ref(parameter.weight, parameter.shape, device, label + ": weight");
@@ -108,26 +109,33 @@ int group_index(const Config& config, const std::string& name, std::string_view 
 
 ParameterTable::ParameterTable(const std::vector<Parameter>& parameters, const Config& config,
                                Device& device) {
+  require_within_limits(std::ssize(parameters), 0);
   std::map<const void*, std::size_t> entry_of_weight;
-  entries.reserve(parameters.size());
+  entries_.reserve(parameters.size());
   for (const Parameter& parameter : parameters) add(parameter, config, device, entry_of_weight);
   check_overlaps();
+  for (Entry& entry : entries_) {
+    entry.index = static_cast<int>(&entry - entries_.data());
+    if (entry.parameter.frozen) continue;
+    entry.plan = static_cast<int>(trained_.size());
+    trained_.push_back(&entry);
+  }
 }
 
 void ParameterTable::add(const Parameter& parameter, const Config& config, Device& device,
                          std::map<const void*, std::size_t>& entry_of_weight) {
   Entry entry = make_entry(parameter, config, device);
-  std::size_t index = entries.size();
+  std::size_t index = entries_.size();
   if (entry.weight.size() != 0) {
     const std::size_t earlier = entry_of_weight.try_emplace(entry.weight.data, index).first->second;
-    if (earlier != index && entries[earlier].weight.size() == entry.weight.size()) index = earlier;
+    if (earlier != index && entries_[earlier].weight.size() == entry.weight.size()) index = earlier;
   }
   if (!index_[parameter.name].try_emplace(parameter.expert, index).second)
     fail("{} is given twice", entry.label);
-  if (index == entries.size()) {
-    entries.push_back(std::move(entry));
+  if (index == entries_.size()) {
+    entries_.push_back(std::move(entry));
   } else {
-    tie(entries[index], entry);
+    tie(entries_[index], entry);
   }
 }
 
@@ -147,8 +155,8 @@ void ParameterTable::check_overlaps() {
       add_region(written_, tensor.scale_inv, sizeof(float), entry, "scale_inv");
   };
   std::vector<Region> grads;
-  for (std::size_t index = 0; index < entries.size(); ++index) {
-    const Entry& entry = entries[index];
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    const Entry& entry = entries_[index];
     add_written(entry.weight, index, "weight");
     add_written(entry.transposed, index, "transposed");
     if (entry.parameter.frozen) continue;
@@ -158,7 +166,7 @@ void ParameterTable::check_overlaps() {
     std::ranges::stable_sort(*regions, {}, &Region::begin);
     require_disjoint(*regions);
   }
-  for (const Entry& entry : entries) {
+  for (const Entry& entry : entries_) {
     require_unwritten(entry, entry.grad, "grad");
     if (!same_memory(entry.initial, entry.weight)) require_unwritten(entry, entry.initial, "initial");
   }
@@ -169,8 +177,8 @@ void ParameterTable::require_disjoint(const std::vector<Region>& sorted) const {
     const Region& before = sorted[i - 1];
     const Region& region = sorted[i];
     if (region.begin >= before.end) continue;
-    fail("the {} of {} overlaps the {} of {} by {} bytes", region.part, entries[region.entry].label,
-         before.part, entries[before.entry].label, std::min(before.end, region.end) - region.begin);
+    fail("the {} of {} overlaps the {} of {} by {} bytes", region.part, entries_[region.entry].label,
+         before.part, entries_[before.entry].label, std::min(before.end, region.end) - region.begin);
   }
 }
 
@@ -180,18 +188,19 @@ void ParameterTable::require_unwritten(const Entry& entry, const TensorRef& tens
   const auto region = std::ranges::upper_bound(written_, address(tensor.data), {}, &Region::end);
   if (region == written_.end()) return;
   if (region->begin < address(tensor.data) + code_bytes(tensor.dtype, tensor.size())) {
-    fail("the {} of {} overlaps the {} of {}", part, entry.label, region->part, entries[region->entry].label);
+    fail("the {} of {} overlaps the {} of {}", part, entry.label, region->part,
+         entries_[region->entry].label);
   }
 }
 
 const Entry& ParameterTable::at(const std::string& name, std::int64_t expert) const {
   const auto named = index_.find(name);
-  if (named == index_.end()) fail("there is no {}", label_of(name, -1));
+  if (named == index_.end()) fail("there is no {}", parameter_label(name, -1));
   const std::map<std::int64_t, std::size_t>& experts = named->second;
   const auto found = expert == -1 && experts.size() == 1 ? experts.begin() : experts.find(expert);
-  if (found != experts.end()) return entries[found->second];
-  if (expert == -1) fail("{} experts have a {}; say which", experts.size(), label_of(name, -1));
-  fail("there is no {}", label_of(name, expert));
+  if (found != experts.end()) return entries_[found->second];
+  if (expert == -1) fail("{} experts have a {}; say which", experts.size(), parameter_label(name, -1));
+  fail("there is no {}", parameter_label(name, expert));
 }
 
 TensorRef ParameterTable::gradient_ref(const Entry& entry, const TensorView& grad, Device& device) const {
@@ -218,11 +227,11 @@ TensorRef ParameterTable::weight_ref(const Entry& entry, const Parameter& descri
   return weight;
 }
 
-void ParameterTable::move_weights(const std::map<std::size_t, void*>& addresses) {
+void ParameterTable::move_weights(const Addresses& addresses) {
   std::vector<Region> regions = written_;
   for (Region& region : regions) {
     const auto move = addresses.find(region.entry);
-    if (move == addresses.end() || region.begin != address(entries[region.entry].weight.data)) continue;
+    if (move == addresses.end() || region.begin != address(entries_[region.entry].weight.data)) continue;
     region.end = address(move->second) + (region.end - region.begin);
     region.begin = address(move->second);
   }
@@ -230,7 +239,7 @@ void ParameterTable::move_weights(const std::map<std::size_t, void*>& addresses)
   require_disjoint(regions);
   written_ = std::move(regions);
   for (const auto& [index, data] : addresses)
-    entries[index].parameter.weight.data = entries[index].weight.data = data;
+    entries_[index].parameter.weight.data = entries_[index].weight.data = data;
 }
 
 }  // namespace fp8opt::detail

@@ -1,0 +1,46 @@
+#include "optimizer/algorithm.h"
+
+#include <set>
+
+#include "base/text.h"
+#include "fp8opt/detail/optimizer/rules.h"
+
+namespace fp8opt::detail {
+
+Algorithm::Algorithm(const OptimizerConfig& built_in) : Algorithm(built_in_rule(built_in)) {
+  built_in_ = built_in;
+}
+
+Algorithm::Algorithm(Rule rule) : rule_(std::move(rule)) {
+  if (rule_.compiled.cpu_kernel == nullptr) fail("rule {} does not come from make_rule", quote(name()));
+  for (const Slot& slot : slots()) slot_names_.emplace_back(slot.name != nullptr ? slot.name : "");
+  check_names();
+}
+
+Algorithm::Algorithm(std::shared_ptr<Optimizer> subclass) : subclass_(std::move(subclass)) {
+  if (!subclass_) fail("the Optimizer is null");
+  slot_names_ = subclass_->slots();
+  rule_ = {subclass_->name(), {}, subclass_->hyperparameters(), {}};
+  for (const std::string& slot : slot_names_) rule_.slots.push_back({slot.c_str(), SlotKind::exact});
+  check_names();
+}
+
+bool Algorithm::can_feed_back_error() const {
+  return built_in_ && (built_in_->type == OptimizerType::adam || built_in_->type == OptimizerType::adamw);
+}
+
+void Algorithm::check_names() const {
+  if (name().empty()) fail("the optimizer has no name");
+  if (slots().size() > kMaxSlots) {
+    fail("optimizer {} has {} slots; the limit is {}", quote(name()), slots().size(), kMaxSlots);
+  }
+  // Checkpoints keep the master and a frozen weight beside the slots.
+  std::set<std::string_view> taken{"", "master", "weight"};
+  for (const std::string& slot : slot_names_) {
+    if (taken.insert(slot).second && printable(slot) == slot) continue;
+    fail("optimizer {} has a slot named {}, which is empty, repeated or reserved", quote(name()),
+         quote(slot));
+  }
+}
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,71 @@
+#include "runtime/state/state_store.h"
+
+#include <xxhash.h>
+
+#include "fp8opt/detail/optimizer/weight_scale.h"
+
+namespace fp8opt::detail {
+namespace {
+
+// Only formats too narrow to hold a weight unscaled get a scale.
+TensorRef as_written(TensorRef weight) {
+  if (format_of(weight.dtype).bits >= 16) weight.scale_inv = nullptr;
+  return weight;
+}
+
+ParameterPlan plan_without_state(const Entry& entry, const Sharding& sharding) {
+  const Parameter& parameter = entry.parameter;
+  return {.grad = entry.grad,
+          .weight = as_written(entry.weight),
+          .transposed = as_written(entry.transposed),
+          .owned = sharding.owned(entry),
+          .placement = entry.placement,
+          .noise_stream = XXH64(parameter.name.data(), parameter.name.size(),
+                                static_cast<std::uint64_t>(parameter.expert + 1)),
+          .id = sharding.id(entry),
+          .amax_slot = sharding.amax_slot(entry),
+          .group = entry.group,
+          .is_expert = parameter.expert >= 0,
+          .counts_in_norm = sharding.is_owner(entry)};
+}
+
+}  // namespace
+
+StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& table, const Sharding& sharding,
+                       const Algorithm& algorithm, const Config& config)
+    : device_(std::move(device)),
+      slot_count_(algorithm.slots().size()),
+      amax_history_length_(config.delayed_scaling.history_length) {
+  std::vector<StateLayout> layouts;
+  std::vector<int> delayed;
+  for (const Entry* entry : table.trained()) {
+    ParameterPlan& plan = plans_.emplace_back(plan_without_state(*entry, sharding));
+    layouts.push_back(state_layout(algorithm.state(config.state), plan.weight.dtype, entry->whole_shape(),
+                                   algorithm.slots()));
+    if (layouts.back().master == MasterKind::weight) {
+      require_own_master(plan.weight.dtype, plan.weight.scaling, entry->label);
+    }
+    plan.feeds_back_error = algorithm.can_feed_back_error() && layouts.back().master == MasterKind::weight &&
+                            plan.weight.dtype != DType::f32;
+    if (has_tensor_scale(plan) && plan.weight.scaling == Scaling::delayed) delayed.push_back(entry->plan);
+  }
+  arena_ = StateArena(device_, plans_, layouts, algorithm.slots());
+
+  amax_histories_ = Buffer<float>(device_, delayed.size() * amax_history_length_, "amax histories");
+  for (std::size_t i = 0; i < delayed.size(); ++i) {
+    plans_[delayed[i]].amax_history = amax_histories_.data() + i * amax_history_length_;
+  }
+  device_plans_ = Buffer(device_, plans_, "the step's bookkeeping");
+}
+
+bool StateStore::follow_move(const Entry& entry) {
+  ParameterPlan& plan = plans_[entry.plan];
+  plan.weight.data = entry.weight.data;
+  device_plans_.write(entry.plan, &ParameterPlan::weight, plan.weight);
+  if (!plan.weight_is_master) return false;
+  plan.master.data = plan.weight.codes_at(plan.master.first);
+  device_plans_.write(entry.plan, &ParameterPlan::master, plan.master);
+  return true;
+}
+
+}  // namespace fp8opt::detail

@@ -1,0 +1,55 @@
+// The masters and moments on this rank, and the plans that say where they are.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "fp8opt/detail/optimizer/plan.h"
+#include "runtime/ranks/sharding.h"
+#include "runtime/state_arena.h"
+
+namespace fp8opt::detail {
+
+class StateStore {
+ public:
+  // The state is zero. Throws ArgumentError for a weight that cannot have the configured one.
+  StateStore(std::shared_ptr<Device> device, const ParameterTable& table, const Sharding& sharding,
+             const Algorithm& algorithm, const Config& config);
+
+  Device& device() const { return *device_; }
+  std::int64_t bytes() const { return arena_.bytes(); }
+  std::int64_t amax_history_length() const { return amax_history_length_; }
+
+  // By Entry::plan. The host's copy keeps the first gradients.
+  const std::vector<ParameterPlan>& plans() const { return plans_; }
+  ParameterPlan* device_plans() const { return device_plans_.data(); }
+  // Null if the entry is frozen.
+  const ParameterPlan* plan(const Entry& entry) const {
+    return entry.plan < 0 ? nullptr : &plans_[entry.plan];
+  }
+
+  // The master and then the slots, or a frozen weight alone.
+  std::size_t array_count(const Entry& entry) const { return entry.plan < 0 ? 1 : 1 + slot_count_; }
+  const TensorRef& array(const Entry& entry, std::size_t role) const {
+    if (entry.plan < 0) return entry.weight;
+    return role == 0 ? plans_[entry.plan].master : plans_[entry.plan].slots[role - 1];
+  }
+
+  // These take a trained entry. The second returns whether the master has moved with the weight.
+  void set_grad(const Entry& entry, const TensorRef& grad) {
+    device_plans_.write(entry.plan, &ParameterPlan::grad, grad);
+  }
+  bool follow_move(const Entry& entry);
+
+ private:
+  std::shared_ptr<Device> device_;
+  std::size_t slot_count_;
+  std::int64_t amax_history_length_;
+  std::vector<ParameterPlan> plans_;
+  StateArena arena_;
+  Buffer<float> amax_histories_;
+  Buffer<ParameterPlan> device_plans_;
+};
+
+}  // namespace fp8opt::detail
