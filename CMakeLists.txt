@@ -35,12 +35,13 @@ find_package(spdlog REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
 
 # Everything but the CUDA backend, which the library and the tests each add in their own way.
 add_library(fp8opt_core OBJECT)
 fp8opt_add_layers(fp8opt_core base tensor comm checkpoint optimizer runtime)
 fp8opt_configure(fp8opt_core)
-target_include_directories(fp8opt_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_include_directories(fp8opt_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${UTFCPP_INCLUDE_DIR})
 target_compile_definitions(fp8opt_core PRIVATE XXH_INLINE_ALL)
 if(FP8OPT_SANITIZE OR CMAKE_BUILD_TYPE STREQUAL Debug)
   target_compile_definitions(fp8opt_core PRIVATE XXH_NO_INLINE_HINTS)  # GCC cannot follow them at -Og

@@ -1,5 +1,7 @@
 #include "base/encoding.h"
 
+#include <utf8.h>
+
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -11,13 +13,6 @@
 namespace fp8opt::detail {
 namespace {
 
-void append_utf8(char32_t code, std::string& out) {
-  constexpr std::array<char32_t, 4> kLeads{0, 0xC0, 0xE0, 0xF0};
-  const int trailing = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
-  out += static_cast<char>(kLeads[trailing] | code >> (6 * trailing));
-  for (int i = trailing - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
-}
-
 std::string from_utf16(std::string_view bytes, bool big_endian) {
   if (bytes.size() % 2 != 0) fail<ConfigError>("the text looks like UTF-16, but has an odd number of bytes");
   std::u16string units;
@@ -26,7 +21,7 @@ std::string from_utf16(std::string_view bytes, bool big_endian) {
     const auto low = static_cast<unsigned char>(bytes[big_endian ? i + 1 : i]);
     units += static_cast<char16_t>(high << 8 | low);
   }
-  return utf8_of(units);
+  return utf8_of(std::move(units));
 }
 
 // Without a mark, the zero byte of the first character gives UTF-16 away.
@@ -48,20 +43,18 @@ struct CloseFile {
 
 }  // namespace
 
-std::string utf8_of(std::u16string_view units) {
-  std::string out;
+// utfcpp would refuse a lone surrogate, which JSON's escapes allow.
+std::string utf8_of(std::u16string units) {
+  const auto is_first_half = [](char16_t unit) { return unit >= 0xD800 && unit < 0xDC00; };
+  const auto is_second_half = [](char16_t unit) { return unit >= 0xDC00 && unit < 0xE000; };
   for (std::size_t i = 0; i < units.size(); ++i) {
-    char32_t code = units[i];
-    const bool paired =
-        (code & 0xFC00) == 0xD800 && i + 1 < units.size() && (units[i + 1] & 0xFC00) == 0xDC00;
-    if (paired) {
-      code = 0x10000 + ((code & 0x3FF) << 10 | (units[++i] & 0x3FFU));
-    } else if ((code & 0xF800) == 0xD800) {
-      code = 0xFFFD;
+    if (is_first_half(units[i]) && is_second_half(units[i + 1])) {
+      ++i;
+    } else if (is_first_half(units[i]) || is_second_half(units[i])) {
+      units[i] = u'\uFFFD';
     }
-    append_utf8(code, out);
   }
-  return out;
+  return utf8::utf16to8(units);
 }
 
 std::string read_document_bytes(const std::string& path) {
@@ -80,14 +73,13 @@ std::string plain_text(std::string_view bytes) {
   if (bytes.size() > kMaxDocumentBytes) {
     fail<ConfigError>("the text is larger than the limit of {}", bytes_text(kMaxDocumentBytes));
   }
-  const std::string utf8 = to_utf8(bytes);
-  if (utf8.find('\0') != std::string::npos) fail<ConfigError>("this is not text in UTF-8 or UTF-16");
+  const std::string decoded = to_utf8(bytes);
+  if (decoded.find('\0') != std::string::npos) fail<ConfigError>("this is not text in UTF-8 or UTF-16");
 
-  constexpr std::string_view kMark = "\xEF\xBB\xBF";
   std::string text;
-  for (std::size_t i = utf8.starts_with(kMark) ? kMark.size() : 0; i < utf8.size(); ++i) {
-    if (utf8[i] == '\r' && utf8[i + 1] == '\n') continue;
-    text += utf8[i] == '\r' ? '\n' : utf8[i];
+  for (std::size_t i = utf8::starts_with_bom(decoded) ? sizeof utf8::bom : 0; i < decoded.size(); ++i) {
+    if (decoded[i] == '\r' && decoded[i + 1] == '\n') continue;
+    text += decoded[i] == '\r' ? '\n' : decoded[i];
   }
   return text;
 }

@@ -16,6 +16,6 @@ std::string read_document_bytes(const std::string& path);
 std::string plain_text(std::string_view bytes);
 
 // A surrogate without its partner becomes U+FFFD.
-std::string utf8_of(std::u16string_view units);
+std::string utf8_of(std::u16string units);
 
 }  // namespace fp8opt::detail

@@ -24,6 +24,9 @@ std::string printable(std::string_view text);
 // The same, in single quotes.
 std::string quote(std::string_view text);
 
+// Of valid UTF-8, such as printable() gives.
+std::size_t character_count(std::string_view text);
+
 // "[3072, 768]"
 std::string shape_text(const std::vector<std::int64_t>& shape);
 

@@ -29,10 +29,6 @@ TextCell shown(const Cell& cell) {
           std::holds_alternative<std::int64_t>(cell.value) || std::holds_alternative<double>(cell.value)};
 }
 
-std::size_t width_of(const std::string& text) {
-  return std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
-}
-
 using VisitRow = std::function<void(const TextRow&)>;
 
 // A column that holds any number is aligned to the right.
@@ -43,14 +39,14 @@ void append_aligned(std::string& text, const std::function<void(const VisitRow&)
     widths.resize(std::max(widths.size(), row.size()));
     numeric.resize(widths.size());
     for (std::size_t column = 0; column < row.size(); ++column) {
-      widths[column] = std::max(widths[column], width_of(row[column].text));
+      widths[column] = std::max(widths[column], detail::character_count(row[column].text));
       numeric[column] = numeric[column] || row[column].is_number;
     }
   });
   for_each_row([&](const TextRow& row) {
     std::string line;
     for (std::size_t column = 0; column < row.size(); ++column) {
-      const std::string padding(widths[column] - width_of(row[column].text), ' ');
+      const std::string padding(widths[column] - detail::character_count(row[column].text), ' ');
       line += (numeric[column] ? padding + row[column].text : row[column].text + padding) + "  ";
     }
     text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';

@@ -5,7 +5,7 @@ set -euo pipefail
 # "a|b" is the first of a and b that the distribution has.
 build_packages=(
   g++ ccache cmake ninja-build python3 libhwy-dev nlohmann-json3-dev libspdlog-dev libcli11-dev libxxhash-dev
-  libopenblas-dev libopenmpi-dev openmpi-bin libgtest-dev libgmock-dev pkg-config
+  libutfcpp-dev libopenblas-dev libopenmpi-dev openmpi-bin libgtest-dev libgmock-dev pkg-config
 )
 # Versions of clang-format disagree on details, and newer versions of clang-tidy are much faster.
 lint_packages=(

@@ -62,6 +62,7 @@ class Parser {
     const std::string_view taken = rest().substr(0, count);
     for (const char c : taken) {
       line_ += c == '\n' ? 1 : 0;
+      // Such a byte is 10xxxxxx. Nothing is decoded, because a comment may well be in Latin-1.
       const bool continues_character = (c & 0xC0) == 0x80;
       column_ = c == '\n' ? 1 : column_ + (continues_character ? 0 : 1);
     }
@@ -200,7 +201,7 @@ class Parser {
   std::string escape() {
     std::u16string units;
     while (rest().starts_with("\\u")) units += code_unit();
-    if (!units.empty()) return utf8_of(units);
+    if (!units.empty()) return utf8_of(std::move(units));
 
     constexpr std::string_view kLetters = "\"'\\/bfnrt";
     constexpr std::string_view kMeanings = "\"'\\/\b\f\n\r\t";

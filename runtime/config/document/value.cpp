@@ -1,7 +1,6 @@
 #include "runtime/config/document/value.h"
 
-#include <fmt/format.h>
-
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/spelling.h"
@@ -9,20 +8,14 @@
 namespace fp8opt::detail {
 namespace {
 
-void write_string(std::string_view text, std::string& out) {
-  out += '"';
-  for (const char c : text) {
-    if (c == '"' || c == '\\') out += '\\';
-    const auto byte = static_cast<unsigned char>(c);
-    out += byte < 0x20 ? fmt::format("\\u{:04x}", byte) : std::string(1, c);
-  }
-  out += '"';
+std::string json_quoted(const std::string& text) {
+  return nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace);
 }
 
 // `margin` starts each line, and is empty for one line.
 void write(const Value& value, const std::string& margin, std::string& out) {
   if (value.is(Value::Kind::string)) {
-    write_string(value.text, out);
+    out += json_quoted(value.text);
     return;
   }
   const bool object = value.is(Value::Kind::object);
@@ -35,10 +28,7 @@ void write(const Value& value, const std::string& margin, std::string& out) {
   for (const Value& item : value.items) {
     if (&item != value.items.data()) out += inner.empty() ? ", " : ",";
     out += inner;
-    if (object) {
-      write_string(item.key, out);
-      out += ": ";
-    }
+    if (object) out += json_quoted(item.key) + ": ";
     write(item, inner, out);
   }
   if (!inner.empty() && !value.items.empty()) out += margin;
