@@ -1,7 +1,6 @@
 #include "checkpoint/format/cut.h"
 
 #include "base/text.h"
-#include "checkpoint/format/host_chunk.h"
 #include "checkpoint/format/manifest.h"
 
 namespace fp8opt::detail {
@@ -35,6 +34,20 @@ void complete(Cut& cut) {
 ArrayFormat format_like(const TensorRef& layout) {
   if (layout.remainder != nullptr) return {};
   return {layout.dtype, layout.scaling, layout.scale_inv != nullptr};
+}
+
+bool has_tiles(const TensorRef& layout) {
+  if (!has_blocks(layout.scaling) || layout.scaling == Scaling::flat_128) return false;
+  const BlockShape block = block_of(layout.scaling);
+  return block.rows != 1 || layout.cols % block.cols != 0;
+}
+
+Range scale_span(const TensorRef& layout, Range range) {
+  const auto bytes_before = [&](std::int64_t element) {
+    if (!has_tiles(layout)) return block_scale_bytes(layout.scaling, 1, element);
+    return block_scale_bytes(layout.scaling, element / layout.cols, layout.cols);
+  };
+  return {bytes_before(range.begin), bytes_before(range.end)};
 }
 
 TensorRef Cut::layout(const ArrayFormat& array) const {

@@ -7,7 +7,8 @@
 #include <memory>
 #include <vector>
 
-#include "checkpoint/format/overlap.h"
+#include "fp8opt/detail/tensor/placement.h"
+#include "fp8opt/detail/tensor/tensor_ref.h"
 #include "fp8opt/parameter.h"
 
 namespace fp8opt::detail {
@@ -29,6 +30,12 @@ struct ArrayFormat {
 // The format in which an array of this layout is saved.
 ArrayFormat format_like(const TensorRef& layout);
 
+// Whether the blocks depend on where rows end, unlike blocks that simply follow one another.
+bool has_tiles(const TensorRef& layout);
+
+// The bytes of the whole tensor's block scales that belong to a range, which is cut on granules.
+Range scale_span(const TensorRef& layout, Range range);
+
 // The elements `range` of a tensor of `shape`, which lies at `place` in the whole one.
 struct Cut {
   std::vector<std::int64_t> shape;
@@ -40,7 +47,6 @@ struct Cut {
   const std::vector<std::int64_t>& whole_shape() const {
     return place.whole_shape.empty() ? shape : place.whole_shape;
   }
-  Region region() const { return {placement, range}; }
   std::int64_t bytes() const { return arrays.back().offset + arrays.back().bytes(); }
 
   // An array's format with the cut's rows and columns, and no memory.

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "checkpoint/format/checksum.h"
-#include "checkpoint/format/host_chunk.h"
 #include "checkpoint/format/manifest.h"
 #include "checkpoint/format/safetensors.h"
 #include "checkpoint/io/commit.h"
+#include "checkpoint/io/host_chunk.h"
 
 namespace fp8opt::detail {
 

@@ -19,13 +19,6 @@ constexpr std::size_t kKeptFiles = 128;
 constexpr std::size_t kPassingFiles = 32;
 constexpr std::int64_t kVerifyBytes = std::int64_t{256} << 10;
 
-// Widens a range of the cut to whole blocks.
-Range aligned(const Cut& cut, Range range, std::int64_t alignment) {
-  const std::int64_t origin = cut.range.begin;
-  return {origin + (range.begin - origin) / alignment * alignment,
-          std::min(origin + round_up(range.end - origin, alignment), cut.range.end)};
-}
-
 // Gives the checksums of neighbouring stretches of bytes, which it reads a buffer at a time.
 template <class Read>
 class Hasher {
@@ -267,34 +260,6 @@ void CheckpointReader::scan(const TensorRecord& tensor, std::size_t role,
       read_chunk(piece, role, range, chunk);
       visit(piece, chunk);
     }
-  }
-}
-
-void CheckpointReader::read_floats(const TensorRecord& tensor, std::size_t role, const Region& wanted,
-                                   float* values) const {
-  HostChunk chunk;
-  std::int64_t filled = 0;
-  for (const Piece& piece : tensor.pieces) {
-    const Cut& cut = *piece.cut;
-    const Region stored = cut.region().within(wanted);
-    if (stored.range.empty()) continue;
-    const std::int64_t alignment = granule_of(cut.layout(cut.arrays.at(role)));
-    for (const Range range : chunks_of(aligned(cut, stored.range, alignment), alignment)) {
-      const float* decoded = nullptr;
-      for_each_overlap(
-          {stored.placement, range}, wanted, [&](std::int64_t from, std::int64_t to, std::int64_t count) {
-            if (decoded == nullptr) {
-              read_chunk(piece, role, range, chunk);
-              decoded = chunk.decode().data();
-            }
-            std::copy_n(decoded + (from - range.begin), count, values + (to - wanted.range.begin));
-            filled += count;
-          });
-    }
-  }
-  if (filled != wanted.range.size()) {
-    fail<CheckpointError>("{} holds {} of the {} elements wanted of {}", quote(directory_), filled,
-                          wanted.range.size(), quote(label_of(tensor.key())));
   }
 }
 

@@ -13,10 +13,9 @@
 
 #include "base/errors.h"
 #include "checkpoint/file_system.h"
-#include "checkpoint/format/host_chunk.h"
 #include "checkpoint/format/manifest.h"
-#include "checkpoint/format/overlap.h"
 #include "checkpoint/format/safetensors.h"
+#include "checkpoint/io/host_chunk.h"
 
 namespace fp8opt::detail {
 
@@ -75,10 +74,6 @@ class CheckpointReader {
   // Every chunk of the array, piece by piece.
   void scan(const TensorRecord& tensor, std::size_t role,
             const std::function<void(const Piece&, HostChunk&)>& visit) const;
-
-  // The values of any elements, from whichever pieces hold them. For a range of the whole tensor, pass
-  // {{}, range}. Throws CheckpointError if some were not saved.
-  void read_floats(const TensorRecord& tensor, std::size_t role, const Region& wanted, float* values) const;
 
  private:
   template <class Work>

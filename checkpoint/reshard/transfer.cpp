@@ -3,10 +3,19 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.h"
+
 namespace fp8opt::detail {
 namespace {
 
 Range intersection(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
+
+// Widens a range of the cut to whole blocks.
+Range aligned(const Cut& cut, Range range, std::int64_t alignment) {
+  const std::int64_t origin = cut.range.begin;
+  return {origin + (range.begin - origin) / alignment * alignment,
+          std::min(origin + round_up(range.end - origin, alignment), cut.range.end)};
+}
 
 bool same_cut(const Cut& a, const Cut& b) {
   const bool both_whole = a.place.whole_shape.empty() && b.place.whole_shape.empty();
@@ -63,7 +72,7 @@ std::optional<float> ArrayTransfer::find_kept_scale_inv() const {
 
 bool ArrayTransfer::reads(const Piece& piece) const {
   const bool needs_amax = layout_.scale_inv != nullptr && !kept_scale_inv_;
-  return needs_amax || overlap_size(piece.cut->region(), target_.region()) != 0;
+  return needs_amax || overlap_size(region_of(*piece.cut), region_of(target_)) != 0;
 }
 
 float ArrayTransfer::amax() const {
@@ -94,7 +103,7 @@ void ArrayTransfer::run(std::optional<float> scale,
   std::vector<float> values;
   for (const Range range : chunks_of(target_.range, granule_of(layout_))) {
     values.resize(range.size());
-    reader_.read_floats(tensor_, role_, {target_.placement, range}, values.data());
+    read_floats(reader_, tensor_, role_, {target_.placement, range}, values.data());
     chunk.reset(layout_, range);
     chunk.encode(values.data(), scale);
     if (kept_scale_inv_) chunk.scale_inv = kept_scale_inv_;
@@ -102,9 +111,37 @@ void ArrayTransfer::run(std::optional<float> scale,
   }
 }
 
+void read_floats(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
+                 const Region& wanted, float* values) {
+  HostChunk chunk;
+  std::int64_t filled = 0;
+  for (const Piece& piece : tensor.pieces) {
+    const Cut& cut = *piece.cut;
+    const Region stored = region_of(cut).within(wanted);
+    if (stored.range.empty()) continue;
+    const std::int64_t alignment = granule_of(cut.layout(cut.arrays.at(role)));
+    for (const Range range : chunks_of(aligned(cut, stored.range, alignment), alignment)) {
+      const float* decoded = nullptr;
+      for_each_overlap(
+          {stored.placement, range}, wanted, [&](std::int64_t from, std::int64_t to, std::int64_t count) {
+            if (decoded == nullptr) {
+              reader.read_chunk(piece, role, range, chunk);
+              decoded = chunk.decode().data();
+            }
+            std::copy_n(decoded + (from - range.begin), count, values + (to - wanted.range.begin));
+            filled += count;
+          });
+    }
+  }
+  if (filled != wanted.range.size()) {
+    fail<CheckpointError>("{} holds {} of the {} elements wanted of {}", quote(reader.path()), filled,
+                          wanted.range.size(), quote(label_of(tensor.key())));
+  }
+}
+
 bool covers(const TensorRecord& tensor, const Region& wanted) {
   std::int64_t found = 0;
-  for (const Piece& piece : tensor.pieces) found += overlap_size(piece.cut->region(), wanted);
+  for (const Piece& piece : tensor.pieces) found += overlap_size(region_of(*piece.cut), wanted);
   return found == wanted.range.size();
 }
 
@@ -115,8 +152,8 @@ bool same_values(const CheckpointReader& reader, const TensorRecord& a, const Te
   return std::ranges::all_of(chunks_of(wanted.range), [&](Range range) {
     of_a.resize(range.size());
     of_b.resize(range.size());
-    reader.read_floats(a, role, {wanted.placement, range}, of_a.data());
-    reader.read_floats(b, role, {wanted.placement, range}, of_b.data());
+    read_floats(reader, a, role, {wanted.placement, range}, of_a.data());
+    read_floats(reader, b, role, {wanted.placement, range}, of_b.data());
     return of_a == of_b;
   });
 }

@@ -1,4 +1,4 @@
-// Turns a saved array into a piece of any place and format.
+// Turns a saved array into any elements of its tensor, as floats or as a piece of any place and format.
 #pragma once
 
 #include <cstddef>
@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "checkpoint/format/host_chunk.h"
 #include "checkpoint/io/reader.h"
+#include "checkpoint/reshard/overlap.h"
 
 namespace fp8opt::detail {
 
@@ -45,6 +45,11 @@ class ArrayTransfer {
   std::vector<const Piece*> verbatim_;  // in order; empty if values have to be converted
   std::optional<float> kept_scale_inv_;
 };
+
+// The values of any elements, from whichever pieces hold them. For a range of the whole tensor, pass
+// {{}, range}. Throws CheckpointError if some were not saved.
+void read_floats(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
+                 const Region& wanted, float* values);
 
 // Whether the checkpoint holds all of these elements.
 bool covers(const TensorRecord& tensor, const Region& wanted);

@@ -3,11 +3,11 @@
 #include <climits>
 #include <set>
 
+#include "base/require.h"
 #include "base/spelling.h"
 #include "fp8opt/config.h"
 #include "fp8opt/detail/tensor/format.h"
 #include "runtime/config/names.h"
-#include "runtime/config/require.h"
 
 namespace fp8opt {
 namespace detail {

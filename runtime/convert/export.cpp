@@ -3,6 +3,7 @@
 #include "base/float_mode.h"
 #include "base/text.h"
 #include "checkpoint/io/atomic_file.h"
+#include "checkpoint/reshard/transfer.h"
 #include "runtime/convert/convert.h"
 
 namespace fp8opt::detail {
@@ -27,7 +28,7 @@ void export_array(const CheckpointReader& reader, const TensorRecord& tensor, st
   std::vector<float> values;
   for (const Range range : chunks_of({0, tensor.size()})) {
     values.resize(range.size());
-    reader.read_floats(tensor, role, {{}, range}, values.data());
+    read_floats(reader, tensor, role, {{}, range}, values.data());
     writer.append(entry, values.data(), values.size() * sizeof(float));
     on_progress(code_bytes(DType::f32, range.size()));
   }

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/require.h"
 #include "base/text.h"
-#include "runtime/config/require.h"
 #include "runtime/resume/settings.h"
 
 namespace fp8opt::detail {

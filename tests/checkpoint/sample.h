@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "checkpoint/io/data_writer.h"
-#include "checkpoint/io/reader.h"
 #include "checkpoint/io/run_directory.h"
+#include "checkpoint/reshard/transfer.h"
 #include "fp8opt/error.h"
 
 namespace fp8opt::test {
@@ -58,7 +58,7 @@ inline std::int64_t sample_step(const std::shared_ptr<detail::FileSystem>& files
     const detail::Manifest& manifest = reader.manifest();
     reader.verify_all(1);
     std::vector<float> values(manifest.tensors[0].size());
-    reader.read_floats(manifest.tensors[0], 1, {{}, {0, std::ssize(values)}}, values.data());
+    read_floats(reader, manifest.tensors[0], 1, {{}, {0, std::ssize(values)}}, values.data());
     const bool one_step =
         std::ranges::count(values, static_cast<float>(manifest.step())) == std::ssize(values) &&
         reader.read_bytes(manifest.user_data) == std::to_string(manifest.step());

@@ -18,7 +18,7 @@ void read_all(const CheckpointReader& reader) {
     for (std::size_t role = 0; role < manifest.roles(tensor).size(); ++role) {
       reader.scan(tensor, role, [](const Piece& /*piece*/, HostChunk& chunk) { chunk.decode(); });
       const Cut start{tensor.shape, {}, {0, std::min<std::int64_t>(tensor.size(), 300)}};
-      if (!covers(tensor, start.region())) continue;
+      if (!covers(tensor, region_of(start))) continue;
       ArrayTransfer(reader, tensor, role, start, start.layout({}))
           .run(std::nullopt, [](const HostChunk& /*chunk*/) {});
     }

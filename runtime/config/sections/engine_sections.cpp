@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "runtime/config/reading.h"
+#include "runtime/config/sections/reading.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -1,6 +1,6 @@
 // DeepSpeed's "optimizer" section, with the defaults of the class that each type stands for.
 #include "base/text.h"
-#include "runtime/config/reading.h"
+#include "runtime/config/sections/reading.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -2,7 +2,7 @@
 #include "base/text.h"
 #include "fp8opt/detail/tensor/format.h"
 #include "runtime/config/fields.h"
-#include "runtime/config/reading.h"
+#include "runtime/config/sections/reading.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -1,6 +1,6 @@
 // DeepSpeed's "scheduler" section, with the defaults of each class.
-#include "runtime/config/reading.h"
-#include "runtime/config/require.h"
+#include "base/require.h"
+#include "runtime/config/sections/reading.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <map>
 
+#include "checkpoint/reshard/transfer.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/support/data.h"
 #include "tests/support/errors.h"
@@ -26,8 +27,8 @@ std::unique_ptr<detail::CheckpointReader> open_sharded_fixture() {
 void expect_fixture_masters(const std::string& path) {
   const auto reader = open_checkpoint(path);
   std::vector<float> values(4);
-  reader->read_floats(*detail::select_tensors(reader->manifest(), "matrix").at(0), 0, {{}, {0, 4}},
-                      values.data());
+  read_floats(*reader, *detail::select_tensors(reader->manifest(), "matrix").at(0), 0, {{}, {0, 4}},
+              values.data());
   EXPECT_THAT(values, ElementsAre(0.125, 0, 0.125, 0.5));
 }
 

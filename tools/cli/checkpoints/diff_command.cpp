@@ -50,8 +50,8 @@ void measure(ArrayChange& change, Progress& progress) {
                         [&](const detail::Piece& piece, detail::HostChunk& chunk) {
                           const std::vector<float>& values = chunk.decode();
                           others.resize(values.size());
-                          change.b.reader->read_floats(*change.b.tensor, change.b.role,
-                                                       {piece.cut->placement, chunk.range()}, others.data());
+                          read_floats(*change.b.reader, *change.b.tensor, change.b.role,
+                                      {piece.cut->placement, chunk.range()}, others.data());
                           for (std::size_t index = 0; index < values.size(); ++index)
                             change.add(values[index], others[index]);
                           progress.advance(std::ssize(values));
@@ -95,7 +95,7 @@ std::string obstacle(const TensorRecord& a, const TensorRecord* b) {
   if (a.shape != b->shape) {
     return fmt::format("{} in A, {} in B", detail::shape_text(a.shape), detail::shape_text(b->shape));
   }
-  const auto in_b = [&](const detail::Piece& piece) { return covers(*b, piece.cut->region()); };
+  const auto in_b = [&](const detail::Piece& piece) { return covers(*b, region_of(*piece.cut)); };
   return a.stored_size() == b->stored_size() && std::ranges::all_of(a.pieces, in_b)
              ? ""
              : "other parts were saved";

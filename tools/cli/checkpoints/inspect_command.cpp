@@ -2,6 +2,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "checkpoint/reshard/transfer.h"
 #include "optimizer/state_layout.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/input.h"
@@ -192,7 +193,7 @@ class InspectCommand final : public Command {
     const std::vector<std::string> roles = reader.manifest().roles(tensor);
     for (std::size_t role = 0; role < roles.size(); ++role) {
       table.columns.push_back(roles[role]);
-      reader.read_floats(tensor, role, {{}, range}, values.data());
+      read_floats(reader, tensor, role, {{}, range}, values.data());
       for (std::size_t row = 0; row < values.size(); ++row) {
         table.rows[row].emplace_back(static_cast<double>(values[row]), fmt::format("{}", values[row]));
       }

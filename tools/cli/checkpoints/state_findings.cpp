@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "checkpoint/io/parallel.h"
+#include "checkpoint/reshard/transfer.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/findings.h"
 #include "tools/cli/progress.h"
@@ -85,7 +86,7 @@ class Forecaster {
   void read(const TensorRecord& tensor, std::optional<std::size_t> role, const detail::Region& region,
             std::vector<float>& values) const {
     values.resize(region.range.size());
-    if (role) reader_.read_floats(tensor, *role, region, values.data());
+    if (role) read_floats(reader_, tensor, *role, region, values.data());
   }
 
   const CheckpointReader& reader_;

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "checkpoint/io/run_directory.h"
+#include "checkpoint/reshard/transfer.h"
 #include "tools/cli/checkpoints/input.h"
 
 namespace fp8opt::cli {
@@ -175,11 +176,11 @@ Model read_checkpoint(const std::string& path) {
   verify_tensors(*reader, records, show_progress);
   Model model{.metadata = {{"format", "pt"}}};
   for (const TensorRecord* record : records) {
-    const auto read_floats = [reader, record](Range range, float* values) {
-      reader->read_floats(*record, 0, {{}, range}, values);
+    const auto read_master = [reader, record](Range range, float* values) {
+      read_floats(*reader, *record, 0, {{}, range}, values);
     };
     model.tensors.push_back({detail::label_of(record->key()), record->shape, record->weight_dtype,
-                             std::nullopt, record->bytes(), read_floats});
+                             std::nullopt, record->bytes(), read_master});
   }
   return model;
 }

@@ -1,9 +1,9 @@
-#include "runtime/config/reading.h"
+#include "runtime/config/sections/reading.h"
 
 #include <fmt/ranges.h>
 
+#include "base/require.h"
 #include "runtime/config/fields.h"
-#include "runtime/config/require.h"
 
 namespace fp8opt::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "fp8opt/detail/tensor/tensor_ref.h"
+#include "checkpoint/format/cut.h"
 #include "tensor/device.h"
 
 namespace fp8opt::detail {
@@ -17,9 +17,6 @@ inline constexpr std::int64_t kChunkElements = std::int64_t{1} << 17;
 
 // Consecutive ranges that cover `range`, cut at multiples of `alignment` from its start.
 std::vector<Range> chunks_of(Range range, std::int64_t alignment = kBlock);
-
-// The bytes of the whole tensor's block scales that belong to a range, which is cut on granules.
-Range scale_span(const TensorRef& layout, Range range);
 
 // The codes and scales of one aligned range, in host memory.
 class HostChunk {

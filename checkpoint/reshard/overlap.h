@@ -4,8 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "fp8opt/detail/tensor/placement.h"
-#include "fp8opt/detail/tensor/tensor_ref.h"
+#include "checkpoint/format/cut.h"
 
 namespace fp8opt::detail {
 
@@ -48,6 +47,8 @@ struct Region {
     return placement.run == 0 ? left : std::min(left, placement.run - index % placement.run);
   }
 };
+
+inline Region region_of(const Cut& cut) { return {cut.placement, cut.range}; }
 
 // Calls visit(index in a, index in b, count) for each run of shared elements.
 template <class Visit>

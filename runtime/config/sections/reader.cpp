@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "runtime/config/document/hjson.h"
-#include "runtime/config/reading.h"
+#include "runtime/config/sections/reading.h"
 
 namespace fp8opt {
 namespace detail {

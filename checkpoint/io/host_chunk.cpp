@@ -1,16 +1,9 @@
-#include "checkpoint/format/host_chunk.h"
+#include "checkpoint/io/host_chunk.h"
 
 #include <cstring>
 
 namespace fp8opt::detail {
 namespace {
-
-// Whether the blocks depend on where rows end, unlike blocks that simply follow one another.
-bool has_tiles(const TensorRef& layout) {
-  if (!has_blocks(layout.scaling) || layout.scaling == Scaling::flat_128) return false;
-  const BlockShape block = block_of(layout.scaling);
-  return block.rows != 1 || layout.cols % block.cols != 0;
-}
 
 void* scales_at(const TensorRef& tensor, Range range) {
   if (tensor.scaling == Scaling::flat_128) return tensor.flat_scale_at(range.begin);
@@ -27,14 +20,6 @@ std::vector<Range> chunks_of(Range range, std::int64_t alignment) {
     chunks.push_back({begin, std::min(begin + length, range.end)});
   }
   return chunks;
-}
-
-Range scale_span(const TensorRef& layout, Range range) {
-  const auto bytes_before = [&](std::int64_t element) {
-    if (!has_tiles(layout)) return block_scale_bytes(layout.scaling, 1, element);
-    return block_scale_bytes(layout.scaling, element / layout.cols, layout.cols);
-  };
-  return {bytes_before(range.begin), bytes_before(range.end)};
 }
 
 void HostChunk::reset(const TensorRef& layout, Range range) {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "runtime/config/fields.h"
-#include "runtime/config/reading.h"
+#include "runtime/config/sections/reading.h"
 
 namespace fp8opt {
 namespace detail {
