@@ -18,7 +18,7 @@ class IeeeMode {
   IeeeMode& operator=(const IeeeMode&) = delete;
 
 #if defined(__x86_64__)
-  IeeeMode() : saved_(_mm_getcsr()) { _mm_setcsr(0x1F80); }
+  IeeeMode() : saved_(_mm_getcsr()) { _mm_setcsr(0x1F80); }  // no traps or flushing; round to nearest
   ~IeeeMode() { _mm_setcsr(saved_); }
 
  private:

@@ -12,7 +12,7 @@ namespace {
 
 // The ninth field of /proc/self/stat has the kernel's flags. The second is a name, which may hold anything.
 bool kernel_reports_a_fork() {
-  constexpr unsigned kForkedWithoutExec = 0x40;
+  constexpr unsigned kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
   std::FILE* file = std::fopen("/proc/self/stat", "re");
   if (file == nullptr) return false;
   std::array<char, 256> text{};

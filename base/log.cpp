@@ -32,7 +32,8 @@ class CallInProgress {
 
  private:
   static constexpr std::uint64_t kCount = 0xFFFFFFFF;
-  // A process, above its number of calls. It is process-wide because spdlog's mutexes are.
+  // A process id in the high half and its number of calls in the low, so that one exchange sets both.
+  // It is process-wide because spdlog's mutexes are.
   static inline std::atomic<std::uint64_t> calls = 0;
 
   bool is_safe_ = false;

@@ -15,8 +15,7 @@ namespace fp8opt::detail {
 
 constexpr bool is_narrow(DType dtype) { return format_of(dtype).bits <= 8; }
 
-// A matrix of outer() x depth(), where the depth is summed over. With `transposed` it is stored the other way
-// round.
+// A matrix of outer() x depth(), where the depth is summed over. With `transposed` it lies depth() x outer().
 struct Operand {
   TensorRef tensor;
   bool transposed = false;
@@ -51,8 +50,7 @@ class ProductBackend {
   // Throws DeviceError, starting with `what`, if the device has no products in this format.
   virtual OperandRules rules(TensorFormat format, std::string_view what) const = 0;
 
-  // Throws ArgumentError during a graph's capture, as a replay would find its scratch moved and its noise
-  // stale.
+  // Throws ArgumentError in a graph's capture: a replay would find its scratch moved and its noise stale.
   virtual void require_no_capture() const {}
 
   // Whether multiply() may be asked for this result and bias. It may for an aligned fp32 one with no bias.

@@ -54,8 +54,7 @@ class SafetensorsReader {
 };
 
 // Writes the file front to back. Its entries lie in the order given, except that those whose size would
-// misalign the rest come last. They may be filled in any order, but what comes before its turn waits in
-// memory.
+// misalign the rest come last. They may be filled in any order, but early bytes wait in memory.
 class SafetensorsWriter {
  public:
   SafetensorsWriter(OutputFile& file, std::vector<SafetensorsEntry> entries,

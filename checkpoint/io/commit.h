@@ -19,8 +19,8 @@ struct Destination {
   bool optimizer_state = true;
   bool finite = true;
 
-  // The step that the run last loaded, or last saved here; by default the one before. Later ones are of
-  // another branch.
+  // The step that the run last loaded, or last saved here; by default the one before.
+  // Later ones are of another branch.
   std::optional<std::int64_t> follows{};
   // Whether this writer's last save went here and succeeded, so that there is nothing to clear up first.
   bool is_tidy = false;

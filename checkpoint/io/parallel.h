@@ -1,5 +1,5 @@
-// The threads that read and write checkpoints. They are not OpenMP's, which ends the process when it cannot
-// start one.
+// The threads that read and write checkpoints.
+// They are not OpenMP's, which ends the process when it cannot start one.
 #pragma once
 
 #include <cstddef>

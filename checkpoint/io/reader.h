@@ -44,8 +44,7 @@ class Selection {
   std::int64_t bytes_ = 0;
 };
 
-// Every call throws ReplacedError, and nothing about damage, if it fails after a writer has replaced the
-// checkpoint.
+// A call that fails after a writer has replaced the checkpoint throws ReplacedError, and names no damage.
 class CheckpointReader {
  public:
   // Checks the manifest and the index. Data is checked by verify().

@@ -1,5 +1,4 @@
-// A run directory: numbered checkpoints, of which a load prefers the latest on the branch that was saved
-// last.
+// A run directory: numbered checkpoints. A load prefers the latest on the branch that was saved last.
 #pragma once
 
 #include <cstdint>

@@ -43,10 +43,9 @@ void check_replicas(const Holding& a, const Holding& b) {
   require_same(a, b, "shape ", shape_text(a.piece->shape), shape_text(b.piece->shape));
   if (a.piece->values_hash == b.piece->values_hash) return;
   fail(
-      "parameter {} has different initial values on ranks {} and {}. Replicas must start equal, so broadcast "
-      "them first. If they are different experts, give each its index in the whole model as "
-      "Parameter::expert; "
-      "if they are parts of one tensor, give each its Parameter::place",
+      "parameter {} has different initial values on ranks {} and {}. Replicas must start equal, "
+      "so broadcast them first. If they are different experts, give each its index in the whole model "
+      "as Parameter::expert; if they are parts of one tensor, give each its Parameter::place",
       tensor_text(a.piece->name, a.piece->expert), a.rank, b.rank);
 }
 

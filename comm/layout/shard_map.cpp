@@ -15,6 +15,7 @@ ShardMap ShardMap::on_granules(const std::vector<Tensor>& tensors, int peers) {
   ShardMap map(tensors);
   const std::int64_t length = map.starts_.back();
   for (int peer = 1; peer <= peers; ++peer) {
+    // length * peer / peers, without the product, which could overflow.
     const std::int64_t ideal = length / peers * peer + length % peers * peer / peers;
     if (ideal == length) {
       map.cuts_.push_back(length);

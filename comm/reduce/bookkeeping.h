@@ -55,8 +55,7 @@ struct RestoreGiven : ReductionTables {
   FP8OPT_HOST_DEVICE void operator()(std::int64_t index) const { reduced[index] = given[index]; }
 };
 
-// Once. A mean that is not finite shows on ranks that did not cause it; the report should name the one that
-// did.
+// Once. A mean that is not finite shows on other ranks too, and the report must name the origin.
 struct BlameOrigin {
   std::uint64_t* overflow_word;  // 0, or the complement of the lowest tensor that this rank reports
   const std::uint32_t* status;
@@ -86,8 +85,7 @@ struct ReplicaFinding {
 };
 
 // Pieces share a few pairs of words. Summed over the ranks, a pair cancels if the replicas of its pieces
-// agree on having a gradient. If one piece disagrees, the second word is the first times that piece's index
-// plus one.
+// agree on having a gradient. If only piece p disagrees, the second word is p + 1 times the first.
 inline constexpr int kPresencePairs = 64;
 inline constexpr int kProgressWord = 2 * kPresencePairs;
 
@@ -119,6 +117,7 @@ struct TallyAgreement {
     for (std::int32_t index = pair_starts[pair]; index < pair_starts[pair + 1]; ++index) {
       const ReplicaEntry& entry = entries[index];
       if (gradients[entry.parameter].empty()) continue;
+      // An odd factor has an inverse modulo 2^64, so it cannot turn a sum of weights into zero.
       const std::uint64_t term = entry.weight * (mix64(entry.piece + 1) | 1);
       plain += term;
       indexed += term * (entry.piece + 1);
@@ -139,7 +138,8 @@ struct Sketch {
   std::uint32_t lowest[kSums];  // negated
   std::uint32_t tolerance;
 
-  // Orders floats of either sign as unsigned integers.
+  // Orders floats of either sign as unsigned integers. The top bit lifts the positive ones, and the
+  // complement reverses the negative: -2, -1 and 1 become 0x3FFFFFFF, 0x407FFFFF and 0xBF800000.
   FP8OPT_HOST_DEVICE static std::uint32_t ordered(float value) {
     const std::uint32_t bits = scalar::to_bits(value);
     return (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
@@ -174,7 +174,7 @@ struct DrawSketch : SketchTables {
     double squares = 0;
     for (int element = 0; element < Sketch::kElements; ++element) {
       const double value = samples[index * Sketch::kElements + element];
-      const std::uint64_t signs = mix64(element + 1);
+      const std::uint64_t signs = mix64(element + 1);  // a bit for each sum, the same on every rank
       for (int sum = 0; sum < Sketch::kSums; ++sum) sums[sum] += (signs >> sum & 1) != 0 ? -value : value;
       squares += value * value;
     }

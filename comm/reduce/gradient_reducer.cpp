@@ -8,8 +8,7 @@ namespace {
 constexpr std::string_view kPurpose = "the gradient reduction's bookkeeping";
 constexpr std::int64_t kSlotAlignment = 256;
 
-// The mean of one tensor, out of that of its line. An empty share still needs an address, to count as
-// present.
+// One tensor's part of the mean of its line. An empty share still needs an address, to count as present.
 TensorRef mean_of(const TensorRef& line, std::int64_t start, Range share, const TensorRef& gradient) {
   TensorRef mean = line;
   mean.first = share.begin;

@@ -1,8 +1,7 @@
 // Averages gradients over the data-parallel ranks.
 //
 // Each rank sends every peer that peer's part, narrow, and adds what it receives in fp32 and in rank order.
-// So nothing saturates, the transport only moves bytes, and the result depends on no bucket size or
-// algorithm.
+// So nothing saturates, the transport only moves bytes, and no bucket size or algorithm changes the result.
 #pragma once
 
 #include <cstdint>

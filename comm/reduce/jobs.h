@@ -8,6 +8,7 @@
 
 namespace fp8opt::detail {
 
+// It also finds a lowest index, given as its complement. That leaves 0 to stand for none.
 FP8OPT_HOST_DEVICE inline void raise_to(std::uint32_t* maximum, std::uint32_t value) {
 #ifdef __CUDA_ARCH__
   atomicMax(maximum, value);

@@ -11,6 +11,7 @@ constexpr std::string_view kPurpose = "comparing replicas";
 
 std::uint32_t pair_of(const ReplicaEntry& entry) { return entry.piece % kPresencePairs; }
 
+// Modulo 2^64. With three replicas, -2 + 1 + 1 is zero, and no sum of only some of them is.
 std::uint64_t cancelling_weight(bool is_first, std::int64_t count) { return is_first ? 1 - count : 1; }
 
 std::string piece_text(const Layout& layout, std::size_t piece) {
@@ -100,23 +101,20 @@ void ReplicaCheck::throw_finding(const Layout& layout) {
   finding_.write(0, {.compared = finding.compared});
   if (finding.out_of_step != 0) {
     fail(
-        "the ranks differ in their count of applied steps, their loss scale or their learning rate. Call "
-        "skip(), "
-        "set_lr and the loss scale's setters alike on every rank. This step changed nothing");
+        "the ranks differ in their count of applied steps, their loss scale or their learning rate. "
+        "Call skip(), set_lr and the loss scale's setters alike on every rank. This step changed nothing");
   }
   if (finding.presence[0] != 0) {
     fail(
-        "{} has a gradient on some of its replicas and none on others. Give it one on all of them or on "
-        "none. "
-        "The step changed nothing",
+        "{} has a gradient on some of its replicas and none on others. "
+        "Give it one on all of them or on none. The step changed nothing",
         absent_text(layout, finding));
   }
   fail(
-      "the replicas of {} have different gradients. If they are different experts, give each its index in "
-      "the "
-      "whole model as Parameter::expert; if they are parts of one tensor, give each its Parameter::place; "
-      "otherwise average the gradients before the step, or set Context::reduce_gradients. The step changed "
-      "nothing",
+      "the replicas of {} have different gradients. If they are different experts, give each its index "
+      "in the whole model as Parameter::expert; if they are parts of one tensor, give each its "
+      "Parameter::place; otherwise average the gradients before the step, "
+      "or set Context::reduce_gradients. The step changed nothing",
       piece_text(layout, ~finding.differing));
 }
 

@@ -28,8 +28,7 @@ class ReplicaCheck {
   static constexpr int kWords = kProgressWord + 1;
 
   // Values are compared on the first step that does not overflow. A GPU's host cannot know when that has
-  // been, so it offers the comparison for this many steps: enough for a loss scale to come down from any
-  // height.
+  // been, so it offers the comparison for this many steps, in which any loss scale can come down.
   static constexpr int kComparedSteps = 128;
 
   static ReplicaEntry entry_for(int parameter, const PieceLayout& piece, int rank);

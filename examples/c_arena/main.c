@@ -24,7 +24,7 @@ static void check(fp8opt_status status) {
   exit(1);
 }
 
-// In [-1, 1).
+// In [-1, 1), from the top 24 bits of a linear congruential generator, whose low ones are poor.
 static float next_random(uint64_t* state) {
   *state = *state * 6364136223846793005U + 1442695040888963407U;
   return (float)(*state >> 40) / (1 << 23) - 1;

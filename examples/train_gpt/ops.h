@@ -18,8 +18,7 @@ void softmax(float* values, std::int64_t count);
 // Turns the gradient of probabilities into that of their scores, in place.
 void softmax_backward(const float* probabilities, float* grad, std::int64_t count);
 
-// Returns the sum over tokens of the negative log-likelihood, and replaces the logits with `scale` times its
-// gradient.
+// Returns the tokens' summed negative log-likelihood, and turns the logits into `scale` times its gradient.
 double cross_entropy(Matrix& logits, std::span<const std::uint8_t> targets, float scale);
 
 // A parameter that the model's own code reads, and its gradient.

@@ -6,7 +6,7 @@
 //
 //     template <class Real>
 //     FP8OPT_INLINE void operator()(const fp8opt::RuleStep<Real>& step, Real& weight, const Real& grad,
-//                                        Real* state) const {
+//                                   Real* state) const {
 //       state[0] = step.beta1 * state[0] + step.one_minus_beta1 * grad;
 //       weight -= step.lr * sign(state[0]);
 //     }
@@ -64,8 +64,7 @@ __attribute__((always_inline)) inline void run_rule(const void* functor, const R
   }
 }
 
-// The rule is inlined into a function that may use the instruction set, and then `flatten` inlines its
-// operations.
+// The rule is inlined into a function that may use the instruction set; `flatten` inlines its operations.
 #define FP8OPT_RULE_KERNEL(name, Lanes, TARGET)                                               \
   template <class Functor>                                                                    \
   TARGET __attribute__((flatten)) void name(const void* functor, const RuleStep<float>& step, \

@@ -1,5 +1,4 @@
-// A model of the GPU's conversion instructions, from the PTX manual. It shares nothing with the library's
-// codecs.
+// A model of the GPU's conversion instructions, from the PTX manual. It shares nothing with our codecs.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,4 @@
-// This program's file calls pass through a test, which can make a local directory answer as another mount
-// would.
+// This program's file calls pass through a test, which can make a local directory answer like another mount.
 #pragma once
 
 #include <functional>

@@ -32,8 +32,7 @@ double amax_of(const Floats& values, std::size_t begin, std::size_t end) {
 // The largest power of two at which amax stays within the limit.
 double scale_to_fit(double amax, double limit) { return std::exp2(std::floor(std::log2(limit / amax))); }
 
-// Adds a fraction of a step, made of as many noise bits as fp32 has beyond the format, and rounds toward
-// zero.
+// Adds a fraction of a step, made of as many noise bits as fp32 has beyond the format, and truncates.
 double truncate_with_noise(DType dtype, double value, double step, std::uint32_t noise) {
   const int bits = 23 - detail::format_of(dtype).mantissa_bits;
   const double fine_steps = std::nearbyint(std::ldexp(std::abs(value) / step, bits));

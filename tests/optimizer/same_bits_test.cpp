@@ -21,8 +21,7 @@ using Floats = std::vector<float>;
 constexpr std::array kFormats{DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2};
 constexpr int kSteps = 4;
 
-// Magnitudes over many binades, with single zeros and a whole block of them, to reach subnormal codes and
-// floors.
+// Magnitudes over many binades, with single zeros and a block of them, to reach subnormal codes and floors.
 Floats wide_values(std::int64_t size, std::uint64_t seed, double deviation) {
   Floats values = gaussian(size, seed, deviation);
   const Floats shrink = uniform(size, seed + 1000);

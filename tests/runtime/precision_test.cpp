@@ -220,8 +220,7 @@ TEST(Minimal, FidelityComesCloseToLeansWithErrorFeedback) {
   EXPECT_LT(stream_error(StatePrecision::minimal, Stream::dense, 1e-3, 0.999), 0.12);
 }
 
-// A weight that rounds up at a tiny rate owes a whole step of its format, which a jump of the rate
-// multiplies.
+// A weight that rounds up at a tiny rate owes a whole step of its format. A jump of the rate multiplies it.
 TEST(Minimal, AJumpOfTheRateFlingsNoWeightAway) {
   constexpr int kSteps = 10;
   constexpr double kRate = 1e-3;

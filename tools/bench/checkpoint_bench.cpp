@@ -1,6 +1,5 @@
 // Times save beside a plain write and fsync of as many bytes, and load from the page cache and from the disk.
-// The model is GPT-2 with E4M3 matrices and fp8 state; 12 layers make 124M parameters, and 136 make a
-// billion.
+// The model is GPT-2 with E4M3 matrices and fp8 state; 12 layers make 124M parameters, and 136 a billion.
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/resource.h>
@@ -25,6 +24,7 @@ namespace fs = std::filesystem;
 using fp8opt::DType;
 
 // Random bf16 values, of magnitudes from 2^-9 to 2^-5.
+// 0x3B00 is 2^-9, and the mask keeps a sign, two bits of exponent and the seven of the mantissa.
 std::vector<std::uint16_t> random_values(std::int64_t count) {
   std::vector<std::uint16_t> values(count);
   for (std::int64_t index = 0; index < count; ++index)
@@ -181,8 +181,8 @@ int main(int argc, char** argv) {
   try {
     if (argc < 2 || argc > 4 || argv[1][0] == '-' || !fs::create_directories(argv[1])) {
       fmt::print(stderr,
-                 "Usage: checkpoint_bench NEW_DIRECTORY [LAYERS=12] [ROUNDS=7]\nIt leaves "
-                 "NEW_DIRECTORY/checkpoint.\n");
+                 "Usage: checkpoint_bench NEW_DIRECTORY [LAYERS=12] [ROUNDS=7]\n"
+                 "It leaves NEW_DIRECTORY/checkpoint.\n");
       return 2;
     }
     run(argv[1], argc > 2 ? std::stoi(argv[2]) : 12, argc > 3 ? std::stoi(argv[3]) : 7);

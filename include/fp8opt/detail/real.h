@@ -20,8 +20,8 @@ class Real {
   FP8OPT_INLINE Real(double value) { Lanes::splat(lanes, static_cast<float>(value)); }
   FP8OPT_INLINE Real(float value) { Lanes::splat(lanes, value); }
   FP8OPT_INLINE Real(int value) { Lanes::splat(lanes, static_cast<float>(value)); }
-  // NOLINTNEXTLINE(modernize-use-equals-default): a trivial copy would be passed in registers that vary by
-  // target
+  // A trivial copy would be passed in registers that vary by target.
+  // NOLINTNEXTLINE(modernize-use-equals-default)
   FP8OPT_INLINE Real(const Real& other) : lanes(other.lanes) {}
   Real& operator=(const Real&) = default;
 

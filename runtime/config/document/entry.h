@@ -22,8 +22,7 @@ class ConfigEntry {
   explicit operator bool() const { return value_ != nullptr && !value_->is(Value::Kind::null); }
   bool is(Value::Kind kind) const { return value_ != nullptr && value_->is(kind); }
   bool is_auto() const;
-  // Present and not "auto". A null counts, so that reading it as a number fails instead of giving the
-  // default.
+  // Present and not "auto". A null counts, so that reading it as a number fails and gives no default.
   bool has_value() const { return value_ != nullptr && !is_auto(); }
 
   const Value& value() const { return *value_; }

@@ -31,11 +31,10 @@ constexpr std::string_view kEngineKeys =
     "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers disable_python_gc "
     "prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather fp32_allreduce "
     "seq_parallel_communication_data_type managed_gradient_accumulation zero_allow_untested_optimizer "
-    "zero_force_ds_cpu_optimizer activation_checkpointing comms_logger flops_profiler tensorboard wandb "
-    "comet "
-    "csv_monitor autotuning hybrid_engine pipeline checkpoint aio nebula datastates compile tensor_parallel "
-    "expert_parallel sequence_parallel_size use_data_before_expert_parallelism dataloader_drop_last "
-    "graph_harvesting vocabulary_size";
+    "zero_force_ds_cpu_optimizer activation_checkpointing comms_logger flops_profiler tensorboard "
+    "wandb comet csv_monitor autotuning hybrid_engine pipeline checkpoint aio nebula datastates "
+    "compile tensor_parallel expert_parallel sequence_parallel_size use_data_before_expert_parallelism "
+    "dataloader_drop_last graph_harvesting vocabulary_size";
 
 constexpr std::string_view kLackingKeys =
     "amp torch_autocast compression_training quantize_training weight_quantization eigenvalue "

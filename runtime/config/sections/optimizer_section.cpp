@@ -13,9 +13,8 @@ void read_type(Reading& reading, const ConfigEntry& entry) {
       " ");
   if (contains(lacking, lower_case(entry.text()))) {
     entry.refuse(
-        "the built-in optimizers are Adam, AdamW, SGD, Lion and Adagrad; to use another, remove this section "
-        "and "
-        "pass a Rule or an Optimizer to FP8Optimizer");
+        "the built-in optimizers are Adam, AdamW, SGD, Lion and Adagrad; "
+        "to use another, remove this section and pass a Rule or an Optimizer to FP8Optimizer");
   }
   reading.take(entry, reading.config().optimizer.type);
 }

@@ -205,9 +205,8 @@ void read_precision(Reading& reading, Section& root, bool has_recipe) {
   if (!has_recipe) notice_hysteresis(reading);
   if (has_recipe && config.recipe.name.empty() && (fp16.entry() || msamp)) {
     reading.notice(
-        "with an fp8opt.recipe, even one of a few fields, the loss scale and the reduction's type take "
-        "Megatron's "
-        "defaults, not DeepSpeed's");
+        "with an fp8opt.recipe, even one of a few fields, "
+        "the loss scale and the reduction's type take Megatron's defaults, not DeepSpeed's");
   }
   if (!has_recipe && msamp && config.recipe.dtype() == DType::f32 && config.zero_stage == 0) {
     start_deepspeed_scaler(reading, "MS-AMP's default");

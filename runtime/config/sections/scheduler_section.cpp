@@ -13,8 +13,8 @@ ConfigEntry single(const ConfigEntry& entry) {
   for (const ConfigEntry& item : items) {
     if (item.number() != items[0].number()) {
       entry.refuse(
-          "the schedule takes one value; give groups their own lr in fp8opt.groups, and they keep their "
-          "ratio");
+          "the schedule takes one value; "
+          "give groups their own lr in fp8opt.groups, and they keep their ratio");
     }
   }
   return items[0];

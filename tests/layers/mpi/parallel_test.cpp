@@ -69,8 +69,7 @@ INSTANTIATE_TEST_SUITE_P(Layers, Parallel, testing::ValuesIn(recipe_cases()),
 TEST(ParallelLayers, GiveEveryRankTheSameSixteenBitSums) {
   const int ranks = mpi_world()->size();
   Linear layer(LayerWorkspace(), {"down", ranks, 2, {}, true, 0, {Split::row, mpi_world()}});
-  // In bf16, 256 + 1 is 256, so only a sum in fp32 keeps the small terms. One token leaves ranks without a
-  // share.
+  // In bf16, 256 + 1 is 256, so only an fp32 sum keeps the small terms. One token leaves ranks with no share.
   const DeviceMatrix x({1, 1, mpi_world()->rank() == 0 ? 257.0 : 1.0}), weight({2, 1, 1}),
       y({1, 2}, DType::bf16);
   layer.forward(1, x.view(), {weight.view()}, y.view());

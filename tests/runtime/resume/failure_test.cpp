@@ -140,8 +140,7 @@ TEST(FailedLoad, AfterVerificationStopsStepsAndSavesUntilALoadSucceeds) {
   EXPECT_EQ(counter.weight(), -1);
 }
 
-// The checkpoint is in fp8 state, with a compressed piece of a tensor, a frozen weight and the caller's
-// bytes.
+// The checkpoint has fp8 state, a compressed piece of a tensor, a frozen weight and the caller's bytes.
 TEST(DamagedCheckpointOnCpu, EveryTruncationAndFlippedByteIsRefusedOrHarmless) {
   const Scratch scratch;
   const std::string path = scratch / "c";

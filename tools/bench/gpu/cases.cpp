@@ -14,7 +14,7 @@ using detail::name_of;
 
 TensorKind matrices_of(std::int64_t elements) {
   if (elements < (1 << 22)) return {.shape = {128, elements / 256}, .count = 2};
-  return {.shape = {512, 4096}, .count = elements >> 21};
+  return {.shape = {512, 4096}, .count = elements / (std::int64_t{512} * 4096)};
 }
 
 // Embeddings and vectors stay bf16.

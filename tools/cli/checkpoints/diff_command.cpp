@@ -111,8 +111,8 @@ class DiffCommand final : public Command {
          filter_option(filter_),
          {"-n,--top", &top_, "Only this many changed arrays"}},
         "It lists the masters and slots that changed, by relative change: the L2 norm of B - A over that of\n"
-        "A. The two may differ in precision and sharding. A difference is not a problem, so it exits with "
-        "0."};
+        "A. The two may differ in precision and sharding. "
+        "A difference is not a problem, so it exits with 0."};
   }
 
   ExitCode run(Report& report) override {

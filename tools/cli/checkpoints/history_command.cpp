@@ -17,8 +17,8 @@ std::string csv_text(const std::string& text) {
 
 std::vector<std::string> csv_lines(const std::vector<StepReport>& steps) {
   std::vector<std::string> lines{
-      "step,grad_norm,dense_norm,expert_norm,clip_factor,loss_scale,lr,skip_reason,overflow_parameter,"
-      "overflow_rank"};
+      "step,grad_norm,dense_norm,expert_norm,clip_factor,loss_scale,lr,"
+      "skip_reason,overflow_parameter,overflow_rank"};
   for (const StepReport& step : steps) {
     lines.push_back(fmt::format("{},{},{},{},{},{},{},{},{},{}", step.step, step.grad_norm, step.dense_norm,
                                 step.expert_norm, step.clip_factor, double{step.loss_scale}, step.lr,

@@ -20,8 +20,8 @@ std::string_view explanation_of(const TensorFormat& weights) {
     case Scaling::mxfp8:
       return "Each 32 values share a power-of-two scale. It needs compute capability 10.0.";
     case Scaling::nvfp4_16x16:
-      return "Four-bit values have an E4M3 scale for each block and one for the tensor. It needs compute "
-             "capability 10.0.";
+      return "Four-bit values have an E4M3 scale for each block and one for the tensor. "
+             "It needs compute capability 10.0.";
     default: return "Each tensor has one scale, from its present largest magnitude.";
   }
 }
@@ -50,8 +50,8 @@ void list_fields(Report& report, Recipe recipe) {
   }
   report.table("fields", std::move(table));
   report.line(
-      "The autocast, pipeline and attention fields are for the training loop; the library does not act on "
-      "them.");
+      "The autocast, pipeline and attention fields are for the training loop; "
+      "the library does not act on them.");
 }
 
 void explain(Report& report, const Recipe& recipe) {

@@ -62,12 +62,12 @@ class QuantizeCommand final : public Command {
   Usage usage() override {
     Usage usage{"Write a model's or a checkpoint's weights in FP8 or FP4, and report each one's error",
                 arguments_.options(),
-                "The matrices of linear layers are quantized. Embeddings, norms, biases and lm_head stay as "
-                "they are.\n"
-                "`blockwise` writes Hugging Face's layout, with weight_scale_inv. `fp8opt dequantize` is the "
-                "way back.\n\n"
-                "Example: fp8opt quantize model.safetensors model-fp8.safetensors --recipe blockwise "
-                "--exclude mlp.gate"};
+                "The matrices of linear layers are quantized. "
+                "Embeddings, norms, biases and lm_head stay as they are.\n"
+                "`blockwise` writes Hugging Face's layout, with weight_scale_inv. "
+                "`fp8opt dequantize` is the way back.\n\n"
+                "Example: fp8opt quantize model.safetensors model-fp8.safetensors "
+                "--recipe blockwise --exclude mlp.gate"};
     usage.options.insert(
         usage.options.end(),
         {{"--recipe", &recipe_, "tensorwise, blockwise, mxfp8, nvfp4, or a name from `fp8opt recipes`", true},

@@ -1,6 +1,5 @@
 // A model's buffers in a checkpoint. They may have any type and differ between ranks, so their bytes travel
-// in rank_data. An empty frozen parameter stands for each, so that a load matches them before it changes
-// anything.
+// in rank_data. An empty frozen parameter stands for each, so that a load matches them before any change.
 #pragma once
 
 #include <map>

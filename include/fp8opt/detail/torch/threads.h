@@ -10,8 +10,7 @@
 
 namespace fp8opt::detail {
 
-// at::parallel_for is inline, and so serial in a program that is compiled without OpenMP. An iterator's loop
-// is not.
+// Unlike an iterator's loop, at::parallel_for is inline, and so serial in a program compiled without OpenMP.
 inline void run_on_torch_threads(int threads, const std::function<void()>& work) {
   const at::Tensor one_for_each = at::empty({threads}, at::TensorOptions(at::kByte));
   const auto loop = [&](char** /*data*/, const std::int64_t* /*strides*/, std::int64_t /*inner*/,

@@ -69,8 +69,7 @@ class WrappedTorchOptimizer final : public Optimizer {
     }
   }
 
-  // The library's schedule and set_lr multiply the optimizer's own rates, which libtorch's schedulers may
-  // set.
+  // Our schedule and set_lr multiply the optimizer's own rates, which libtorch's schedulers may set.
   void step(const std::vector<OptimizerTensor>& tensors, const Context& /*context*/) override {
     if (tensors.empty()) return;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
