@@ -1,16 +1,11 @@
 #include "comm/peers.h"
 
-namespace fp8opt::detail {
+#include <numeric>
 
-void gather_among(Communicator& communicator, const Peers& peers, void* parts, std::size_t bytes_per_part,
-                  void* stream) {
-  if (peers.size() == 1 || bytes_per_part == 0) return;
-  if (peers.size() == communicator.size()) {
-    communicator.all_gather(parts, bytes_per_part, stream);
-  } else {
-    gather_by_exchange(communicator, peers, parts, bytes_per_part, stream);
-  }
-}
+namespace fp8opt {
+namespace {
+
+using detail::Peers;
 
 void gather_by_exchange(Communicator& communicator, const Peers& peers, void* parts,
                         std::size_t bytes_per_part, void* stream) {
@@ -27,4 +22,22 @@ void gather_by_exchange(Communicator& communicator, const Peers& peers, void* pa
   communicator.exchange(sends, receives, stream);
 }
 
-}  // namespace fp8opt::detail
+}  // namespace
+
+void Communicator::all_gather(void* parts, std::size_t bytes_per_part, void* stream) {
+  Peers everyone{.ranks = std::vector<int>(size()), .self = rank()};
+  std::iota(everyone.ranks.begin(), everyone.ranks.end(), 0);
+  gather_by_exchange(*this, everyone, parts, bytes_per_part, stream);
+}
+
+void detail::gather_among(Communicator& communicator, const Peers& peers, void* parts,
+                          std::size_t bytes_per_part, void* stream) {
+  if (peers.size() == 1 || bytes_per_part == 0) return;
+  if (peers.size() == communicator.size()) {
+    communicator.all_gather(parts, bytes_per_part, stream);
+  } else {
+    gather_by_exchange(communicator, peers, parts, bytes_per_part, stream);
+  }
+}
+
+}  // namespace fp8opt

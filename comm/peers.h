@@ -19,8 +19,4 @@ struct Peers {
 void gather_among(Communicator& communicator, const Peers& peers, void* parts, std::size_t bytes_per_part,
                   void* stream);
 
-// The same, without the transport's own all-gather.
-void gather_by_exchange(Communicator& communicator, const Peers& peers, void* parts,
-                        std::size_t bytes_per_part, void* stream);
-
 }  // namespace fp8opt::detail

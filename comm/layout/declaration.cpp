@@ -1,7 +1,5 @@
 #include "comm/layout/declaration.h"
 
-#include <cstring>
-
 #include "base/text.h"
 
 namespace fp8opt::detail {

@@ -1,6 +1,5 @@
 #include "runtime/config/document/entry.h"
 
-#include <algorithm>
 #include <cmath>
 #include <optional>
 

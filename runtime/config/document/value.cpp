@@ -1,5 +1,6 @@
 #include "runtime/config/document/value.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -38,11 +39,8 @@ void write(const Value& value, const std::string& margin, std::string& out) {
 }  // namespace
 
 const Value* Value::find(std::string_view wanted) const {
-  if (!is(Kind::object)) return nullptr;
-  for (const Value& item : items) {
-    if (item.key == wanted) return &item;
-  }
-  return nullptr;
+  const auto item = std::ranges::find(items, wanted, &Value::key);
+  return is(Kind::object) && item != items.end() ? &*item : nullptr;
 }
 
 Value* Value::find(std::string_view wanted) { return const_cast<Value*>(std::as_const(*this).find(wanted)); }

@@ -1,5 +1,4 @@
 // DeepSpeed's "optimizer" section, with the defaults of the class that each type stands for.
-#include "base/text.h"
 #include "runtime/config/sections/reading.h"
 
 namespace fp8opt::detail {

@@ -88,52 +88,38 @@ void start_deepspeed_scaler(Reading& reading, const std::string& origin) {
   reading.assign(scale.grow_after_window, false, "DeepSpeed's rule");
 }
 
-// Here DeepSpeed takes "auto" to mean the default.
-struct ScalerKeys {
-  explicit ScalerKeys(Section& fp16)
-      : scale(fp16["loss_scale"]),
-        power(fp16["initial_scale_power"]),
-        window(fp16["loss_scale_window"]),
-        hysteresis(fp16["hysteresis"]),
-        consecutive(fp16["consecutive_hysteresis"]),
-        min(fp16["min_loss_scale"]) {}
+// A malformed value is an error even where fp16 is off. Here DeepSpeed takes "auto" to mean the default.
+void check_scaler(Section& fp16) {
+  if (const ConfigEntry scale = fp16["loss_scale"]; scale.has_value() && scale.number() < 0)
+    scale.refuse("must be positive, or 0 for a dynamic scale");
+  if (const ConfigEntry power = fp16["initial_scale_power"]; power.has_value()) power.integer(-126, 127);
+  if (const ConfigEntry window = fp16["loss_scale_window"]; window.has_value()) window.integer(1);
+  if (const ConfigEntry hysteresis = fp16["hysteresis"]; hysteresis.has_value()) hysteresis.integer();
+  if (const ConfigEntry consecutive = fp16["consecutive_hysteresis"]; consecutive.has_value())
+    consecutive.flag();
+  if (const ConfigEntry min = fp16["min_loss_scale"]; min.has_value()) min.number();
+}
 
-  // A malformed value is an error even where fp16 is off.
-  void check() const {
-    if (scale.has_value() && scale.number() < 0) scale.refuse("must be positive, or 0 for a dynamic scale");
-    if (power.has_value()) power.integer(-126, 127);
-    if (window.has_value()) window.integer(1);
-    if (hysteresis.has_value()) hysteresis.integer();
-    if (consecutive.has_value()) consecutive.flag();
-    if (min.has_value()) min.number();
-  }
-
-  ConfigEntry scale;
-  ConfigEntry power;
-  ConfigEntry window;
-  ConfigEntry hysteresis;
-  ConfigEntry consecutive;
-  ConfigEntry min;
-};
-
-void read_scaler(Reading& reading, const ScalerKeys& keys) {
+void read_scaler(Reading& reading, Section& fp16) {
   LossScaleConfig& scale = reading.config().loss_scale;
-  if (keys.scale.has_value()) {
-    const bool dynamic = keys.scale.number() == 0;
+  if (const ConfigEntry entry = fp16["loss_scale"]; entry.has_value()) {
+    const bool dynamic = entry.number() == 0;
     if (dynamic && !scale.dynamic) scale.initial = reading.config().recipe.initial_loss_scale;
-    reading.assign(scale.dynamic, dynamic, keys.scale.origin());
-    if (!dynamic) reading.take(keys.scale, scale.initial);
+    reading.assign(scale.dynamic, dynamic, entry.origin());
+    if (!dynamic) reading.take(entry, scale.initial);
   }
   if (!scale.dynamic) return;
-  if (keys.power.has_value()) {
-    reading.assign(scale.initial, std::ldexp(1.0, static_cast<int>(keys.power.integer())),
-                   keys.power.origin());
+  if (const ConfigEntry power = fp16["initial_scale_power"]; power.has_value()) {
+    reading.assign(scale.initial, std::ldexp(1.0, static_cast<int>(power.integer())), power.origin());
     scale.max = std::max(scale.max, scale.initial);
   }
-  if (keys.window.has_value()) reading.take(keys.window, scale.window);
-  if (keys.hysteresis.has_value()) reading.take(keys.hysteresis, scale.hysteresis);
-  if (keys.consecutive.has_value()) reading.take(keys.consecutive, scale.consecutive_hysteresis);
-  if (keys.min.has_value()) reading.take(keys.min, scale.min);
+  const auto take = [&](std::string_view key, auto& field) {
+    if (fp16[key].has_value()) reading.take(fp16[key], field);
+  };
+  take("loss_scale_window", scale.window);
+  take("hysteresis", scale.hysteresis);
+  take("consecutive_hysteresis", scale.consecutive_hysteresis);
+  take("min_loss_scale", scale.min);
 }
 
 void notice_hysteresis(Reading& reading) {
@@ -198,10 +184,9 @@ void read_precision(Reading& reading, Section& root, bool has_recipe) {
   const bool msamp = read_msamp(reading, root["msamp"]);
 
   const Config& config = reading.config();
-  const ScalerKeys keys(fp16);
-  keys.check();
+  check_scaler(fp16);
   if (!has_recipe && config.recipe.fp16) start_deepspeed_scaler(reading, fp16_enabled.origin());
-  if (config.recipe.fp16) read_scaler(reading, keys);
+  if (config.recipe.fp16) read_scaler(reading, fp16);
   if (!has_recipe) notice_hysteresis(reading);
   if (has_recipe && config.recipe.name.empty() && (fp16.entry() || msamp)) {
     reading.notice(

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "base/require.h"
 #include "runtime/config/fields.h"
 
@@ -9,11 +11,7 @@ namespace fp8opt::detail {
 namespace {
 
 bool has_switch(const Value& value) {
-  if (value.find("enabled") != nullptr) return true;
-  for (const Value& item : value.items) {
-    if (has_switch(item)) return true;
-  }
-  return false;
+  return value.find("enabled") != nullptr || std::ranges::any_of(value.items, has_switch);
 }
 
 // A section is on by its "enabled", by one of those inside it, or, if it has none, by having content.

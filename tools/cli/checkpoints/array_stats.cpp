@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "checkpoint/io/parallel.h"
-#include "tools/cli/progress.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -41,7 +40,7 @@ std::vector<ArrayStats> collect_stats(const CheckpointReader& reader,
     const std::vector<std::string> roles = reader.manifest().roles(*tensor);
     for (std::size_t role = 0; role < roles.size(); ++role) all.push_back({tensor, role, roles[role]});
   }
-  Progress progress("values", total_elements(reader.manifest(), tensors));
+  const Advance advance = show_progress("values", total_elements(reader.manifest(), tensors));
   detail::run_tasks(all.size(), 0, [&](std::size_t index) {
     ArrayStats& stats = all[index];
     reader.scan(*stats.tensor, stats.role, [&](const detail::Piece& piece, detail::HostChunk& chunk) {
@@ -49,7 +48,7 @@ std::vector<ArrayStats> collect_stats(const CheckpointReader& reader,
       const float top = detail::format_of(piece.cut->arrays[stats.role].dtype).max;
       stats.saturated +=
           std::ranges::count_if(chunk.decode_codes(), [&](float code) { return std::abs(code) == top; });
-      progress.advance(chunk.range().size());
+      advance(chunk.range().size());
     });
   });
   return all;

@@ -44,7 +44,7 @@ struct ArrayChange {
   }
 };
 
-void measure(ArrayChange& change, Progress& progress) {
+void measure(ArrayChange& change, const Advance& advance) {
   std::vector<float> others;
   change.a.reader->scan(*change.a.tensor, change.a.role,
                         [&](const detail::Piece& piece, detail::HostChunk& chunk) {
@@ -54,7 +54,7 @@ void measure(ArrayChange& change, Progress& progress) {
                                       {piece.cut->placement, chunk.range()}, others.data());
                           for (std::size_t index = 0; index < values.size(); ++index)
                             change.add(values[index], others[index]);
-                          progress.advance(std::ssize(values));
+                          advance(std::ssize(values));
                         });
 }
 
@@ -172,8 +172,8 @@ class DiffCommand final : public Command {
     }
     verify_tensors(a, in_a, show_progress);
     verify_tensors(b, in_b, show_progress);
-    Progress progress("comparing", total_elements(a.manifest(), in_a));
-    detail::run_tasks(changes.size(), 0, [&](std::size_t index) { measure(changes[index], progress); });
+    const Advance advance = show_progress("comparing", total_elements(a.manifest(), in_a));
+    detail::run_tasks(changes.size(), 0, [&](std::size_t index) { measure(changes[index], advance); });
   }
 
   Table changes_table(std::vector<ArrayChange> changes) const {

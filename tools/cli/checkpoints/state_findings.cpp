@@ -7,7 +7,6 @@
 #include "checkpoint/reshard/transfer.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/findings.h"
-#include "tools/cli/progress.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -55,7 +54,7 @@ class Forecaster {
   // Other rules' slots do not tell how large their updates are.
   bool understands() const { return m_role_ && (v_role_ || optimizer_ == "sgd" || optimizer_ == "lion"); }
 
-  void run(Outlook& outlook, Progress& progress) const {
+  void run(Outlook& outlook, const Advance& advance) const {
     const TensorRecord& tensor = *outlook.tensor;
     const auto t = static_cast<double>(std::max<std::int64_t>(tensor.counts.updates, 1));
     const double bias1 = 1 - std::pow(rates_.beta1, t);
@@ -78,7 +77,7 @@ class Forecaster {
         outlook.dead_v += v_role_ && v[i] == 0 && std::abs(m[i]) > rates_.eps ? 1 : 0;
         ++outlook.live;
       }
-      progress.advance(std::ssize(master));
+      advance(std::ssize(master));
     });
   }
 
@@ -106,9 +105,9 @@ std::vector<Outlook> forecast(const CheckpointReader& reader) {
     outlooks.push_back({&tensor});
     elements += tensor.stored_size();
   }
-  Progress progress("updates", elements);
+  const Advance advance = show_progress("updates", elements);
   detail::run_tasks(outlooks.size(), 0, [&](std::size_t index) {
-    by_group[outlooks[index].tensor->group].run(outlooks[index], progress);
+    by_group[outlooks[index].tensor->group].run(outlooks[index], advance);
   });
   return outlooks;
 }

@@ -130,10 +130,10 @@ class StatsCommand final : public Command {
     const ArrayChoice choice = choose_array(reader.manifest(), histogram_of_, slot);
     verify_tensors(reader, {choice.tensor}, show_progress);
     Histogram histogram;
-    Progress progress("values", choice.tensor->stored_size());
+    const Advance advance = show_progress("values", choice.tensor->stored_size());
     reader.scan(*choice.tensor, choice.role, [&](const detail::Piece& /*piece*/, detail::HostChunk& chunk) {
       for (const float value : chunk.decode()) histogram.add(value);
-      progress.advance(chunk.range().size());
+      advance(chunk.range().size());
     });
     report.field("name", detail::label_of(choice.tensor->key()));
     report.field("slot", slot);

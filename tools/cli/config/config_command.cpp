@@ -1,6 +1,8 @@
+#include <climits>
+
+#include "base/spelling.h"
 #include "base/text.h"
 #include "fp8opt/config.h"
-#include "runtime/config/conversions.h"
 #include "tools/cli/command.h"
 #include "tools/cli/config/cells.h"
 

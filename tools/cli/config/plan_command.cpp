@@ -13,11 +13,7 @@ namespace fp8opt::cli {
 namespace {
 
 // 124439808 reads "124,439,808".
-Cell count_cell(std::int64_t count) {
-  std::string text = std::to_string(count);
-  for (std::size_t end = text.size(); end > 3; end -= 3) text.insert(end - 3, ",");
-  return {count, text};
-}
+Cell count_cell(std::int64_t count) { return {count, fmt::format("{}", fmt::group_digits(count))}; }
 
 // The weights that share a name across layers, and a fate.
 struct WeightKind {

@@ -59,8 +59,8 @@ Slots add_entries(const Conversion& conversion, std::vector<detail::SafetensorsE
 
 class TensorWriter {
  public:
-  TensorWriter(detail::SafetensorsWriter& writer, detail::Device& cpu, Progress& progress)
-      : writer_(writer), cpu_(cpu), progress_(progress) {}
+  TensorWriter(detail::SafetensorsWriter& writer, detail::Device& cpu, const Advance& advance)
+      : writer_(writer), cpu_(cpu), advance_(advance) {}
 
   void copy(const RawEntry& raw, const Slots& slots) {
     std::vector<std::uint8_t> bytes(std::min(raw.entry.bytes, kCopyBytes));
@@ -68,7 +68,7 @@ class TensorWriter {
       const std::size_t count = std::min(kCopyBytes, raw.entry.bytes - offset);
       raw.read(offset, bytes.data(), count);
       writer_.append(slots.codes, bytes.data(), count);
-      progress_.advance(static_cast<std::int64_t>(count));
+      advance_(static_cast<std::int64_t>(count));
     }
   }
 
@@ -87,7 +87,7 @@ class TensorWriter {
       cpu_.cast(source, stored.tensor, source.all(), {.scale = &scale});
       writer_.append(slots.codes, stored.codes.data(), stored.codes.size());
       if (slots.block_scales) append_block_scales(stored, *slots.block_scales);
-      progress_.advance(std::ssize(stored.codes));
+      advance_(std::ssize(stored.codes));
 
       decoded_.resize(values_.size());
       cpu_.cast(stored.tensor, detail::float_ref(decoded_.data(), source, source.all()), source.all(), {});
@@ -134,7 +134,7 @@ class TensorWriter {
 
   detail::SafetensorsWriter& writer_;
   detail::Device& cpu_;
-  Progress& progress_;
+  const Advance& advance_;
   std::vector<float> values_;
   std::vector<float> decoded_;
 };
@@ -166,8 +166,8 @@ void convert(const ConvertArguments& arguments, const Model& model,
   for (const Conversion& conversion : conversions) slots.push_back(add_entries(conversion, entries));
   detail::AtomicFile output(detail::make_posix_file_system(), arguments.output, arguments.force);
   detail::SafetensorsWriter writer(output.file(), entries, model.metadata);
-  Progress progress("converting", writer.file_bytes());
-  TensorWriter tensors(writer, cpu, progress);
+  const Advance advance = show_progress("converting", writer.file_bytes());
+  TensorWriter tensors(writer, cpu, advance);
 
   Table table{{"name", "shape", "format", "bytes", "relative_error", "max_error", "note"}};
   std::int64_t input_bytes = 0;
