@@ -40,8 +40,8 @@ ExportResult export_checkpoint(const CheckpointReader& input, const std::string&
                                const ExportOptions& options = {});
 
 struct ImportOptions {
-  // By default, those in the file's metadata.
-  std::optional<Config> config{};
+  // By default, the settings and the step are those in the file's metadata.
+  std::string config_path{};
   std::optional<std::int64_t> step{};
   StartStage start_stage = ignore_progress;
 };

@@ -95,10 +95,10 @@ void copy_entry(const SafetensorsReader& file, const SafetensorsEntry& entry, bo
 
 Manifest describe_run(const SafetensorsReader& file, const std::string& path, const ImportOptions& options,
                       std::vector<Source>& sources) {
-  if (!options.config && !file.metadata().contains("config"))
+  if (options.config_path.empty() && !file.metadata().contains("config"))
     fail("{} holds no settings; give them with --config", quote(path));
-  Config config =
-      options.config ? *options.config : ResolvedConfig::from_json(file.metadata().at("config")).config;
+  Config config = options.config_path.empty() ? ResolvedConfig::from_json(file.metadata().at("config")).config
+                                              : Config::from_file(options.config_path);
   config.state = StatePrecision::fp32;
   const Rule rule = built_in_rule(config.optimizer);
   Manifest manifest{.config = config.to_json(), .groups = {{"", rule.hyperparameters, rule.name}}};

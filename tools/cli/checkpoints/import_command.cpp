@@ -21,10 +21,9 @@ class ImportCommand final : public Command {
   }
 
   ExitCode run(Report& report) override {
-    detail::ImportOptions options{.step = detail::parse_count(step_), .start_stage = show_progress};
-    if (!config_path_.empty()) options.config = Config::from_file(config_path_);
-    if (!step_.empty() && !options.step) detail::fail("--step is {}, not a count", detail::quote(step_));
-    const Manifest manifest = import_checkpoint(in_, out_, options);
+    const std::optional<std::int64_t> step = detail::parse_count(step_);
+    if (!step_.empty() && !step) detail::fail("--step is {}, not a count", detail::quote(step_));
+    const Manifest manifest = detail::import_checkpoint(in_, out_, {config_path_, step, show_progress});
     report.field("output", out_);
     report.field("step", manifest.step());
     report.field("optimizer", manifest.optimizer());
