@@ -113,6 +113,7 @@ TEST(Syntax, StringsFollowHjson) {
   EXPECT_EQ(text("a: true story\n"), "true story");
   EXPECT_EQ(text(R"(a: "q\"\\\/\b\f\n\r\t # //")"), "q\"\\/\b\f\n\r\t # //");
   EXPECT_EQ(text(R"(a: "\ud800x")"), "\uFFFDx");
+  EXPECT_EQ(text(R"(a: "\udc00\ud83d\ud83d\ude00\ud800\u0041")"), "\uFFFD\uFFFD\U0001F600\uFFFDA");
   EXPECT_EQ(text("a:\n  '''\n  one\n    two\n  '''"), "one\n  two");
   EXPECT_EQ(text("a: '''it's'''"), "it's");
 }
@@ -145,6 +146,9 @@ TEST(Syntax, ErrorsGiveLineAndColumn) {
 TEST(Syntax, MessagesEscapeAndShortenWhatTheyQuote) {
   EXPECT_THAT(refusal(R"({"fp16": {"\u001b[2J": 1}})"), HasSubstr("fp16.\\x1b[2J"));
   EXPECT_THAT(refusal(R"({"gradient_clipping": "\u001b[2J"})"), HasSubstr("'\\x1b[2J'"));
+  // A C1 control, an overlong slash, a surrogate, a line separator, a whole character and a cut one.
+  EXPECT_THAT(refusal("gradient_clipping: \xC2\x9B\xC0\xAF\xED\xA0\x80\xE2\x80\xA8\xC3\xA9\xE2\x82"),
+              HasSubstr(R"('\xc2\x9b\xc0\xaf\xed\xa0\x80\xe2\x80\xa8é\xe2\x82')"));
   EXPECT_LT(refusal("gradient_clipping: " + std::string(100'000, 'x')).size(), 200);
 }
 
