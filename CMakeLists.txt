@@ -37,9 +37,17 @@ find_package(Threads REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
 
-# Everything but the CUDA backend, which the library and the tests each add in their own way.
-add_library(fp8opt_core OBJECT)
-fp8opt_add_layers(fp8opt_core base tensor comm checkpoint optimizer runtime)
+set(patterns base tensor comm checkpoint optimizer runtime)
+list(TRANSFORM patterns REPLACE ".+" "\\0/*.cpp;\\0/*.cu")
+file(GLOB_RECURSE FP8OPT_SOURCES CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${patterns})
+
+# Everything but the transports and the CUDA backend, which the library and the tests each add in their own way.
+set(sources ${FP8OPT_SOURCES})
+list(FILTER sources EXCLUDE REGEX "/(cuda|mpi|nccl)/")
+add_library(fp8opt_core OBJECT ${sources})
+# Highway's kernels include themselves, once for each instruction set.
+list(FILTER sources INCLUDE REGEX "/cpu/")
+set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 fp8opt_configure(fp8opt_core)
 target_include_directories(fp8opt_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${UTFCPP_INCLUDE_DIR})
 target_compile_definitions(fp8opt_core PRIVATE XXH_INLINE_ALL)

@@ -15,16 +15,19 @@ if(CMAKE_CUDA_COMPILER AND NOT DEFINED FP8OPT_CUDA)
 endif()
 option(FP8OPT_CUDA "Build the CUDA backend" ${nvcc_found})
 
-file(GLOB twins CONFIGURE_DEPENDS tensor/cuda/no_cuda.cpp comm/reduce/cuda/no_cuda.cpp optimizer/cuda/no_cuda.cpp)
-file(GLOB FP8OPT_CUDA_SOURCES CONFIGURE_DEPENDS tensor/cuda/*.c[pu]* comm/reduce/cuda/*.c[pu]* optimizer/cuda/*.c[pu]*)
-list(REMOVE_ITEM FP8OPT_CUDA_SOURCES ${twins})
+set(FP8OPT_CUDA_SOURCES ${FP8OPT_SOURCES})
+list(FILTER FP8OPT_CUDA_SOURCES INCLUDE REGEX "/cuda/")
+list(TRANSFORM FP8OPT_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/)
+set(FP8OPT_CUDA_TWINS ${FP8OPT_CUDA_SOURCES})
+list(FILTER FP8OPT_CUDA_TWINS INCLUDE REGEX "/no_cuda[.]cpp$")
+list(REMOVE_ITEM FP8OPT_CUDA_SOURCES ${FP8OPT_CUDA_TWINS})
 
 add_library(fp8opt_backend OBJECT)
 fp8opt_configure(fp8opt_backend)
 target_link_libraries(fp8opt_backend PRIVATE ${FP8OPT_DEPENDENCIES})
 
 if(NOT FP8OPT_CUDA)
-  target_sources(fp8opt_backend PRIVATE ${twins})
+  target_sources(fp8opt_backend PRIVATE ${FP8OPT_CUDA_TWINS})
   return()
 endif()
 
@@ -51,8 +54,11 @@ enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
 message(STATUS "fp8opt: CUDA architectures ${CMAKE_CUDA_ARCHITECTURES}")
 
-# CMake knows nvcc's C++20 only from 3.25.2 on. tools/dev/check_ptx.py reads this line.
-set(FP8OPT_NVCC_FLAGS -std=c++20 --expt-relaxed-constexpr --fmad=false --ftz=false --prec-div=true --prec-sqrt=true)
+# The GPU kit and tools/dev/check_ptx.py compile with the same file. It sets C++20, which CMake knows for nvcc
+# only from 3.25.2 on.
+file(STRINGS cmake/nvcc_options.txt FP8OPT_NVCC_FLAGS)
+separate_arguments(FP8OPT_NVCC_FLAGS)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cmake/nvcc_options.txt)
 
 # What fp8opt_configure does, for a target with CUDA sources. The runtime is linked statically, so that
 # programs start on a machine without CUDA.

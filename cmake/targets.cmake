@@ -7,6 +7,24 @@ function(fp8opt_sanitize target)
   endif()
 endfunction()
 
+# With CMAKE_UNITY_BUILD, the .cpp files that the target has so far are compiled as one for each folder. That takes
+# less than half the time from scratch, and a new file changes no other folder's object.
+function(fp8opt_group_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "[.]cpp$")
+  list(LENGTH sources count)
+  if(count LESS 2)
+    return()
+  endif()
+  foreach(source IN LISTS sources)
+    get_filename_component(path ${source} ABSOLUTE)
+    file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${path}/..)
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # Compiler settings for the project's own targets. None of them reaches a consumer.
 function(fp8opt_configure target)
   target_compile_features(${target} PRIVATE cxx_std_20)
@@ -18,6 +36,10 @@ function(fp8opt_configure target)
     VISIBILITY_INLINES_HIDDEN ON)
   # Equal bits need IEEE arithmetic with no implied FMA, even under a parent project's -Ofast.
   set(flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-fast-math -fno-math-errno -ffp-contract=off)
+  fp8opt_group_by_folder(${target})
+  if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    list(APPEND flags -Wno-subobject-linkage)  # GCC takes an included source for a header
+  endif()
   if(FP8OPT_WERROR)
     list(APPEND flags -Werror)
   endif()
@@ -28,24 +50,6 @@ function(fp8opt_configure target)
     fp8opt_sanitize(${target})
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
-endfunction()
-
-# Adds the .cpp files that stand directly in each folder.
-function(fp8opt_add_folders target)
-  foreach(folder IN LISTS ARGN)
-    file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/*.cpp)
-    target_sources(${target} PRIVATE ${sources})
-  endforeach()
-endfunction()
-
-# Adds the .cpp files at any depth of each top-level folder, except those that need CUDA, MPI or NCCL.
-function(fp8opt_add_layers target)
-  foreach(layer IN LISTS ARGN)
-    file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/${layer}/*.cpp)
-    list(FILTER sources EXCLUDE REGEX "/(cuda|mpi|nccl)/")
-    list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/)
-    target_sources(${target} PRIVATE ${sources})
-  endforeach()
 endfunction()
 
 # Adds each folder below this one that has its own CMakeLists.txt.

@@ -6,13 +6,15 @@ endif()
 
 find_package(BLAS)
 find_path(CBLAS_INCLUDE_DIR cblas.h PATH_SUFFIXES openblas)
-if(NOT BLAS_FOUND OR NOT CBLAS_INCLUDE_DIR)
+if(CMAKE_REQUIRE_FIND_PACKAGE_BLAS AND NOT CBLAS_INCLUDE_DIR)
+  message(FATAL_ERROR "fp8opt: a BLAS is required, and its cblas.h was not found")
+elseif(NOT BLAS_FOUND OR NOT CBLAS_INCLUDE_DIR)
   return()
 endif()
 
 # All but the CUDA backend, which the library and the tests each add in their own way.
-add_library(fp8opt_layers_core OBJECT cuda/matmul_plan.cpp)
-fp8opt_add_folders(fp8opt_layers_core .)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(fp8opt_layers_core OBJECT ${sources} cuda/matmul_plan.cpp)
 fp8opt_configure(fp8opt_layers_core)
 target_include_directories(fp8opt_layers_core SYSTEM PRIVATE ${CBLAS_INCLUDE_DIR})
 target_link_libraries(fp8opt_layers_core PRIVATE spdlog::spdlog OpenMP::OpenMP_CXX)

@@ -3,8 +3,10 @@ include(GoogleTest)
 set(FP8OPT_IN_TESTS ON)
 include(comm/mpi_tests.cmake)
 
-add_library(fp8opt_test_support STATIC)
-fp8opt_add_folders(fp8opt_test_support support)
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(fp8opt_test_support STATIC ${sources})
+# In an object of its own, so that a program can bring another main().
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 fp8opt_configure(fp8opt_test_support)
 target_include_directories(fp8opt_test_support PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(fp8opt_test_support PRIVATE FP8OPT_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
@@ -12,7 +14,8 @@ target_link_libraries(fp8opt_test_support PUBLIC GTest::gmock ${FP8OPT_DEPENDENC
 
 # Compiles a folder's tests into NAME_objects, which other backends link again, and runs them as NAME.
 function(fp8opt_add_tests name folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/*.cpp)
+  get_filename_component(folder ${folder} ABSOLUTE)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(NOT sources)
     return()
   endif()

@@ -9,6 +9,7 @@ target_link_libraries(fp8opt_commands PUBLIC fp8opt ${FP8OPT_DEPENDENCIES} PRIVA
 set_source_files_properties(cli/program.cpp PROPERTIES
   COMPILE_DEFINITIONS FP8OPT_VERSION_TEXT="${PROJECT_VERSION}"
   COMPILE_OPTIONS -O0)
+set_source_files_properties(cli/bench/streaming.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # a Highway kernel
 
 add_executable(fp8opt_cli cli/main.cpp)
 fp8opt_configure(fp8opt_cli)

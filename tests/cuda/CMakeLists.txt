@@ -47,7 +47,7 @@ target_link_libraries(conversion_model_tests_objects PRIVATE CUDA::toolkit)
 
 add_test(NAME check_ptx_finds_faults
   COMMAND ${PROJECT_SOURCE_DIR}/tools/dev/check_ptx.py --arch=90 ${CMAKE_CURRENT_SOURCE_DIR}/toolkit/faulty_kernel.cu)
-set_tests_properties(check_ptx_finds_faults PROPERTIES SKIP_REGULAR_EXPRESSION "nvcc is not on the PATH"
+set_tests_properties(check_ptx_finds_faults PROPERTIES ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${CUDAToolkit_BIN_DIR}
   PASS_REGULAR_EXPRESSION "flushes to zero.*approximate.*contractible.*local memory")
 
 # As a user builds a rule: none of the project's flags, and the worst of nvcc's.

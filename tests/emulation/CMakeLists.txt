@@ -1,8 +1,8 @@
 # A stand-in for the CUDA runtime and the GPU, on which the backend's own sources run. Tests only.
 include(emulation.cmake)
 
-add_library(fp8opt_emulation STATIC)
-fp8opt_add_folders(fp8opt_emulation .)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(fp8opt_emulation STATIC ${sources})
 fp8opt_configure(fp8opt_emulation)
 fp8opt_sanitize(fp8opt_emulation)
 target_include_directories(fp8opt_emulation PUBLIC ${PROJECT_SOURCE_DIR})

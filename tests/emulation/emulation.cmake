@@ -12,9 +12,11 @@ function(fp8opt_add_emulated_sources target)
       file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
       set(source ${PROJECT_BINARY_DIR}/emulated/${name}.cpp)
       file(CONFIGURE OUTPUT ${source} CONTENT "#define FP8OPT_CUDA_RULES 1\n#include <cuda_runtime.h>\n#include \"${name}\"\n")
+      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # as under nvcc
     endif()
     target_sources(${target} PRIVATE ${source})
   endforeach()
+  fp8opt_group_by_folder(${target})
   target_include_directories(${target} BEFORE PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include)
   target_compile_options(${target} PRIVATE -Wno-unknown-pragmas -fno-strict-aliasing
     $<$<BOOL:${FP8OPT_HOST_HAS_FMA}>:-mfma>)

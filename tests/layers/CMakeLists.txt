@@ -4,8 +4,8 @@ if(NOT TARGET fp8opt::layers)
 endif()
 find_package(BLAS REQUIRED)
 
-add_library(layers_test_support STATIC)
-fp8opt_add_folders(layers_test_support support)
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(layers_test_support STATIC ${sources})
 fp8opt_configure(layers_test_support)
 target_link_libraries(layers_test_support PUBLIC fp8opt_test_support)
 

@@ -74,7 +74,7 @@ fetched() {
   git -C origin add --all
   git -C origin -c user.name=test -c user.email=test@example.invalid commit --quiet --message=copy
   consume fetched "-DFP8OPT_URL=file://$scratch/origin" -DFP8OPT_CUDA=OFF "${without_cuda_or_mpi[@]}" \
-    "-DCMAKE_PROJECT_fp8opt_INCLUDE=$root/cmake/unity.cmake"
+    -DCMAKE_UNITY_BUILD=ON
 }
 
 for way in "${@:-none}"; do

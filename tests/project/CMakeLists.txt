@@ -5,6 +5,14 @@ endif()
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 add_test(NAME layering COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/layering_test.py)
 
+# Only other builds compile these. The target puts them into compile_commands.json, where clang-tidy finds them.
+file(GLOB consumer CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/package/consumer/*.cpp)
+add_library(lint_only OBJECT EXCLUDE_FROM_ALL ${consumer} ${FP8OPT_CUDA_TWINS}
+  ${PROJECT_SOURCE_DIR}/layers/cuda/no_cuda.cpp ${PROJECT_SOURCE_DIR}/examples/train_gpt/launch_alone.cpp)
+fp8opt_configure(lint_only)
+set_target_properties(lint_only PROPERTIES UNITY_BUILD OFF)
+target_link_libraries(lint_only PRIVATE ${FP8OPT_DEPENDENCIES} $<TARGET_NAME_IF_EXISTS:fp8opt::mpi>)
+
 if(TARGET fp8opt_cli)
   set(python ${Python3_EXECUTABLE})
   if(FP8OPT_TORCH_PYTHON)

@@ -17,8 +17,8 @@ if(TARGET torch)
 endif()
 
 if(FP8OPT_CUDA)
-  fp8opt_add_benchmark(gpu_bench fp8opt)
-  fp8opt_add_folders(gpu_bench gpu)
+  file(GLOB sources CONFIGURE_DEPENDS gpu/*.cpp)
+  fp8opt_add_benchmark(gpu_bench fp8opt ${sources})
   fp8opt_configure_cuda(gpu_bench)
   set_source_files_properties(gpu/main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimize
   target_link_libraries(gpu_bench PRIVATE CLI11::CLI11)

@@ -12,10 +12,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+
+LIBRARY_FLAGS = (f"--options-file={ROOT}/cmake/nvcc_options.txt",)
 
 # Compiled as the most careless of users would.
 USER_RULE = ROOT / "tests/cuda/user_rules.cu"
@@ -34,12 +37,7 @@ FORBIDDEN = {
 }
 
 
-def nvcc_command(architecture: int, flags: list[str] | None = None) -> list[str]:
-    """With the flags of the library's own build, unless others are given."""
-    if flags is None:
-        flags = re.findall(r"set\(FP8OPT_NVCC_FLAGS ([^)]*)\)", (ROOT / "cmake/cuda.cmake").read_text())[
-            0
-        ].split()
+def nvcc_command(architecture: int, flags: Sequence[str] = LIBRARY_FLAGS) -> list[str]:
     return ["nvcc", f"-arch=sm_{architecture}", f"-I{ROOT}", f"-I{ROOT / 'include'}", *flags]
 
 
@@ -66,7 +64,7 @@ def memory_faults(ptxas_log: str) -> list[str]:
 
 def check(source: Path, architecture: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        nvcc = nvcc_command(architecture, USER_FLAGS if source == USER_RULE else None)
+        nvcc = nvcc_command(architecture, USER_FLAGS if source == USER_RULE else LIBRARY_FLAGS)
         command = [*nvcc, "-cubin", "-Xptxas=-v", "--keep", str(source)]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if result.returncode != 0:
@@ -84,12 +82,9 @@ def main() -> int:
     parser.add_argument("--arch", type=int, action="append", help="default: 80 (FP8 in software) and 90")
     options = parser.parse_args()
     if not shutil.which("nvcc"):
-        print("check_ptx.py: skipped, since nvcc is not on the PATH")
-        return 0
+        parser.error("nvcc is not on the PATH")
 
-    library = [
-        path for folder in ("tensor", "comm", "optimizer") for path in (ROOT / folder).glob("cuda/*.cu")
-    ]
+    library = [path for folder in ("tensor", "comm", "optimizer") for path in (ROOT / folder).rglob("*.cu")]
     own_kernels = [path for path in library if "<thrust/" not in path.read_text()]
     sources = [path.resolve() for path in options.sources] or [*sorted(own_kernels), USER_RULE]
     jobs = [(source, architecture) for source in sources for architecture in options.arch or [80, 90]]

@@ -31,6 +31,31 @@ first_program() {
   return 1
 }
 
+# Runs clang-tidy on what build/ compiles for each source: the source itself, or its folder's unity file.
+tidy() {
+  local clang_tidy compiled source unit units=() status=0
+  clang_tidy=$(first_program clang-tidy-{22..19} clang-tidy) || return
+  [[ -e build/compile_commands.json ]] || cmake --preset release >/dev/null
+  compiled=$(grep -oP '"file": "\K[^"]+' build/compile_commands.json)
+  for source in "$@"; do
+    unit=$(grep -m1 -xF "$root/$source" <<<"$compiled" ||
+      grep /Unity/ <<<"$compiled" | xargs -rd '\n' grep -lF "\"$root/$source\"" | head -1)
+    if [[ -n $unit ]]; then
+      units+=("\\A${unit//[^[:alnum:]\/_]/.}\\Z")
+    elif grep -q '#include <torch/' "$source"; then
+      echo "clang-tidy skips $source, as build/ lacks the libtorch for it"
+    else
+      echo "clang-tidy cannot check $source, which build/ does not compile"
+      status=1
+    fi
+  done
+  ((${#units[@]} > 0)) || return $status
+  # Assertions are linted too. Clang's own omp.h conflicts with its other versions, so GCC's stands in.
+  "run-${clang_tidy##*/}" -clang-tidy-binary "$clang_tidy" -p build -quiet \
+    -extra-arg={-w,-UNDEBUG,"-idirafter$(g++ -print-file-name=include)"} "${units[@]}" || status=1
+  return $status
+}
+
 failed=()
 check() {
   local name=$1
@@ -62,9 +87,7 @@ if ((${#python[@]} > 0)); then
 fi
 
 if ((${#sources[@]} > 0)); then
-  clang_tidy=$(first_program clang-tidy-{22..19} clang-tidy)
-  [[ -e build/compile_commands.json ]] || cmake --preset release >/dev/null
-  check clang-tidy python3 tools/dev/tidy.py --clang-tidy "$clang_tidy" "${sources[@]}"
+  check clang-tidy tidy "${sources[@]}"
 fi
 
 if ((${#failed[@]} > 0)); then

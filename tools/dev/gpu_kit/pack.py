@@ -26,8 +26,8 @@ PROGRAMS = {
 # The host can compile these again, since they include nothing but the project's headers and CUDA's.
 KERNELS = [
     path.relative_to(ROOT)
-    for pattern in ("tensor/cuda", "comm/reduce/cuda", "optimizer/cuda", "layers/cuda", "tests/cuda")
-    for path in sorted((ROOT / pattern).glob("*.cu"))
+    for folder in ("tensor", "comm", "optimizer", "layers", "tests")
+    for path in sorted((ROOT / folder).rglob("cuda/*.cu"))
 ]
 
 # The C and C++ runtimes, OpenMP's and NVIDIA's libraries have to be the host's own.
@@ -117,16 +117,16 @@ class Packer:
         shutil.copytree(Path(headers) / "gtest", self.host / "include/gtest")
 
     def write_settings(self, emulated: bool) -> None:
-        flags = re.findall(r"set\(FP8OPT_NVCC_FLAGS [^)]*\)", (ROOT / "cmake/cuda.cmake").read_text())[0]
         architectures = self.cached("CMAKE_CUDA_ARCHITECTURES")
         (self.kit / "settings.cmake").write_text(
-            f"set(EMULATED {emulated})\nset(CMAKE_CUDA_ARCHITECTURES {architectures})\n{flags}\n"
+            f"set(EMULATED {emulated})\nset(CMAKE_CUDA_ARCHITECTURES {architectures})\n"
         )
 
     def pack(self, targets: dict[str, str], emulated: bool) -> None:
         shutil.rmtree(self.kit, ignore_errors=True)
         shutil.copytree(ROOT / "tools/dev/gpu_kit/kit", self.kit)
-        copy(ROOT / "LICENSE", self.kit / "LICENSE")
+        for file in ROOT / "LICENSE", ROOT / "cmake/nvcc_options.txt":
+            shutil.copy(file, self.kit)
         shutil.copytree(ROOT / "tests/data", self.host / "data")
         for name, target in targets.items():
             self.add_program(name, target)

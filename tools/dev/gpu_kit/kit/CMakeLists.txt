@@ -42,7 +42,8 @@ function(compile_kernel target kernel)
   elseif(kernel MATCHES "user_rules")
     set_source_files_properties(${src}/${kernel} PROPERTIES COMPILE_OPTIONS "-std=c++17;--use_fast_math")
   else()
-    set_source_files_properties(${src}/${kernel} PROPERTIES COMPILE_OPTIONS "-O2;${FP8OPT_NVCC_FLAGS}")
+    set_source_files_properties(${src}/${kernel} PROPERTIES
+      COMPILE_OPTIONS "-O2;--options-file=${PROJECT_SOURCE_DIR}/nvcc_options.txt")
   endif()
 endfunction()
 
