@@ -8,7 +8,7 @@ foreach(suite tensor optimizer runtime runtime_resume)
   endif()
 endforeach()
 file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
-list(APPEND sources ${PROJECT_SOURCE_DIR}/tools/bench/gpu/workload.cpp)
+list(APPEND sources ${PROJECT_SOURCE_DIR}/tools/bench/workload.cpp)
 file(GLOB emulation_only CONFIGURE_DEPENDS emulated/*.cpp emulated/*.cu)
 
 fp8opt_add_emulated_program(emulated_tests ${sources} ${emulation_only})

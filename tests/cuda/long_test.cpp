@@ -3,7 +3,8 @@
 
 #include "tests/cuda/quick_math_check.h"
 #include "tests/support/backend.h"
-#include "tools/bench/gpu/workload.h"
+#include "tools/bench/gpu/state_bits.h"
+#include "tools/bench/workload.h"
 
 namespace fp8opt::test {
 namespace {
@@ -21,8 +22,8 @@ tools::Shape long_shape() { return is_emulated() ? tools::Shape{259, 384} : tool
 void expect_the_cpus_bits(const std::vector<TensorKind>& kinds, StatePrecision state) {
   Config config{.gradient_clipping = 1e-5, .state = state};
   config.optimizer.lr = 0.1;  // outgrows the weights' scales
-  const Workload cpu(kinds, Context{});
-  const Workload gpu(kinds, test_context());
+  const Workload cpu(kinds, Context{}, tools::kGpuWorkload);
+  const Workload gpu(kinds, test_context(), tools::kGpuWorkload);
   FP8Optimizer on_cpu(cpu.parameters(), config);
   FP8Optimizer on_gpu(gpu.parameters(), config, test_context());
   for (FP8Optimizer* optimizer : {&on_cpu, &on_gpu}) {

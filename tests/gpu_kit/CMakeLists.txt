@@ -7,10 +7,9 @@ find_package(CLI11 REQUIRED)
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
 set(bench ${PROJECT_SOURCE_DIR}/tools/bench/gpu)
-fp8opt_add_emulated_program(emulated_gpu_bench ${bench}/main.cpp ${bench}/cases.cpp ${bench}/workload.cpp
-  no_kernel_times.cpp)
+fp8opt_add_emulated_program(emulated_gpu_bench ${bench}/main.cpp ${bench}/cases.cpp no_kernel_times.cpp)
 target_compile_options(emulated_gpu_bench PRIVATE -O0)
-target_link_libraries(emulated_gpu_bench PRIVATE CLI11::CLI11)
+target_link_libraries(emulated_gpu_bench PRIVATE fp8opt_workload CLI11::CLI11)
 
 set(kits Emulated)
 if(FP8OPT_CUDA)

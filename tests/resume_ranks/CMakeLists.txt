@@ -11,7 +11,7 @@ endif()
 # The commands come as objects, because their library would bring the real backend into an emulated program.
 foreach(program emulated_ranks_tests ranks_gpu_tests nccl_tests)
   if(TARGET ${program})
-    target_link_libraries(${program} PRIVATE resume_ranks_objects $<TARGET_OBJECTS:fp8opt_commands>)
+    target_link_libraries(${program} PRIVATE resume_ranks_objects fp8opt_workload $<TARGET_OBJECTS:fp8opt_commands>)
   endif()
 endforeach()
 fp8opt_add_thread_ranks_test(emulated_ranks_tests 4 --gtest_filter=ManyRanks.*)

@@ -1,11 +1,17 @@
 function(fp8opt_add_benchmark name library)
   add_executable(${name} ${ARGN})
   fp8opt_configure(${name})
-  target_link_libraries(${name} PRIVATE ${library} ${FP8OPT_DEPENDENCIES})
+  target_link_libraries(${name} PRIVATE fp8opt_workload ${library} ${FP8OPT_DEPENDENCIES})
 endfunction()
 
 fp8opt_add_benchmark(cast_bench fp8opt cast_bench.cpp)
 fp8opt_add_benchmark(checkpoint_bench fp8opt checkpoint_bench.cpp)
+
+# As a user builds a rule, with none of the project's flags.
+add_executable(rule_bench EXCLUDE_FROM_ALL rule_bench.cpp)
+target_compile_features(rule_bench PRIVATE cxx_std_20)
+target_include_directories(rule_bench PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(rule_bench PRIVATE fp8opt_workload fp8opt::rule)
 
 if(TARGET fp8opt::mpi)
   fp8opt_add_benchmark(many_tensors fp8opt::mpi many_tensors.cpp)

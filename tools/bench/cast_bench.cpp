@@ -5,17 +5,16 @@
 #include <algorithm>
 #include <charconv>
 #include <functional>
-#include <random>
 
 #include "fp8opt/fp8opt.h"
 #include "tools/bench/paired_times.h"
+#include "tools/bench/workload.h"
 
 namespace {
 
 using fp8opt::DType;
 using fp8opt::Scaling;
 using fp8opt::ScalingTensor;
-using Shape = std::vector<std::int64_t>;
 
 struct Case {
   const char* name;
@@ -36,16 +35,7 @@ std::vector<double> median_seconds(const std::vector<std::function<void()>>& job
   return medians;
 }
 
-ScalingTensor random_bf16(const Shape& shape, float deviation, std::mt19937& random) {
-  ScalingTensor tensor(shape, DType::bf16);
-  std::vector<float> values(tensor.code_bytes() / 2);
-  std::normal_distribution<float> normal(0, deviation);
-  std::ranges::generate(values, [&] { return normal(random); });
-  tensor.cast_from({values.data(), DType::f32});
-  return tensor;
-}
-
-void time_casts(std::int64_t side, std::mt19937& random) {
+void time_casts(std::int64_t side) {
   const std::vector<Case> cases{{"tensorwise", DType::e4m3, Scaling::tensor},
                                 {"delayed", DType::e4m3, Scaling::delayed},
                                 {"block_1x128", DType::e4m3, Scaling::block_1x128},
@@ -59,7 +49,8 @@ void time_casts(std::int64_t side, std::mt19937& random) {
                                  Scaling::nvfp4_1x16,
                                  {.stochastic_seed = 1, .transpose = true, .hadamard = true}},
                                 {"hif8", DType::hif8, Scaling::tensor}};
-  const ScalingTensor source = random_bf16({side, side}, 1, random);
+  ScalingTensor source({side, side}, DType::bf16);
+  source.cast_from({fp8opt::tools::random_values(side * side, 1).data(), DType::f32});
   std::vector<ScalingTensor> results;
   std::vector<std::function<void()>> jobs;
   for (const Case& each : cases) {
@@ -87,8 +78,7 @@ int run(const std::vector<std::string_view>& arguments) {
     std::fputs("usage: cast_bench [SIDE]\n", stderr);
     return 2;
   }
-  std::mt19937 random(side);
-  time_casts(side, random);
+  time_casts(side);
   return 0;
 }
 

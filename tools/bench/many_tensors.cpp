@@ -12,6 +12,7 @@
 #include "fp8opt/fp8opt.h"
 #include "fp8opt/mpi.h"
 #include "tools/bench/paired_times.h"
+#include "tools/bench/process_memory.h"
 
 namespace {
 
@@ -49,14 +50,6 @@ class Experts {
   std::vector<float> initial_;
 };
 
-double status_bytes(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word && word != field;) continue;
-  double kibibytes = 0;
-  status >> kibibytes;
-  return 1024 * kibibytes;
-}
-
 struct Cost {
   std::vector<double> seconds;
   double bytes = 0;  // the most that it added to a rank's memory
@@ -65,10 +58,10 @@ struct Cost {
   void add(const Work& work) {
     malloc_trim(0);  // or the work could reuse freed memory unseen
     std::ofstream("/proc/self/clear_refs") << "5";
-    const double before = status_bytes("VmRSS:");
+    const std::int64_t before = fp8opt::tools::process_bytes("VmRSS:");
     MPI_Barrier(MPI_COMM_WORLD);
     seconds.push_back(fp8opt::tools::milliseconds(work) / 1000);
-    bytes = std::max(bytes, status_bytes("VmHWM:") - before);
+    bytes = std::max<double>(bytes, fp8opt::tools::process_bytes("VmHWM:") - before);
     MPI_Allreduce(MPI_IN_PLACE, &bytes, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   }
 

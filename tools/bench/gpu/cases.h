@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "tools/bench/gpu/workload.h"
+#include "fp8opt/config.h"
+#include "tools/bench/workload.h"
 
 namespace fp8opt::tools {
 

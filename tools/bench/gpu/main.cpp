@@ -11,6 +11,7 @@
 #include "optimizer/state_layout.h"
 #include "tools/bench/gpu/cases.h"
 #include "tools/bench/gpu/kernel_times.h"
+#include "tools/bench/gpu/state_bits.h"
 #include "tools/bench/paired_times.h"
 
 namespace fp8opt::tools {
@@ -57,7 +58,7 @@ std::string compare_with_cpu(const Case& timed, const Workload& workload, const 
   if (optimizer.counts().skipped != 0 || optimizer.last_step().clip_factor != 1) return "skips or clipping";
   std::vector<TensorKind> last_ones = timed.tensors;
   for (TensorKind& kind : last_ones) kind.count = 1;
-  const Workload reference(last_ones, Context{});
+  const Workload reference(last_ones, Context{}, kGpuWorkload);
   std::vector<std::string> slots{"m", "v"};
   if (timed.optimizer == OptimizerType::lion) slots.pop_back();
 
@@ -82,8 +83,7 @@ class Benchmark {
         context_(context),
         device_(detail::make_device(context)),
         copied_(device_, std::size_t{1} << options.log2_elements, "the copy's source and destination") {
-    const std::vector<float> values =
-        random_values(std::min<std::int64_t>(copied_.size() / 2, 1 << 20), 1, 3);
+    const std::vector<float> values = random_values(std::min<std::int64_t>(copied_.size() / 2, 1 << 20), 1);
     for (std::size_t filled = 0; filled < copied_.size() / 2; filled += values.size()) {
       device_->upload(copied_.data() + filled, values.data(), values.size() * sizeof(float));
     }
@@ -109,17 +109,14 @@ class Benchmark {
 
  private:
   bool time_and_check(const Case& timed) const {
-    const Workload workload(timed.tensors, context_);
+    const Workload workload(timed.tensors, context_, kGpuWorkload);
     FP8Optimizer optimizer(workload.parameters(), config_of(timed), context_);
     const auto step = [&] { optimizer.step(); };
     const double bandwidth = copy_bandwidth();
     const double seconds = seconds_per_call(step);
     const std::string wrong = compare_with_cpu(timed, workload, optimizer);
 
-    double elements = 0;
-    for (const Parameter& parameter : workload.parameters()) {
-      elements += static_cast<double>(detail::element_count(parameter.shape, parameter.name));
-    }
+    const auto elements = static_cast<double>(workload.elements());
     const double bytes = least_bytes(timed, optimizer);
     fmt::print("{:>6.2f} {:>8.3f} {:>7.2f} {:>5.1f}%  {:<5} ", bytes / elements, seconds * 1e3,
                seconds * 1e12 / elements, 100 * bytes / seconds / bandwidth,

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <fstream>
 #include <iostream>
 
 #include "base/float_mode.h"
@@ -8,8 +7,9 @@
 #include "runtime/config/names.h"
 #include "runtime/runtime.h"
 #include "tools/bench/paired_times.h"
+#include "tools/bench/process_memory.h"
+#include "tools/bench/workload.h"
 #include "tools/cli/bench/streaming.h"
-#include "tools/cli/bench/workload.h"
 #include "tools/cli/command.h"
 
 namespace fp8opt::cli {
@@ -19,15 +19,12 @@ constexpr int kWarmUpSteps = 3;
 
 using tools::median;
 using tools::milliseconds;
+using tools::process_bytes;
 
-// "VmRSS:" is the resident size now, and "VmHWM:" its peak.
-std::int64_t process_bytes(std::string_view key) {
-  std::ifstream status("/proc/self/status");
-  std::int64_t kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == key) status >> kibibytes;
-  }
-  return kibibytes * 1024;
+std::vector<tools::Shape> shapes_of_model(const std::string& name) {
+  if (name == "small-tensors") return {10000, tools::Shape{256}};
+  if (name == "tiny") return {{256, 768}, {768}};
+  return name == "1.2b" ? tools::gpt2_shapes(22, 2048) : tools::gpt2_shapes();
 }
 
 Cell rounded(double value, int decimals) { return {value, fmt::format("{:.{}f}", value, decimals)}; }
@@ -48,7 +45,7 @@ class BenchCommand final : public Command {
     const auto& states = detail::kStateNames.names;
     return {
         "Time whole steps on this CPU, beside the limit that its memory sets",
-        {{"--model", &model_, "Whose tensors to use", false, workload_names()},
+        {{"--model", &model_, "Whose tensors to use", false, {"gpt2", "1.2b", "small-tensors", "tiny"}},
          {"--weights", &weights_, "The format of the matrices", false,
           names_of({f32, f16, bf16, e4m3, e5m2, e2m1, hif8})},
          {"--scaling", &scaling_, "Their scaling", false,
@@ -76,10 +73,7 @@ class BenchCommand final : public Command {
     const detail::IeeeMode ieee;
     const Context context{.threads = static_cast<int>(std::clamp<std::int64_t>(threads_, -1, INT32_MAX)),
                           .instruction_set = detail::kInstructionSetNames.find(isa_).value()};
-    const Workload workload(model_,
-                            {detail::dtype_named(weights_).value(), detail::scaling_named(scaling_).value(),
-                             detail::dtype_named(grads_).value(), wide_embeddings_},
-                            context);
+    const tools::Workload workload(tensor_kinds(), context);
 
     const std::int64_t resident_before = process_bytes("VmRSS:");
     detail::Runtime runtime(workload.parameters(), config(), context, {}, detail::Start::from_weights);
@@ -131,6 +125,17 @@ class BenchCommand final : public Command {
   }
 
  private:
+  std::vector<tools::TensorKind> tensor_kinds() const {
+    auto kinds = tools::kinds_of(shapes_of_model(model_), detail::dtype_named(weights_).value());
+    for (tools::TensorKind& kind : kinds) {
+      kind.grad = detail::dtype_named(grads_).value();
+      const bool stays_wide = wide_embeddings_ && &kind - kinds.data() < 2;
+      if (stays_wide && detail::format_of(kind.weight).bits <= 8) kind.weight = DType::bf16;
+      if (!stays_wide && kind.shape.size() == 2) kind.scaling = detail::scaling_named(scaling_).value();
+    }
+    return kinds;
+  }
+
   Config config() const {
     Config config;
     config.optimizer.type = detail::kOptimizerNames.find(optimizer_).value();

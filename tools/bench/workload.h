@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 #include <vector>
 
-#include "fp8opt/fp8opt.h"
+#include "fp8opt/context.h"
+#include "fp8opt/parameter.h"
 #include "tensor/device.h"
 #include "tools/bench/gpt2_shapes.h"
 
@@ -23,12 +23,26 @@ struct TensorKind {
   bool sparse = false;      // only every eighth row has a gradient, as in an embedding
 };
 
+struct WorkloadOptions {
+  std::int64_t alignment = 64;  // of each array
+  // Keeps the norm of 2^31 gradients under 1. Otherwise they are also the first masters, which saves an
+  // array.
+  bool small_gradients = false;
+};
+
+// Aligned as by PyTorch's allocator, and never clipped at 1, so that the CPU can check one tensor alone.
+inline constexpr WorkloadOptions kGpuWorkload{.alignment = 512, .small_gradients = true};
+
 class Workload {
  public:
-  Workload(const std::vector<TensorKind>& kinds, const Context& context);
+  explicit Workload(const std::vector<TensorKind>& kinds, const Context& context = {},
+                    const WorkloadOptions& options = {});
 
   // Named "KIND.N" after their kind's index, where the last of each kind has N = 0.
   const std::vector<Parameter>& parameters() const { return parameters_; }
+  std::int64_t elements() const { return elements_; }
+  // Of weights and gradients, with their scales and without padding.
+  std::int64_t bytes() const { return bytes_; }
 
   // Every weight and gradient, with their scales.
   std::vector<std::uint8_t> read() const { return memory_.read(); }
@@ -39,21 +53,23 @@ class Workload {
   void lay_out(const std::vector<TensorKind>& kinds);
   std::uint8_t* take(std::int64_t bytes, std::int64_t offset = 0);
   TensorView take_view(const Shape& shape, DType dtype, Scaling scaling, bool misaligned);
-  void fill(const TensorKind& kind, Parameter* parameters);
+  void fill(const std::vector<TensorKind>& kinds);
 
+  WorkloadOptions options_;
   std::shared_ptr<detail::Device> device_;
   detail::Buffer<std::uint8_t> memory_;
   std::int64_t used_ = 0;
+  std::int64_t bytes_ = 0;
+  std::int64_t elements_ = 0;
   std::vector<Parameter> parameters_;
   std::vector<detail::Range> weight_bytes_;
-  std::vector<detail::Buffer<float>> initial_;  // for each kind
+  std::vector<detail::Buffer<float>> initial_;  // for each kind, beside small gradients
 };
 
-// The same values on every call, between -limit and limit, and denser near zero.
-std::vector<float> random_values(std::int64_t count, float limit, std::uint64_t seed);
+// A kind for each shape. Vectors are bf16 beside matrices of 8 bits or fewer, and otherwise like them.
+std::vector<TensorKind> kinds_of(const std::vector<Shape>& shapes, DType matrices);
 
-// The bits of a parameter's master and of its slots, which are Adam's unless others are named.
-std::vector<std::uint32_t> state_of(const FP8Optimizer& optimizer, const std::string& name,
-                                    const std::vector<std::string>& slots = {"m", "v"});
+// Normal, and the same on every call.
+std::vector<float> random_values(std::int64_t count, float deviation);
 
 }  // namespace fp8opt::tools
