@@ -17,7 +17,7 @@ target_link_libraries(emulated_tests PRIVATE ${suites})
 
 # An H100 converts FP8 in hardware, and an A100 in software. The long runs differ from the short ones in no
 # instruction, so they stay out of the second round, and out of the slow sanitized build.
-set(short_tests --gtest_filter=-*Cpu*:Precision.*:*Fidelity*)
+set(short_tests --gtest_filter=-Precision.*:*Fidelity*)
 if(FP8OPT_SANITIZE)
   set(filter ${short_tests})
 endif()

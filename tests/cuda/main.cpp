@@ -11,7 +11,6 @@
 
 int main(int argc, char** argv) {
   constexpr int kSkipped = 77;
-  GTEST_FLAG_SET(filter, "-*Cpu*");  // these do not use the chosen backend
   testing::InitGoogleMock(&argc, argv);
   spdlog::set_level(spdlog::level::off);
 

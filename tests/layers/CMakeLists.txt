@@ -31,9 +31,8 @@ target_link_libraries(layers_emulated_tests PRIVATE layers_tests_objects layers_
   BLAS::BLAS)
 
 # Hopper has the blockwise products, and Blackwell the MXFP8 and FP4 ones.
-add_test(NAME emulated.layers.on_hopper COMMAND layers_emulated_tests --gtest_filter=-*Cpu*)
-add_test(NAME emulated.layers.on_blackwell
-  COMMAND layers_emulated_tests --gtest_filter=*/mxfp8:*/nvfp4-*Cpu*)
+add_test(NAME emulated.layers.on_hopper COMMAND layers_emulated_tests)
+add_test(NAME emulated.layers.on_blackwell COMMAND layers_emulated_tests --gtest_filter=*/mxfp8:*/nvfp4)
 set_tests_properties(emulated.layers.on_blackwell PROPERTIES ENVIRONMENT FP8OPT_EMULATED_ARCH=100)
 
 if(FP8OPT_CUDA)
@@ -42,6 +41,6 @@ if(FP8OPT_CUDA)
   fp8opt_configure_cuda(layers_gpu_tests)
   target_compile_options(layers_gpu_tests PRIVATE -Og)
   target_link_libraries(layers_gpu_tests PRIVATE layers_tests_objects layers_test_support fp8opt::layers)
-  add_test(NAME layers_gpu_tests COMMAND layers_gpu_tests --gtest_filter=-*Cpu*)
+  add_test(NAME layers_gpu_tests COMMAND layers_gpu_tests)
   set_tests_properties(layers_gpu_tests PROPERTIES SKIP_RETURN_CODE 77)
 endif()

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "tests/layers/support/harness.h"
+#include "tests/support/backend.h"
 #include "tests/support/errors.h"
 #include "tests/support/forked.h"
 
@@ -26,9 +27,8 @@ class Layers : public testing::Test {
   LayerWorkspace workspace_{test_context()};
 };
 
-using CpuLayers = Layers;
-
-TEST_F(CpuLayers, DelayedScalesComeFromEarlierBackwardPasses) {
+TEST_F(Layers, DelayedScalesComeFromEarlierBackwardPasses) {
+  CPU_ONLY();
   Recipe recipe = recipe_case("delayed");
   recipe.fp8_amax_history_len = 2;
   recipe.fp8_margin = 1;
@@ -45,7 +45,8 @@ TEST_F(CpuLayers, DelayedScalesComeFromEarlierBackwardPasses) {
   }
 }
 
-TEST_F(CpuLayers, RunInAForkedChild) {
+TEST_F(Layers, RunInAForkedChild) {
+  CPU_ONLY();
   LayerWorkspace workspace({.threads = 2});
   Linear layer(workspace, {"up", 320, 320, recipe_case("mxfp8")});
   const Inputs inputs = random_inputs(320, 320, 320);
@@ -53,7 +54,8 @@ TEST_F(CpuLayers, RunInAForkedChild) {
   EXPECT_TRUE(passes_in_a_child([&] { expect_near(run(layer, inputs), in_parent, 1e-6); }));
 }
 
-TEST_F(CpuLayers, AForwardPassLeavesTheStateAlone) {
+TEST_F(Layers, AForwardPassLeavesTheStateAlone) {
+  CPU_ONLY();
   Linear layer = make_layer(recipe_case("delayed"));
   const std::string before = layer.save_state();
   const DeviceMatrix x(random_matrix(32, 32, 0)), y({32, 32});
@@ -63,7 +65,8 @@ TEST_F(CpuLayers, AForwardPassLeavesTheStateAlone) {
   EXPECT_NE(layer.save_state(), before);
 }
 
-TEST_F(CpuLayers, Fp4GradientsAreRoundedWithoutBias) {
+TEST_F(Layers, Fp4GradientsAreRoundedWithoutBias) {
+  CPU_ONLY();
   constexpr int kPasses = 100;
   Linear layer = make_layer(recipe_case("nvfp4"));
   const Inputs inputs = showing(random_matrix(16, 32, 0));
@@ -74,7 +77,8 @@ TEST_F(CpuLayers, Fp4GradientsAreRoundedWithoutBias) {
   EXPECT_LT(relative_error(scaled(sum, 1.0 / kPasses), inputs.dy), nearest / 3);
 }
 
-TEST_F(CpuLayers, Fp4WeightGradientsPadTheTokensForTheHadamardTransform) {
+TEST_F(Layers, Fp4WeightGradientsPadTheTokensForTheHadamardTransform) {
+  CPU_ONLY();
   Inputs inputs = random_inputs(32, 32, 32);
   const Inputs ragged{rows_of(inputs.x, 0, 21), inputs.weight, inputs.bias, rows_of(inputs.dy, 0, 21)};
   std::fill(inputs.x.values.begin() + 21 * 32, inputs.x.values.end(), 0);
@@ -96,7 +100,8 @@ TEST_F(Layers, Fp16OperandsOverflowToInfinity) {
   EXPECT_FALSE(std::isfinite(run(layer, showing({4, 32, 65520})).dx.at(0, 0)));
 }
 
-TEST_F(CpuLayers, OperandsLargerThanAPanelAddUp) {
+TEST_F(Layers, OperandsLargerThanAPanelAddUp) {
+  CPU_ONLY();
   const auto whole_numbers = [](std::int64_t rows, std::int64_t cols) {
     Dense matrix(rows, cols);
     for (std::size_t i = 0; i < matrix.values.size(); ++i) matrix.values[i] = static_cast<int>(i % 13) - 5;
@@ -114,7 +119,8 @@ TEST_F(CpuLayers, OperandsLargerThanAPanelAddUp) {
   }
 }
 
-TEST_F(CpuLayers, ThreadsDoNotChangeTheBits) {
+TEST_F(Layers, ThreadsDoNotChangeTheBits) {
+  CPU_ONLY();
   const Inputs inputs = random_inputs(300, 272, 272);
   const auto run_on = [&](int threads) {
     Linear layer(LayerWorkspace({.threads = threads}), {"up", 272, 272, recipe_case("current")});
@@ -183,7 +189,8 @@ TEST_F(Layers, RefuseBadGroupsBeforeComputingAny) {
   EXPECT_EQ(y.read().values, Dense(32, 32, 2).values);
 }
 
-TEST_F(CpuLayers, RefuseAStateThatIsNotTheirs) {
+TEST_F(Layers, RefuseAStateThatIsNotTheirs) {
+  CPU_ONLY();
   Linear layer = make_layer(recipe_case("delayed"));
   run(layer, random_inputs(4, 32, 32));
   const std::string state = layer.save_state();

@@ -5,6 +5,7 @@
 
 #include "fp8opt/error.h"
 #include "layers/cuda/matmul_plan.h"
+#include "tests/support/backend.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -27,7 +28,8 @@ Product forward(DType dtype, Scaling input, Scaling weight, DType result = DType
   return {{matrix(48, 640, dtype, input)}, {matrix(384, 640, dtype, weight)}, matrix(48, 384, result)};
 }
 
-TEST(CpuMatmulPlan, ForwardIsTnWithTheWeightAsA) {
+TEST(MatmulPlan, ForwardIsTnWithTheWeightAsA) {
+  CPU_ONLY();
   const MatmulPlan plan = plan_matmul(forward(DType::e4m3, Scaling::tensor, Scaling::tensor));
   EXPECT_EQ(std::tuple(plan.a.rows, plan.a.cols, plan.a.transpose), std::tuple(640, 384, true));
   EXPECT_EQ(std::tuple(plan.b.rows, plan.b.cols, plan.b.transpose), std::tuple(640, 48, false));
@@ -37,7 +39,8 @@ TEST(CpuMatmulPlan, ForwardIsTnWithTheWeightAsA) {
   EXPECT_EQ(plan.beta, 0);
 }
 
-TEST(CpuMatmulPlan, SixteenBitWeightGradientIsNtWithoutCopies) {
+TEST(MatmulPlan, SixteenBitWeightGradientIsNtWithoutCopies) {
+  CPU_ONLY();
   const Operand dy{matrix(48, 384, DType::bf16), true};
   const Operand x{matrix(48, 640, DType::bf16), true};
   const MatmulPlan plan = plan_matmul({dy, x, matrix(384, 640, DType::f32), {}, true});
@@ -46,7 +49,8 @@ TEST(CpuMatmulPlan, SixteenBitWeightGradientIsNtWithoutCopies) {
   EXPECT_EQ(plan.beta, 1);
 }
 
-TEST(CpuMatmulPlan, BlockwiseScalesAreOuterMajorAndPaddedToFour) {
+TEST(MatmulPlan, BlockwiseScalesAreOuterMajorAndPaddedToFour) {
+  CPU_ONLY();
   const MatmulPlan plan = plan_matmul(forward(DType::e4m3, Scaling::block_1x128, Scaling::block_128x128));
   EXPECT_EQ(static_cast<int>(plan.a.scales.mode), 5);
   EXPECT_EQ(plan.a.scales.bytes(), 3 * 8 * 4);
@@ -56,7 +60,8 @@ TEST(CpuMatmulPlan, BlockwiseScalesAreOuterMajorAndPaddedToFour) {
   EXPECT_EQ(plan.b.scales.index(7, 3), 3 * 48 + 7);
 }
 
-TEST(CpuMatmulPlan, MxScalesFillTilesOf128By4) {
+TEST(MatmulPlan, MxScalesFillTilesOf128By4) {
+  CPU_ONLY();
   const MatmulPlan plan = plan_matmul(forward(DType::e4m3, Scaling::mxfp8, Scaling::mxfp8));
   const ScaleLayout& scales = plan.a.scales;
   EXPECT_EQ(static_cast<int>(scales.mode), 2);
@@ -73,7 +78,8 @@ TEST(CpuMatmulPlan, MxScalesFillTilesOf128By4) {
   EXPECT_EQ(*places.rbegin(), scales.bytes() - 1);
 }
 
-TEST(CpuMatmulPlan, Fp4TensorScalesGoIntoAlpha) {
+TEST(MatmulPlan, Fp4TensorScalesGoIntoAlpha) {
+  CPU_ONLY();
   const MatmulPlan plan = plan_matmul(forward(DType::e2m1, Scaling::nvfp4_1x16, Scaling::nvfp4_16x16));
   EXPECT_TRUE(plan.scales_in_alpha);
   EXPECT_EQ(static_cast<int>(plan.a.scales.mode), 1);
@@ -82,7 +88,8 @@ TEST(CpuMatmulPlan, Fp4TensorScalesGoIntoAlpha) {
   EXPECT_EQ(plan.a.alignment, 64);  // columns of 320 bytes
 }
 
-TEST(CpuMatmulPlan, TakesOnlyTheDocumentedResultAndBiasTypes) {
+TEST(MatmulPlan, TakesOnlyTheDocumentedResultAndBiasTypes) {
+  CPU_ONLY();
   const auto takes = [](DType operands, DType result, std::optional<DType> bias = {}) {
     Product product = forward(operands, Scaling::tensor, Scaling::tensor, result);
     if (bias) product.bias = matrix(1, 384, *bias);
@@ -102,7 +109,8 @@ TEST(CpuMatmulPlan, TakesOnlyTheDocumentedResultAndBiasTypes) {
   EXPECT_FALSE(cublaslt_takes_result(misaligned));
 }
 
-TEST(CpuMatmulPlan, EachFormatRunsOnItsOwnGenerations) {
+TEST(MatmulPlan, EachFormatRunsOnItsOwnGenerations) {
+  CPU_ONLY();
   const auto generations = [](TensorFormat format) {
     std::vector<int> found;
     for (const int capability : {75, 80, 89, 90, 100, 120}) {

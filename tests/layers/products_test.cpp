@@ -7,6 +7,7 @@
 #include "fp8opt/fp8opt.h"
 #include "fp8opt/scaling_tensor.h"
 #include "tests/layers/support/harness.h"
+#include "tests/support/backend.h"
 
 namespace fp8opt::test {
 namespace {
@@ -106,6 +107,7 @@ TEST_P(Products, MatchFloat64ProductsOfTheDecodedOperands) {
 }
 
 TEST_P(Products, TakeAnySizeOnTheCpu) {
+  CPU_ONLY();
   const int pair = recipe().fp4 ? 1 : 0;  // FP4 packs two values in a byte
   check_against_decoded_operands(5, 1 + pair, 1 + pair);
   check_against_decoded_operands(19, 131 + pair, 23 + pair);

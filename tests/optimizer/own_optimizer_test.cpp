@@ -5,6 +5,7 @@
 
 #include "examples/own_optimizer/ademamix.h"
 #include "examples/own_optimizer/lamb.h"
+#include "tests/support/backend.h"
 #include "tests/support/model.h"
 
 namespace fp8opt::test {
@@ -47,7 +48,8 @@ double error_against(const Own& own, StatePrecision state, const Reference& refe
   return displacement_error(start, optimizer.read_master("w"), {expected.begin(), expected.end()});
 }
 
-TEST(OwnOptimizerOnCpu, TheRuleIsAdEMAMix) {
+TEST(OwnOptimizer, TheRuleIsAdEMAMix) {
+  CPU_ONLY();
   for (const auto& [state, bound] : {std::pair{StatePrecision::fp32, 1e-4}, {StatePrecision::fp8, 0.1}}) {
     std::vector<Moments> moments(kElements);
     std::vector<double> slow(kElements);
@@ -63,7 +65,8 @@ TEST(OwnOptimizerOnCpu, TheRuleIsAdEMAMix) {
   }
 }
 
-TEST(OwnOptimizerOnCpu, TheSubclassIsLamb) {
+TEST(OwnOptimizer, TheSubclassIsLamb) {
+  CPU_ONLY();
   std::vector<Moments> moments(kElements);
   const auto step = [&](int t, const std::vector<float>& grads, std::vector<double>& weights) {
     std::vector<double> direction(kElements);

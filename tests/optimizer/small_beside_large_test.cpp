@@ -8,6 +8,7 @@
 
 #include "examples/own_optimizer/ademamix.h"
 #include "tests/checkpoint/scratch.h"
+#include "tests/support/backend.h"
 #include "tests/support/model.h"
 
 namespace fp8opt::test {
@@ -134,30 +135,38 @@ Trial every_optimizer() {
 float constant_pattern(float /*noise*/, int /*step*/, bool /*large*/) { return 1; }
 float noisy_pattern(float noise, int /*step*/, bool /*large*/) { return noise; }
 
-TEST(SmallBesideLargeOnCpu, UnderConstantGradients) {
+TEST(SmallBesideLarge, UnderConstantGradients) {
+  CPU_ONLY();
   compare_with_fp32(every_optimizer(), constant_pattern);
 }
 
-TEST(SmallBesideLargeOnCpu, UnderNoisyGradients) { compare_with_fp32(every_optimizer(), noisy_pattern); }
+TEST(SmallBesideLarge, UnderNoisyGradients) {
+  CPU_ONLY();
+  compare_with_fp32(every_optimizer(), noisy_pattern);
+}
 
-TEST(SmallBesideLargeOnCpu, UnderSparseGradients) {
+TEST(SmallBesideLarge, UnderSparseGradients) {
+  CPU_ONLY();
   compare_with_fp32(every_optimizer(),
                     [](float noise, int, bool) { return std::abs(noise) > 2 ? noise : 0; });
 }
 
-TEST(SmallBesideLargeOnCpu, UnderDecayingGradients) {
+TEST(SmallBesideLarge, UnderDecayingGradients) {
+  CPU_ONLY();
   compare_with_fp32(every_optimizer(), [](float noise, int step, bool) {
     return (0.2F + noise) * std::exp2(static_cast<float>(-step) / 150);
   });
 }
 
-TEST(SmallBesideLargeOnCpu, WhileTheBlocksScaleRisesAndFalls) {
+TEST(SmallBesideLarge, WhileTheBlocksScaleRisesAndFalls) {
+  CPU_ONLY();
   compare_with_fp32(every_optimizer(), [](float noise, int step, bool large) {
     return large && step / 350 % 2 == 1 ? 1e-4F * noise : noise;
   });
 }
 
-TEST(SmallBesideLargeOnCpu, WithNarrowWeights) {
+TEST(SmallBesideLarge, WithNarrowWeights) {
+  CPU_ONLY();
   for (const DType weight : {DType::bf16, DType::f16, DType::e4m3}) {
     compare_with_fp32({.contenders = {{"AdamW", {}}},
                        .states = {StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal},
@@ -166,7 +175,8 @@ TEST(SmallBesideLargeOnCpu, WithNarrowWeights) {
   }
 }
 
-TEST(SmallBesideLargeOnCpu, Over50000Steps) {
+TEST(SmallBesideLarge, Over50000Steps) {
+  CPU_ONLY();
   compare_with_fp32({.contenders = {{"AdamW", {{.beta2 = 0.9999}}}},
                      .steps = 50000,
                      .window = 10000,

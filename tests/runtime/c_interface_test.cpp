@@ -7,6 +7,7 @@
 
 #include "fp8opt/c.h"
 #include "tests/checkpoint/scratch.h"
+#include "tests/support/backend.h"
 
 namespace fp8opt::test {
 namespace {
@@ -21,9 +22,12 @@ constexpr const char* kSgd = R"({
   "fp8opt": {"groups": [{"name": "slow", "lr": 0.5}]}
 })";
 
-class CInterfaceOnCpu : public testing::Test {
+class CInterface : public testing::Test {
  protected:
-  void SetUp() override { ASSERT_EQ(create({.config_json = kSgd}, &optimizer), FP8OPT_OK); }
+  void SetUp() override {
+    CPU_ONLY();
+    ASSERT_EQ(create({.config_json = kSgd}, &optimizer), FP8OPT_OK);
+  }
   void TearDown() override { fp8opt_destroy(optimizer); }
 
   fp8opt_status create(const fp8opt_options& options, fp8opt_optimizer** made) const {
@@ -44,7 +48,7 @@ class CInterfaceOnCpu : public testing::Test {
   fp8opt_report report{};
 };
 
-TEST_F(CInterfaceOnCpu, StepsAndReports) {
+TEST_F(CInterface, StepsAndReports) {
   ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
   EXPECT_THAT(weight, ElementsAre(8.5, 18));
   ASSERT_EQ(fp8opt_last_step(optimizer, &report), FP8OPT_OK);
@@ -65,7 +69,7 @@ TEST_F(CInterfaceOnCpu, StepsAndReports) {
   EXPECT_THAT(grad, ElementsAre(0, 0));
 }
 
-TEST_F(CInterfaceOnCpu, FollowsAWeightThatMoves) {
+TEST_F(CInterface, FollowsAWeightThatMoves) {
   std::array<float, 2> elsewhere{1, 2};
   parameter.weight.data = elsewhere.data();
   ASSERT_EQ(fp8opt_take_weights(optimizer, &parameter, 1), FP8OPT_OK);
@@ -76,7 +80,7 @@ TEST_F(CInterfaceOnCpu, FollowsAWeightThatMoves) {
   EXPECT_TRUE(fails(fp8opt_take_weights(optimizer, &parameter, 1), FP8OPT_ARGUMENT_ERROR, "infinity"));
 }
 
-TEST_F(CInterfaceOnCpu, MeasuresAndThenSkipsOrApplies) {
+TEST_F(CInterface, MeasuresAndThenSkipsOrApplies) {
   ASSERT_EQ(fp8opt_set_loss_scale(optimizer, 4), FP8OPT_OK);
   ASSERT_EQ(fp8opt_measure(optimizer, &report), FP8OPT_OK);
   EXPECT_EQ(report.grad_norm, 2.5);
@@ -97,7 +101,7 @@ TEST_F(CInterfaceOnCpu, MeasuresAndThenSkipsOrApplies) {
   EXPECT_THAT(weight, ElementsAre(7, 16));
 }
 
-TEST_F(CInterfaceOnCpu, SavesAndLoadsWithOwnBytes) {
+TEST_F(CInterface, SavesAndLoadsWithOwnBytes) {
   const Scratch scratch;
   const std::string path = scratch / "run";
   const std::string own("a\0b", 3);
@@ -122,7 +126,7 @@ TEST_F(CInterfaceOnCpu, SavesAndLoadsWithOwnBytes) {
       fails(fp8opt_load(optimizer, path.c_str(), nullptr, nullptr), FP8OPT_CHECKPOINT_ERROR, "checksum"));
 }
 
-TEST_F(CInterfaceOnCpu, TakesSettingsAndRedirectsItsLog) {
+TEST_F(CInterface, TakesSettingsAndRedirectsItsLog) {
   std::string log;
   const auto append = [](std::int32_t is_warning, const char* line, void* to) {
     *static_cast<std::string*>(to) += std::to_string(is_warning) + line;
@@ -139,7 +143,7 @@ TEST_F(CInterfaceOnCpu, TakesSettingsAndRedirectsItsLog) {
   EXPECT_EQ(lr, 0.125);
 }
 
-TEST_F(CInterfaceOnCpu, ErrorsBecomeStatusesWithTheirText) {
+TEST_F(CInterface, ErrorsBecomeStatusesWithTheirText) {
   fp8opt_optimizer* other = nullptr;
   EXPECT_TRUE(fails(create({.config_json = "{\"fp16\": ["}, &other), FP8OPT_CONFIG_ERROR, "line 1"));
   EXPECT_TRUE(fails(create({.config_path = "/absent/ds.json"}, &other), FP8OPT_IO_ERROR, "/absent/ds.json"));

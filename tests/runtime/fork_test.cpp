@@ -10,6 +10,7 @@
 #include "checkpoint/io/parallel.h"
 #include "tensor/cpu/processor.h"
 #include "tests/checkpoint/scratch.h"
+#include "tests/support/backend.h"
 #include "tests/support/forked.h"
 #include "tests/support/model.h"
 
@@ -23,7 +24,8 @@ Model wide_model(const Context& context) {
   return model;
 }
 
-TEST(ForkOnCpu, AChildGoesOnWithTheBitsOfItsParent) {
+TEST(Fork, AChildGoesOnWithTheBitsOfItsParent) {
+  CPU_ONLY();
   const Scratch scratch;
   const Model model = wide_model({.threads = 2});
   FP8Optimizer optimizer = model.optimizer({});
@@ -58,7 +60,8 @@ void meet_on_two_threads(const detail::Processor& processor) {
   detail::run_tasks(2, 2, [&](std::size_t /*task*/) { in_a_load.arrive_and_wait(); });
 }
 
-TEST(ForkOnCpu, AChildKeepsItsNumberOfThreads) {
+TEST(Fork, AChildKeepsItsNumberOfThreads) {
+  CPU_ONLY();
   const detail::Processor inherited({.threads = 2});
   meet_on_two_threads(inherited);
   EXPECT_TRUE(passes_in_a_child([&] {
@@ -68,7 +71,8 @@ TEST(ForkOnCpu, AChildKeepsItsNumberOfThreads) {
   }));
 }
 
-TEST(ForkOnCpu, AChildUsesOnlyAPoolThatItHasLentItself) {
+TEST(Fork, AChildUsesOnlyAPoolThatItHasLentItself) {
+  CPU_ONLY();
   int calls = 0;
   Context context{.threads = 2};
   context.run_on_threads = [&](int /*threads*/, const std::function<void()>& work) {
@@ -100,7 +104,8 @@ class StalledSink final : public spdlog::sinks::base_sink<std::mutex> {
   void flush_() override {}
 };
 
-TEST(ForkOnCpu, AChildDoesNotWaitForAMessageThatWasBeingLogged) {
+TEST(Fork, AChildDoesNotWaitForAMessageThatWasBeingLogged) {
+  CPU_ONLY();
   const auto sink = std::make_shared<StalledSink>();
   spdlog::drop("fp8opt");
   spdlog::register_logger(std::make_shared<spdlog::logger>("fp8opt", sink));

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <thread>
 
+#include "tests/support/backend.h"
 #include "tests/support/errors.h"
 #include "tests/support/model.h"
 
@@ -211,7 +212,8 @@ TEST(Measure, CallsOutOfOrderAreErrors) {
   EXPECT_TRUE(throws_naming([&] { optimizer.apply(); }, {"apply"}));
 }
 
-TEST(ThreadsOnCpu, AStepRunsOnALentPoolHoweverManyCallsItMakes) {
+TEST(Threads, AStepRunsOnALentPoolHoweverManyCallsItMakes) {
+  CPU_ONLY();
   for (const int calls : {1, 3, 5}) {
     int passes = 0;
     Context context{.threads = 3};

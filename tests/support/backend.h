@@ -7,6 +7,10 @@
 #include "fp8opt/context.h"
 #include "tensor/device.h"
 
+// Starts a test, or a fixture's SetUp, that the programs for other backends should pass over.
+#define CPU_ONLY() \
+  if (::fp8opt::test::test_context().backend != ::fp8opt::Backend::cpu) GTEST_SKIP() << "only for the CPU"
+
 namespace fp8opt::test {
 
 Context test_context();

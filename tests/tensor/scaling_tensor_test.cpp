@@ -9,6 +9,7 @@
 
 #include "fp8opt/communicator.h"
 #include "fp8opt/detail/tensor/scalar_recipe_codec.h"
+#include "tests/support/backend.h"
 #include "tests/support/errors.h"
 #include "tests/support/model.h"
 #include "tests/support/scaled.h"
@@ -276,7 +277,8 @@ class PeerWithAmax final : public Communicator {
   }
 };
 
-TEST(ScalingTensorOnCpu, ReducesItsAmaxOverRanksOnlyIfAsked) {
+TEST(ScalingTensor, ReducesItsAmaxOverRanksOnlyIfAsked) {
+  CPU_ONLY();
   const Context context{.world = std::make_shared<PeerWithAmax>()};
   ScalingTensor current({1}, DType::e4m3, Scaling::tensor, context, {.reduce_amax = true});
   EXPECT_EQ(scales_used(current, {7, 112}), (Floats{8, 4}));

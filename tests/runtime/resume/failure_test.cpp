@@ -8,6 +8,7 @@
 #include "tests/checkpoint/memory_file_system.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
+#include "tests/support/backend.h"
 #include "tests/support/errors.h"
 
 namespace fp8opt::test {
@@ -141,7 +142,8 @@ TEST(FailedLoad, AfterVerificationStopsStepsAndSavesUntilALoadSucceeds) {
 }
 
 // The checkpoint has fp8 state, a compressed piece of a tensor, a frozen weight and the caller's bytes.
-TEST(DamagedCheckpointOnCpu, EveryTruncationAndFlippedByteIsRefusedOrHarmless) {
+TEST(DamagedCheckpoint, EveryTruncationAndFlippedByteIsRefusedOrHarmless) {
+  CPU_ONLY();
   const Scratch scratch;
   const std::string path = scratch / "c";
   Model model({{"w", gaussian(130, 1), DType::e4m3}, {"frozen", {1, 2}}}, {.threads = 1});
@@ -193,7 +195,8 @@ TEST(DamagedCheckpointOnCpu, EveryTruncationAndFlippedByteIsRefusedOrHarmless) {
   EXPECT_LT(harmless, 8);  // the padding of the data file's header
 }
 
-TEST(ModelLimitOnCpu, IsToldAtConstruction) {
+TEST(ModelLimit, IsToldAtConstruction) {
+  CPU_ONLY();
   const std::vector<Parameter> too_many(1'000'001);
   EXPECT_TRUE(throws_naming([&] { FP8Optimizer(too_many, {}, Context{}); }, {"1000001 tensors", "1000000"}));
 }

@@ -7,6 +7,7 @@
 #include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
+#include "tests/support/backend.h"
 #include "tests/support/errors.h"
 
 namespace fp8opt::test {
@@ -353,7 +354,8 @@ struct Averaging {
   }
 };
 
-TEST_F(Resume, ARuleResumesExactlyOnCpu) {
+TEST_F(Resume, ARuleResumesExactly) {
+  CPU_ONLY();
   Model model = mixed_model(1, {});
   FP8Optimizer first(model.parameters(), mixed_config(), make_rule(Averaging{}, {.lr = 0.01}));
   train_until(model, first, 2);
