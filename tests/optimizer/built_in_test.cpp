@@ -15,7 +15,7 @@ using Floats = std::vector<float>;
 
 // These mirror tools/dev/record_pytorch_optimizers.py.
 constexpr int kSize = 48;
-constexpr int kSteps = 200;
+constexpr int kRecordedSteps = 200;
 
 Floats centred(std::uint64_t seed, float scale = 1) {
   Floats values = uniform(kSize, seed);
@@ -57,7 +57,7 @@ Outcome train(const OptimizerConfig& settings, double clipping) {
   Model model{{.initial = centred(0, 0.125), .weight = DType::bf16}};
   FP8Optimizer optimizer = model.optimizer(config);
   Outcome outcome;
-  for (int step = 1; step <= kSteps; ++step) {
+  for (int step = 1; step <= kRecordedSteps; ++step) {
     Floats gradient = gradient_at(step);
     for (float& value : gradient) value *= 1024;
     model[0].grad.write(gradient);
@@ -81,7 +81,7 @@ TEST(BuiltIn, FollowsPyTorch) {
     const Outcome expected = recorded(name);
     const Outcome actual = train(settings, 1);
     EXPECT_GT(expected.clipped_steps, 0);
-    EXPECT_LT(expected.clipped_steps, kSteps);
+    EXPECT_LT(expected.clipped_steps, kRecordedSteps);
     EXPECT_EQ(actual.clipped_steps, expected.clipped_steps) << name;
     const double error = displacement_error(centred(0, 0.125), actual.weights, expected.weights);
     EXPECT_LT(error, 1e-4) << name;
@@ -94,7 +94,7 @@ TEST(BuiltIn, LionFollowsItsPublishedRule) {
   const Floats start = centred(0, 0.125);
   std::vector<double> w(start.begin(), start.end());
   std::vector<double> m(kSize);
-  for (int step = 1; step <= kSteps; ++step) {
+  for (int step = 1; step <= kRecordedSteps; ++step) {
     const Floats g = gradient_at(step);
     for (int i = 0; i < kSize; ++i) {
       w[i] -= 1e-3 * (std::copysign(1, 0.9 * m[i] + 0.1 * g[i]) + 0.1 * w[i]);

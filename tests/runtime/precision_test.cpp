@@ -12,7 +12,7 @@ namespace {
 
 using Floats = std::vector<float>;
 
-constexpr std::int64_t kSize = 8192;
+constexpr std::int64_t kSampleSize = 8192;
 
 Model matrix_of(const Floats& initial, DType weight) {
   Model model{{.initial = initial, .weight = weight}};
@@ -25,7 +25,7 @@ class Precision : public testing::TestWithParam<StatePrecision> {
   FP8Optimizer start(Config config) {
     config.state = GetParam();
     FP8Optimizer optimizer = model_.optimizer(config);
-    EXPECT_LE(optimizer.state_bytes(), 5.03 * kSize) << "the state is not compressed";
+    EXPECT_LE(optimizer.state_bytes(), 5.03 * kSampleSize) << "the state is not compressed";
     return optimizer;
   }
 
@@ -33,13 +33,13 @@ class Precision : public testing::TestWithParam<StatePrecision> {
     for (int step = 0; step < steps; ++step) optimizer.step();
   }
 
-  Model model_{{.initial = Floats(kSize, 1), .weight = DType::e4m3}};
+  Model model_{{.initial = Floats(kSampleSize, 1), .weight = DType::e4m3}};
   TestArray& grad_ = model_[0].grad;
 };
 
 TEST_P(Precision, UpdatesBelowTheMastersResolutionAddUp) {
   FP8Optimizer optimizer = start(sgd(1e-4));
-  grad_.write(Floats(kSize, 1));
+  grad_.write(Floats(kSampleSize, 1));
   run(optimizer, 1000);
   EXPECT_NEAR(1 - mean(optimizer.read_master("w")), 0.1, 0.002);
 }
@@ -50,7 +50,7 @@ TEST_P(Precision, MomentsReachAConstantGradient) {
   config.optimizer.beta1 = 0.99;
   config.optimizer.beta2 = 0.995;
   FP8Optimizer optimizer = start(config);
-  grad_.write(Floats(kSize, 1));
+  grad_.write(Floats(kSampleSize, 1));
   run(optimizer, 1200);
   EXPECT_NEAR(mean(optimizer.read_slot("w", "m")), 1, 0.02);
   EXPECT_NEAR(mean(optimizer.read_slot("w", "v")), 1, 0.02);
@@ -62,10 +62,10 @@ TEST_P(Precision, MomentumDecaysBesideABusyElement) {
   config.optimizer.lr = kRate;
   config.optimizer.beta2 = 0.95;
   FP8Optimizer optimizer = start(config);
-  Floats gradient(kSize, 1);
+  Floats gradient(kSampleSize, 1);
   grad_.write(gradient);
   optimizer.step();
-  for (std::int64_t i = 0; i < kSize; ++i) gradient[i] = i % 128 == 0 ? 1 : 0;
+  for (std::int64_t i = 0; i < kSampleSize; ++i) gradient[i] = i % 128 == 0 ? 1 : 0;
   grad_.write(gradient);
   run(optimizer, 999);
 
@@ -77,7 +77,7 @@ TEST_P(Precision, MomentumDecaysBesideABusyElement) {
   }
   Floats moved;
   const Floats master = optimizer.read_master("w");
-  for (std::int64_t i = 0; i < kSize; ++i) {
+  for (std::int64_t i = 0; i < kSampleSize; ++i) {
     if (gradient[i] == 0) moved.push_back(static_cast<float>((1 - master[i]) / kRate));
   }
   EXPECT_NEAR(mean(moved) / expected, 1, 0.02);
@@ -93,19 +93,19 @@ TEST_P(Precision, CoupledDecayReachesTheStoredMoments) {
 }
 
 TEST_P(Precision, ZerosStayZeros) {
-  model_[0].initial.write(Floats(kSize, 0));
+  model_[0].initial.write(Floats(kSampleSize, 0));
   FP8Optimizer optimizer = start({});
   run(optimizer, 3);
-  EXPECT_EQ(model_[0].weight.read(), Floats(kSize, 0));
-  EXPECT_EQ(optimizer.read_master("w"), Floats(kSize, 0));
-  EXPECT_EQ(optimizer.read_slot("w", "m"), Floats(kSize, 0));
-  EXPECT_EQ(optimizer.read_slot("w", "v"), Floats(kSize, 0));
+  EXPECT_EQ(model_[0].weight.read(), Floats(kSampleSize, 0));
+  EXPECT_EQ(optimizer.read_master("w"), Floats(kSampleSize, 0));
+  EXPECT_EQ(optimizer.read_slot("w", "m"), Floats(kSampleSize, 0));
+  EXPECT_EQ(optimizer.read_slot("w", "v"), Floats(kSampleSize, 0));
 }
 
 TEST_P(Precision, ATinyVarianceIsNeverStoredAsZero) {
   FP8Optimizer optimizer = start({});
-  Floats gradient(kSize, 1e-9F);
-  for (std::int64_t i = 0; i < kSize; i += 128) gradient[i] = 1;
+  Floats gradient(kSampleSize, 1e-9F);
+  for (std::int64_t i = 0; i < kSampleSize; i += 128) gradient[i] = 1;
   grad_.write(gradient);
   optimizer.step();
   for (const float v : optimizer.read_slot("w", "v")) ASSERT_GT(v, 0);
@@ -113,7 +113,7 @@ TEST_P(Precision, ATinyVarianceIsNeverStoredAsZero) {
 
 TEST_P(Precision, AnUpdateThatOverflowsShowsInTheWeight) {
   FP8Optimizer optimizer = start(sgd(1e30));
-  Floats gradient(kSize, 0);
+  Floats gradient(kSampleSize, 0);
   gradient[200] = 1e15F;
   grad_.write(gradient);
   optimizer.step();
@@ -146,9 +146,9 @@ TEST(Minimal, SmallUpdatesMoveAWeightThatIsItsOwnMasterWithoutBias) {
   for (const DType dtype : {DType::bf16, DType::f16, DType::e4m3}) {
     Config config = sgd(1e-3);
     config.state = StatePrecision::minimal;
-    Model model = matrix_of(Floats(kSize, 1), dtype);
+    Model model = matrix_of(Floats(kSampleSize, 1), dtype);
     FP8Optimizer optimizer = model.optimizer(config);
-    model[0].grad.write(Floats(kSize, 1));
+    model[0].grad.write(Floats(kSampleSize, 1));
     for (int step = 0; step < 400; ++step) optimizer.step();
     EXPECT_NEAR(1 - mean(model[0].weight.read()), 0.4, 0.008);
   }
@@ -157,13 +157,13 @@ TEST(Minimal, SmallUpdatesMoveAWeightThatIsItsOwnMasterWithoutBias) {
 TEST(Minimal, TheScaleKeepsAheadOfAGrowingWeight) {
   Config config = sgd(1);
   config.state = StatePrecision::minimal;
-  Model model = matrix_of(Floats(kSize, 1), DType::e4m3);
+  Model model = matrix_of(Floats(kSampleSize, 1), DType::e4m3);
   FP8Optimizer optimizer = model.optimizer(config);
   for (int step = 0; step < 12; ++step) {
-    model[0].grad.write(Floats(kSize, -std::ldexp(1.0F, step)));
+    model[0].grad.write(Floats(kSampleSize, -std::ldexp(1.0F, step)));
     optimizer.step();
   }
-  EXPECT_EQ(model[0].weight.read(), Floats(kSize, 4096));
+  EXPECT_EQ(model[0].weight.read(), Floats(kSampleSize, 4096));
 }
 
 enum class Stream : std::uint8_t { dense, wide, sparse };
@@ -171,13 +171,13 @@ enum class Stream : std::uint8_t { dense, wide, sparse };
 // The error of the total displacement against AdamW in double, after 1000 steps.
 double stream_error(StatePrecision state, Stream stream, double lr, double beta2) {
   constexpr int kSteps = 1000;
-  const Floats start = gaussian(kSize, 1, 0.02);
-  const Floats drift = gaussian(kSize, 2, 0.2);
-  Floats magnitude = gaussian(kSize, 3, stream == Stream::dense ? 0 : 1.5);
+  const Floats start = gaussian(kSampleSize, 1, 0.02);
+  const Floats drift = gaussian(kSampleSize, 2, 0.2);
+  Floats magnitude = gaussian(kSampleSize, 3, stream == Stream::dense ? 0 : 1.5);
   for (float& value : magnitude) value = 1e-3F * std::exp(value);
   // Each step reads these at its own random offset, which is much quicker than drawing afresh.
-  const Floats noise = gaussian(33 * kSize, 4);
-  const Floats chance = uniform(33 * kSize, 5);
+  const Floats noise = gaussian(33 * kSampleSize, 4);
+  const Floats chance = uniform(33 * kSampleSize, 5);
   const Floats offsets = uniform(kSteps, 6);
 
   Config config;
@@ -187,14 +187,14 @@ double stream_error(StatePrecision state, Stream stream, double lr, double beta2
   Model model = matrix_of(start, DType::e4m3);
   FP8Optimizer optimizer = model.optimizer(config);
   std::vector<double> w(start.begin(), start.end());
-  std::vector<double> m(kSize);
-  std::vector<double> v(kSize);
-  Floats gradient(kSize);
+  std::vector<double> m(kSampleSize);
+  std::vector<double> v(kSampleSize);
+  Floats gradient(kSampleSize);
   for (int t = 1; t <= kSteps; ++t) {
-    const auto offset = static_cast<std::int64_t>(offsets[t - 1] * 32 * kSize);
+    const auto offset = static_cast<std::int64_t>(offsets[t - 1] * 32 * kSampleSize);
     const double bias1 = 1 - std::pow(0.9, t);
     const double bias2 = 1 - std::pow(beta2, t);
-    for (std::int64_t i = 0; i < kSize; ++i) {
+    for (std::int64_t i = 0; i < kSampleSize; ++i) {
       const bool live = stream != Stream::sparse || chance[offset + i] < 0.02F;
       const double g = gradient[i] = live ? magnitude[i] * (drift[i] + noise[offset + i]) : 0;
       m[i] = 0.9 * m[i] + 0.1 * g;
@@ -228,9 +228,9 @@ TEST(Minimal, AJumpOfTheRateFlingsNoWeightAway) {
     Config config;
     config.state = StatePrecision::minimal;
     config.optimizer.lr = first_rate;
-    Model model = matrix_of(Floats(kSize, 0x1p-6F), DType::e4m3);
+    Model model = matrix_of(Floats(kSampleSize, 0x1p-6F), DType::e4m3);
     FP8Optimizer optimizer = model.optimizer(config);
-    model[0].grad.write(Floats(kSize, 1));
+    model[0].grad.write(Floats(kSampleSize, 1));
     for (int step = 0; step < (first_rate < 1e-6 ? 40 : 4); ++step) optimizer.step();
     ASSERT_LT(std::ranges::min(model[0].weight.read()), 0x1p-6F);
     optimizer.set_lr(kRate);
@@ -242,9 +242,9 @@ TEST(Minimal, AJumpOfTheRateFlingsNoWeightAway) {
 
 // Under a constant gradient each step of Adam moves a weight by its rate. Returns the movements over that.
 Floats movements_under(int steps, DType weight, const std::function<double(int step)>& rate_at) {
-  Model model = matrix_of(Floats(kSize, 0x1p-6F), weight);
+  Model model = matrix_of(Floats(kSampleSize, 0x1p-6F), weight);
   FP8Optimizer optimizer = model.optimizer({.state = StatePrecision::minimal});
-  model[0].grad.write(Floats(kSize, -1));
+  model[0].grad.write(Floats(kSampleSize, -1));
   double ideal = 0;
   for (int step = 0; step < steps; ++step) {
     optimizer.set_lr(rate_at(step));

@@ -15,7 +15,7 @@ using Floats = std::vector<float>;
 using testing::Each;
 
 // More than one task of the CPU, and no whole number of blocks.
-constexpr std::int64_t kSize = 33'001;
+constexpr std::int64_t kWeightCount = 33'001;
 
 void for_each_format(const std::function<void(StatePrecision, DType)>& body) {
   for (const StatePrecision state :
@@ -34,7 +34,7 @@ Config in_state(Config config, StatePrecision state) {
 
 TEST(WrittenWeights, ReplaceOnlyTheMastersOfChangedElements) {
   for_each_format([](StatePrecision state, DType dtype) {
-    Model model{{.initial = gaussian(kSize, 1), .weight = dtype, .offset = 1}};
+    Model model{{.initial = gaussian(kWeightCount, 1), .weight = dtype, .offset = 1}};
     model.make_slices_of_matrices();
     FP8Optimizer optimizer = model.optimizer(in_state(sgd(0), state));
     const Floats before = optimizer.read_master("w");
@@ -43,12 +43,12 @@ TEST(WrittenWeights, ReplaceOnlyTheMastersOfChangedElements) {
     // Zeros and powers of two are where an old remainder may not fit.
     const Floats values{0.0F, -0.0F, 1, -4, 5.03125F, 0x1p-24F, 1024};
     Floats weight = old_weight;
-    for (std::int64_t i = 2000; i < kSize; i += 10) weight[i] = values[i % values.size()];
+    for (std::int64_t i = 2000; i < kWeightCount; i += 10) weight[i] = values[i % values.size()];
     model[0].weight.write(weight);
     optimizer.take_weights(model.parameters());
 
     const Floats master = optimizer.read_master("w");
-    for (std::int64_t i = 0; i < kSize; ++i) {
+    for (std::int64_t i = 0; i < kWeightCount; ++i) {
       if (weight[i] == old_weight[i]) {
         ASSERT_EQ(master[i], before[i]) << i;
       } else if (state == StatePrecision::lean && dtype != DType::f32) {
