@@ -44,8 +44,8 @@ class PanelReader {
       : operand_(operand), device_(device), height_(operand.tensor.rows) {
     const TensorRef& tensor = operand.tensor;
     if (tensor.dtype == DType::f32 && tensor.scale_inv == nullptr && tensor.block_scales == nullptr) return;
-    // A multiple of kBlock rows never splits a block of scales.
-    height_ = std::min(height_, round_up(ceil_div(kPanelElements, tensor.cols), kBlock));
+    // A multiple of kPanelRows rows never splits a block of scales.
+    height_ = std::min(height_, round_up(ceil_div(kPanelElements, tensor.cols), kPanelRows));
     decoded_ = static_cast<float*>(scratch.take(height_, tensor.cols, {}).data);
   }
 

@@ -17,21 +17,20 @@ constexpr std::int64_t kMinCompressedElements = 4096;
 // No layer is this wide. One dimension of this length is a whole model or a bucket of it, laid out flat.
 constexpr std::int64_t kMinArenaElements = std::int64_t{1} << 20;
 
-MasterKind master_kind(StatePrecision state, DType weight) {
-  if (weight == DType::f32 || state == StatePrecision::minimal) return MasterKind::weight;
-  if (state == StatePrecision::fp32) return MasterKind::f32;
-  if (format_of(weight).bits < 16) return MasterKind::scaled_f16;
-  return state == StatePrecision::lean ? MasterKind::remainder : MasterKind::f32;
+constexpr Storage kFloats = plain_storage(DType::f32);
+
+Storage master_storage(StatePrecision state, DType weight) {
+  if (weight == DType::f32 || state == StatePrecision::minimal) return plain_storage(weight);
+  if (state == StatePrecision::fp32) return kFloats;
+  if (format_of(weight).bits < 16) return Storage::scaled_f16;
+  if (state == StatePrecision::fp8) return kFloats;
+  return weight == DType::bf16 ? Storage::split_bf16 : Storage::split_f16;
 }
 
-DType slot_dtype(StatePrecision state, SlotKind kind) {
-  if (state == StatePrecision::fp32 || kind == SlotKind::exact) return DType::f32;
-  if (kind == SlotKind::momentum) return DType::e4m3;
-  return state == StatePrecision::fp8 ? DType::f16 : DType::ue5m3;
-}
-
-std::int64_t stored_bytes(DType dtype, std::int64_t count) {
-  return code_bytes(dtype, count) + (dtype == DType::f32 ? 0 : ceil_div(count, kBlock));
+Storage slot_storage(StatePrecision state, SlotKind kind) {
+  if (state == StatePrecision::fp32 || kind == SlotKind::exact) return kFloats;
+  if (kind == SlotKind::momentum) return Storage::momentum_8;
+  return state == StatePrecision::fp8 ? Storage::variance_16 : Storage::variance_8;
 }
 
 }  // namespace
@@ -47,8 +46,9 @@ StatePrecision state_for(StatePrecision configured, const std::vector<std::int64
 StateLayout state_layout(StatePrecision configured, DType weight,
                          const std::vector<std::int64_t>& whole_shape, const std::vector<Slot>& slots) {
   const StatePrecision state = state_for(configured, whole_shape);
-  StateLayout layout{master_kind(state, weight), {}};
-  for (const Slot& slot : slots) layout.slots.push_back(slot_dtype(state, slot.kind));
+  const Storage master = master_storage(state, weight);
+  StateLayout layout{master, master == plain_storage(weight) || is_among(master, kSplitStorages), {}};
+  for (const Slot& slot : slots) layout.slots.push_back(slot_storage(state, slot.kind));
   return layout;
 }
 
@@ -59,16 +59,15 @@ void require_own_master(DType dtype, Scaling scaling, std::string_view what) {
   if (dtype == DType::hif8) fail("{}: the minimal state cannot keep a hif8 weight as its own master", what);
 }
 
-std::int64_t state_bytes(const StateLayout& layout, std::int64_t count) {
-  std::int64_t bytes = 0;
-  switch (layout.master) {
-    case MasterKind::weight: break;
-    case MasterKind::remainder: bytes = 2 * count; break;
-    case MasterKind::f32: bytes = stored_bytes(DType::f32, count); break;
-    case MasterKind::scaled_f16: bytes = stored_bytes(DType::f16, count); break;
-  }
-  for (const DType slot : layout.slots) bytes += stored_bytes(slot, count);
+std::int64_t StateLayout::state_bytes(std::int64_t count) const {
+  const StoredBytes of_master = stored_bytes(master, count);
+  std::int64_t bytes = weight_is_master ? of_master.remainders : of_master.total();
+  for (const Storage slot : slots) bytes += stored_bytes(slot, count).total();
   return bytes;
+}
+
+std::int64_t StateLayout::saved_bytes(std::int64_t count) const {
+  return StateLayout{saved_as(master), false, slots}.state_bytes(count);
 }
 
 std::string_view name_of(StatePrecision state) { return kStates.name(state); }

@@ -26,7 +26,7 @@ bool scaling_suits(Scaling scaling, DType dtype) {
     case Scaling::mxfp8: return is_fp8;
     case Scaling::nvfp4_1x16:
     case Scaling::nvfp4_16x16: return dtype == DType::e2m1;
-    case Scaling::flat_128: return is_fp8 || dtype == DType::f16 || dtype == DType::ue5m3;
+    case Scaling::flat_128: return scaled_storage(dtype) != Storage::none;
     default: return false;
   }
   // A value that outgrows a delayed scale has to saturate, which the wide formats do not.
@@ -110,16 +110,16 @@ TensorRef make_ref(const TensorView& view, const std::vector<std::int64_t>& shap
 
 std::int64_t granule_of(const TensorRef& tensor) {
   const BlockShape block = block_of(tensor.scaling);
-  if (block.rows == 0 || tensor.scaling == Scaling::flat_128 || tensor.size() == 0) return kBlock;
+  if (block.rows == 0 || tensor.scaling == Scaling::flat_128 || tensor.size() == 0) return kStateBlock;
   const bool blocks_tile_the_range = block.rows == 1 && tensor.cols % block.cols == 0;
-  return blocks_tile_the_range ? kBlock : std::lcm<std::int64_t>(block.rows * tensor.cols, kBlock);
+  return blocks_tile_the_range ? kStateBlock : std::lcm<std::int64_t>(block.rows * tensor.cols, kStateBlock);
 }
 
 std::int64_t panel_granule(const TensorRef& source, Arrangement arrangement) {
-  if (source.size() == 0) return kBlock;
+  if (source.size() == 0) return kStateBlock;
   const std::int64_t rows = arrangement.rows_of_each(source);
   const bool panels_line_up = rows == source.rows || rows % kPanelRows == 0;
-  return panels_line_up ? kPanelRows * source.cols : std::lcm<std::int64_t>(rows * source.cols, kBlock);
+  return panels_line_up ? kPanelRows * source.cols : std::lcm<std::int64_t>(rows * source.cols, kStateBlock);
 }
 
 }  // namespace fp8opt::detail

@@ -8,33 +8,32 @@
 
 namespace fp8opt::detail {
 
-template <DType Type>
+// F is the master's form if that is split, and otherwise the weight's.
+template <class F>
 FP8OPT_HOST_DEVICE void follow_code(const TensorRef& master, std::int64_t index, std::uint16_t code) {
   const float value =
-      Type == DType::f16 ? scalar::from_half(code) : scalar::to_float(std::uint32_t{code} << 16);
+      F::kCode == DType::f16 ? scalar::from_half(code) : scalar::to_float(std::uint32_t{code} << 16);
   if (scalar::magnitude_bits(value) >= scalar::kInfinityBits) return;
-  if (master.remainder == nullptr) {
+  if constexpr (F::kSplit) {
+    // The old code is gone, so a remainder stays wherever the master still rounds to the weight. Beside a
+    // zero, one that does not could even make a NaN.
+    static_assert(F::kRemainderBytes == 2);
+    std::uint16_t& remainder = static_cast<std::uint16_t*>(master.remainder)[index];
+    if (scalar::split_master<F>(scalar::join_master<F>(value, remainder)).code != code)
+      remainder = static_cast<std::uint16_t>(scalar::split_master<F>(value).remainder);
+  } else {
     float& kept = static_cast<float*>(master.data)[index];
-    if (scalar::encode_nearest<Type>(kept, 1) != code) kept = value;
-    return;
+    if (scalar::encode_nearest<F::kCode>(kept, 1) != code) kept = value;
   }
-  // The old code is gone, so a remainder stays wherever the master still rounds to the weight. Beside a zero,
-  // one that does not could even make a NaN.
-  std::int16_t& remainder = master.remainder[index];
-  const float joined = scalar::join_master<Type>(value, static_cast<std::uint16_t>(remainder));
-  if (scalar::split_master<Type>(joined).code != code)
-    remainder = static_cast<std::int16_t>(scalar::split_master<Type>(value).remainder);
 }
 
 // One element of Device::follow_weight.
 FP8OPT_HOST_DEVICE inline void follow_element(const TensorRef& weight, const TensorRef& master,
                                               std::int64_t element) {
   const std::uint16_t code = static_cast<const std::uint16_t*>(weight.data)[element - weight.first];
-  if (weight.dtype == DType::f16) {
-    follow_code<DType::f16>(master, element - master.first, code);
-  } else {
-    follow_code<DType::bf16>(master, element - master.first, code);
-  }
+  visit<kSplitStorages | set_of(DType::f16, DType::bf16)>(
+      is_among(master.kept, kSplitStorages) ? set_of(master.kept) : set_of(weight.dtype),
+      [&](auto form) { follow_code<decltype(form)>(master, element - master.first, code); });
 }
 
 }  // namespace fp8opt::detail

@@ -31,8 +31,14 @@ void complete(Cut& cut) {
 
 }  // namespace
 
+ArrayFormat format_like(Storage storage) {
+  TensorRef layout;
+  layout.keep_as(saved_as(storage));
+  return {layout.dtype, layout.scaling};
+}
+
 ArrayFormat format_like(const TensorRef& layout) {
-  if (layout.remainder != nullptr) return {};
+  if (layout.kept != Storage::none) return format_like(layout.kept);
   return {layout.dtype, layout.scaling, layout.scale_inv != nullptr};
 }
 

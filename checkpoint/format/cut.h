@@ -28,6 +28,7 @@ struct ArrayFormat {
 };
 
 // The format in which an array of this layout is saved.
+ArrayFormat format_like(Storage storage);
 ArrayFormat format_like(const TensorRef& layout);
 
 // Whether the blocks depend on where rows end, unlike blocks that simply follow one another.

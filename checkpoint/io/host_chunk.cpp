@@ -27,7 +27,7 @@ void HostChunk::reset(const TensorRef& layout, Range range) {
   range_ = range;
   codes.resize(code_bytes(layout.dtype, range.size()));
   scales.resize(scale_span(layout, range).size());
-  remainder_.resize(layout.remainder != nullptr ? range.size() : 0);
+  remainder_.resize(stored_bytes(layout.storage(), range.size()).remainders);
   scale_inv.reset();
 }
 
@@ -35,20 +35,16 @@ void HostChunk::download(Device& device, const TensorRef& tensor, Range range) {
   reset(tensor, range);
   device.download(codes.data(), tensor.codes_at(range.begin), codes.size());
   if (!scales.empty()) device.download(scales.data(), scales_at(tensor, range), scales.size());
-  if (!remainder_.empty()) {
-    device.download(remainder_.data(), tensor.remainder + (range.begin - tensor.first),
-                    remainder_.size() * sizeof(std::int16_t));
-  }
+  if (!remainder_.empty())
+    device.download(remainder_.data(), tensor.remainder_at(range.begin), remainder_.size());
   if (tensor.scale_inv != nullptr) device.download(&scale_inv.emplace(), tensor.scale_inv, sizeof(float));
 }
 
 void HostChunk::upload(Device& device, const TensorRef& tensor) const {
   device.upload(tensor.codes_at(range_.begin), codes.data(), codes.size());
   if (!scales.empty()) device.upload(scales_at(tensor, range_), scales.data(), scales.size());
-  if (!remainder_.empty()) {
-    device.upload(tensor.remainder + (range_.begin - tensor.first), remainder_.data(),
-                  remainder_.size() * sizeof(std::int16_t));
-  }
+  if (!remainder_.empty())
+    device.upload(tensor.remainder_at(range_.begin), remainder_.data(), remainder_.size());
 }
 
 const std::vector<float>& HostChunk::decode() { return decode(standalone()); }
@@ -83,12 +79,12 @@ TensorRef HostChunk::standalone() {
   return {.data = codes.data(),
           .scale_inv = scale_inv ? &*scale_inv : nullptr,
           .block_scales = scales.empty() ? nullptr : scales.data(),
-          .remainder = remainder_.empty() ? nullptr : remainder_.data(),
+          .remainder = remainder_.data(),
           .rows = range_.size() / cols,
           .cols = cols,
           .dtype = layout_.dtype,
           .scaling = layout_.scaling,
-          .floored = layout_.floored};
+          .kept = layout_.kept};
 }
 
 Device& HostChunk::cpu() {

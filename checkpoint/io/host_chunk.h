@@ -16,7 +16,7 @@ namespace fp8opt::detail {
 inline constexpr std::int64_t kChunkElements = std::int64_t{1} << 17;
 
 // Consecutive ranges that cover `range`, cut at multiples of `alignment` from its start.
-std::vector<Range> chunks_of(Range range, std::int64_t alignment = kBlock);
+std::vector<Range> chunks_of(Range range, std::int64_t alignment = kStateBlock);
 
 // The codes and scales of one aligned range, in host memory.
 class HostChunk {
@@ -50,7 +50,7 @@ class HostChunk {
 
   TensorRef layout_;
   Range range_;
-  std::vector<std::int16_t> remainder_;
+  std::vector<std::uint8_t> remainder_;
   std::vector<float> values_;
   std::shared_ptr<Device> cpu_;
 };

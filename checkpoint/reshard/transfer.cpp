@@ -37,8 +37,8 @@ ArrayTransfer::ArrayTransfer(const CheckpointReader& reader, const TensorRecord&
 
 bool ArrayTransfer::same_format(const Piece& piece) const {
   const ArrayFormat& array = piece.cut->arrays.at(role_);
-  return array.dtype == layout_.dtype && array.scaling == layout_.scaling && layout_.remainder == nullptr &&
-         array.has_scale_inv == (layout_.scale_inv != nullptr);
+  return array.dtype == layout_.dtype && array.scaling == layout_.scaling &&
+         saved_as(layout_.kept) == layout_.kept && array.has_scale_inv == (layout_.scale_inv != nullptr);
 }
 
 std::vector<const Piece*> ArrayTransfer::find_verbatim() const {

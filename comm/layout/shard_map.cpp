@@ -7,7 +7,7 @@ namespace fp8opt::detail {
 ShardMap::ShardMap(const std::vector<Tensor>& tensors) {
   for (const Tensor& tensor : tensors) {
     sizes_.push_back(tensor.size);
-    starts_.push_back(starts_.back() + round_up(tensor.size, kBlock));
+    starts_.push_back(starts_.back() + round_up(tensor.size, kStateBlock));
   }
 }
 
@@ -32,7 +32,7 @@ ShardMap ShardMap::on_granules(const std::vector<Tensor>& tensors, int peers) {
 ShardMap ShardMap::in_equal_parts(const std::vector<Tensor>& tensors, int peers) {
   ShardMap map(tensors);
   const std::int64_t length = map.starts_.back();
-  const std::int64_t part = round_up(ceil_div(length, peers), kBlock);
+  const std::int64_t part = round_up(ceil_div(length, peers), kStateBlock);
   for (int peer = 1; peer <= peers; ++peer) map.cuts_.push_back(std::min(part * peer, length));
   return map;
 }

@@ -15,7 +15,7 @@ class ShardMap {
  public:
   struct Tensor {
     std::int64_t size;
-    std::int64_t granule;  // a multiple of kBlock
+    std::int64_t granule;  // a multiple of kStateBlock
   };
 
   // Cuts at the granule nearest to each equal share.

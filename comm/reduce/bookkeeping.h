@@ -132,7 +132,7 @@ struct TallyAgreement {
 // difference of their gradients. All words are combined by an unsigned maximum.
 struct Sketch {
   static constexpr int kSums = 8;
-  static constexpr int kElements = 4 * kBlock;
+  static constexpr int kElements = 4 * kStateBlock;
 
   std::uint32_t highest[kSums];
   std::uint32_t lowest[kSums];  // negated

@@ -47,7 +47,7 @@ class CpuJobRunner final : public JobRunner {
   // Calls body(part, range within the part) for pieces of that many parts of the bucket.
   template <class Body>
   void for_each_task(const Bucket& bucket, int parts, const Body& body) const {
-    const Tasks tasks({0, bucket.length}, kBlock);
+    const Tasks tasks({0, bucket.length}, kWireBlock);
     processor_.for_each(parts * tasks.count(), [&](std::int64_t task, int /*thread*/) {
       body(static_cast<int>(task / tasks.count()), tasks[task % tasks.count()]);
     });

@@ -65,14 +65,14 @@ GradientReducer::Line GradientReducer::make_line(const ShardGroup& group,
             .entries = Buffer(link_.device, entries, kPurpose),
             .stretch = longest_stretch(group.map.cuts())};
 
-  const std::int64_t blocks = link_.bucket_bytes / group.peers.size() / wire_bytes(group.wire, kBlock);
-  line.bucket_length = std::min(std::max<std::int64_t>(blocks, 1) * kBlock, line.stretch);
+  const std::int64_t blocks = link_.bucket_bytes / group.peers.size() / wire_bytes(group.wire, kWireBlock);
+  line.bucket_length = std::min(std::max<std::int64_t>(blocks, 1) * kWireBlock, line.stretch);
   line.slot_bytes = round_up(wire_bytes(group.wire, line.bucket_length), kSlotAlignment);
 
   const DType kept_as = sharded_ ? DType::f32 : group.wire;
   const Range kept =
       sharded_ ? group.map.stretch(group.peers.self) : Range{0, line.stretch * group.peers.size()};
-  const std::int64_t bytes = wire_bytes(kept_as, std::max<std::int64_t>(kept.size(), kBlock));
+  const std::int64_t bytes = wire_bytes(kept_as, std::max<std::int64_t>(kept.size(), kWireBlock));
   line.memory = Buffer<std::uint8_t>(link_.device, bytes, "the reduced gradients");
   line.mean = wire_ref(kept_as, line.memory.data(), kept);
   return line;
@@ -121,7 +121,7 @@ void GradientReducer::gather_means(const Line& line) {
   Communicator& communicator = *link_.communicator;
   gather_among(communicator, line.peers, line.mean.data, code_bytes(line.wire, line.stretch), link_.stream);
   if (wire_has_scales(line.wire)) {
-    gather_among(communicator, line.peers, line.mean.block_scales, line.stretch / kBlock, link_.stream);
+    gather_among(communicator, line.peers, line.mean.block_scales, line.stretch / kWireBlock, link_.stream);
   }
 }
 

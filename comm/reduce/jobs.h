@@ -56,6 +56,9 @@ struct Bucket {
   }
 };
 
+inline constexpr int kWireBlock = 128;
+static_assert(kWireBlock == kStateBlock, "messages have Scaling::flat_128, and are cut where shards are");
+
 // Formats with a narrow range travel with a scale for each block, so that nothing saturates.
 FP8OPT_HOST_DEVICE constexpr bool wire_has_scales(DType wire) {
   return wire != DType::f32 && wire != DType::bf16;
@@ -63,7 +66,7 @@ FP8OPT_HOST_DEVICE constexpr bool wire_has_scales(DType wire) {
 
 // `count` is a whole number of blocks.
 FP8OPT_HOST_DEVICE constexpr std::int64_t wire_bytes(DType wire, std::int64_t count) {
-  return code_bytes(wire, count) + (wire_has_scales(wire) ? count / kBlock : 0);
+  return code_bytes(wire, count) + (wire_has_scales(wire) ? count / kWireBlock : 0);
 }
 
 // Part of a line as it lies in memory: the codes, then the scales.

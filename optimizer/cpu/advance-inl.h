@@ -56,7 +56,7 @@ void maxima(FusedTile& tile) {
     for (int stream = 0; stream < kFusedStreams; ++stream) {
       const TileStream& from = tile.streams[stream];
       all.lanes[stream * kTileBlocks + block] =
-          from.scales != nullptr ? amax_lanes(from.values + block * kBlock) : splat_bits(0);
+          from.scales != nullptr ? amax_lanes(from.values + block * kStateBlock) : splat_bits(0);
     }
   }
   all.finish(tile);
@@ -84,42 +84,42 @@ HWY_INLINE Number number(Float lanes) {
 HWY_INLINE Float floats(const Number& number) { return Float{number.lanes}; }
 
 // One block of a stream. Bytes are first widened to FP16 all together, which fills the registers.
-template <DType Type>
+template <class F>
 class BlockReader {
  public:
   HWY_INLINE BlockReader(const TileStream& stream, int block)
-      : codes_(stream.codes + block * kBlock * kCodeBytes<Type>) {
-    if constexpr (Type != f32) {
+      : codes_(stream.codes + block * kStateBlock * kCodeBytes<F::kCode>) {
+    if constexpr (F::kScaled) {
       // A code of 0 comes only with values of zero, and 255 is NaN.
       const std::uint32_t code = stream.scales[block];
-      scale = scalar::to_float(code << 23 | (code + 1) >> 8 << 22) / kHalfAlignment<Type>;
+      scale = scalar::to_float(code << 23 | (code + 1) >> 8 << 22) / kHalfAlignment<F::kCode>;
     }
     if constexpr (kWidened) {
 #pragma GCC unroll 16
-      for (int i = 0; i < kBlock; i += kPairLanes) {
-        store_pair(Type == e4m3 ? load_e4m3_pair(codes_ + i) : load_ue5m3_pair(codes_ + i), halves_ + 2 * i);
+      for (int i = 0; i < kStateBlock; i += kPairLanes) {
+        store_pair(load_byte_pair<F::kCode>(codes_ + i), halves_ + 2 * i);
       }
       asm("" : "+m"(halves_));  // loads are cheaper than the shuffles that the compiler would make of them
     }
   }
 
   HWY_INLINE Float unscaled(std::ptrdiff_t offset) const {
-    return kWidened ? load_values<f16>(halves_, offset) : load_values<Type>(codes_, offset);
+    return kWidened ? load_values<f16>(halves_, offset) : load_values<F::kCode>(codes_, offset);
   }
   HWY_INLINE Float value(std::ptrdiff_t offset) const {
-    return Type == f32 ? unscaled(offset) : mul(unscaled(offset), splat(scale));
+    return F::kScaled ? mul(unscaled(offset), splat(scale)) : unscaled(offset);
   }
 
   float scale = 1;
 
  private:
-  static constexpr bool kWidened = kCodeBytes<Type> == 1;
+  static constexpr bool kWidened = F::kBytes == 1;
 
   const std::uint8_t* codes_;
-  alignas(64) std::uint8_t halves_[kWidened ? 2 * kBlock : 1];
+  alignas(64) std::uint8_t halves_[kWidened ? 2 * kStateBlock : 1];
 };
 
-template <DType Grad, DType Master, DType M, DType V>
+template <class Grad, class Master, class M, class V>
 __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scalars) {
   using AdamW = AdamRule<true>;
   const auto [master, m, v] = tile.streams;
@@ -130,7 +130,7 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
   const float beta2 = scalars.step.beta2;
   BlockMaxima all;
   for (int block = 0; block < tile.blocks; ++block) {
-    const std::ptrdiff_t start = block * kBlock;
+    const std::ptrdiff_t start = block * kStateBlock;
 
     const BlockReader<Master> masters(master, block);
     const BlockReader<M> momenta(m, block);
@@ -141,16 +141,17 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
     Bits amax[kFusedStreams] = {splat_bits(0), splat_bits(0), splat_bits(0)};
 
     // In one loop, the root and the division make a chain too long for a processor to overlap.
-    alignas(64) float roots[kBlock];
+    alignas(64) float roots[kStateBlock];
 #pragma GCC unroll 1
-    for (std::ptrdiff_t quad = 0; quad < kBlock; quad += kQuadLanes) {
-      prefetch_ahead<Grad, kQuadLanes>(grad, start + quad);
-      if constexpr (V == f32) prefetch_ahead<V, kQuadLanes>(v.codes, start + quad);
+    for (std::ptrdiff_t quad = 0; quad < kStateBlock; quad += kQuadLanes) {
+      prefetch_ahead<Grad::kCode, kQuadLanes>(grad, start + quad);
+      if constexpr (!V::kScaled) prefetch_ahead<V::kCode, kQuadLanes>(v.codes, start + quad);
 #pragma GCC unroll 4
       for (int lane = 0; lane < kQuadLanes; lane += kLanes) {
         const std::ptrdiff_t i = quad + lane;
         Number state[] = {number(momenta.unscaled(i)), number(variances.unscaled(i))};
-        AdamW::advance_moments(step, number(mul(load_values<Grad>(grad, start + i), grad_factor)), state);
+        AdamW::advance_moments(step, number(mul(load_values<Grad::kCode>(grad, start + i), grad_factor)),
+                               state);
         store_floats(floats(state[0]), m.values + start + i);
         store_floats(floats(state[1]), v.values + start + i);
         store_floats(floats(sqrt(state[1])), roots + i);
@@ -159,11 +160,11 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
         amax[2] = max_bits(amax[2], to_bits(floats(state[1])));
       }
     }
-    if constexpr (M != f32) prefetch_ahead<M>(m.codes, start);
+    if constexpr (M::kScaled) prefetch_ahead<M::kCode>(m.codes, start);
 #pragma GCC unroll 1
-    for (std::ptrdiff_t quad = 0; quad < kBlock; quad += kQuadLanes) {
-      if constexpr (Master == f32) prefetch_ahead<Master, kQuadLanes>(master.codes, start + quad);
-      if constexpr (M == f32) prefetch_ahead<M, kQuadLanes>(m.codes, start + quad);
+    for (std::ptrdiff_t quad = 0; quad < kStateBlock; quad += kQuadLanes) {
+      if constexpr (!Master::kScaled) prefetch_ahead<Master::kCode, kQuadLanes>(master.codes, start + quad);
+      if constexpr (!M::kScaled) prefetch_ahead<M::kCode, kQuadLanes>(m.codes, start + quad);
 #pragma GCC unroll 4
       for (int lane = 0; lane < kQuadLanes; lane += kLanes) {
         const std::ptrdiff_t i = quad + lane;
@@ -177,24 +178,24 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
     for (int stream = 0; stream < kFusedStreams; ++stream)
       all.lanes[stream * kTileBlocks + block] = amax[stream];
   }
-  if constexpr (Master != f32 || M != f32) all.finish(tile);
+  if constexpr (Master::kScaled || M::kScaled) all.finish(tile);
 }
 
-template <DType Type>
+template <class F>
 HWY_INLINE void decode_block(const TileStream& stream, int block) {
-  if constexpr (Type != f32) {
-    const BlockReader<Type> reader(stream, block);
-    float* const values = stream.values + block * kBlock;
+  if constexpr (F::kScaled) {
+    const BlockReader<F> reader(stream, block);
+    float* const values = stream.values + block * kStateBlock;
 #pragma GCC unroll 16
-    for (int i = 0; i < kBlock; i += kLanes) store_floats(reader.value(i), values + i);
+    for (int i = 0; i < kStateBlock; i += kLanes) store_floats(reader.value(i), values + i);
   }
 }
 
-template <DType Master, DType M, DType V>
+template <class Master, class M, class V>
 void decode_state(FusedTile& tile) {
   for (int block = 0; block < tile.blocks; ++block) {
     decode_block<V>(tile.streams[2], block);
-    if constexpr (M != f32) prefetch_ahead<M>(tile.streams[1].codes, block * kBlock);
+    if constexpr (M::kScaled) prefetch_ahead<M::kCode>(tile.streams[1].codes, block * kStateBlock);
     decode_block<M>(tile.streams[1], block);
     decode_block<Master>(tile.streams[0], block);
   }

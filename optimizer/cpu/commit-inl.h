@@ -44,18 +44,18 @@ struct QuadNoise {
 };
 
 // One stream of a tile, stored as encode_dithered defines it.
-template <DType Type, bool Raised>
+template <class F>
 class StreamWriter {
  public:
   HWY_INLINE StreamWriter(const FusedTile& tile, int stream)
       : values_(tile.streams[stream].values), codes_(tile.streams[stream].codes) {
-    if constexpr (Type != f32) {
+    if constexpr (F::kScaled) {
       const Bits amax = amax_of(tile, stream);
-      scale_codes = block_scale_code<Type>(amax);
-      multipliers_.set(to_bits(mul(e8m0_inverse(scale_codes), splat(kHalfAlignment<Type>))));
+      scale_codes = block_scale_code<F::kCode>(amax);
+      multipliers_.set(to_bits(mul(e8m0_inverse(scale_codes), splat(kHalfAlignment<F::kCode>))));
       // The least normal number, as FP16 in both halves of a lane.
       const Bits floor = splat_bits(0x04000400);
-      if constexpr (Raised) floors_.set(if_above(amax, splat_bits(0), floor, splat_bits(0)));
+      if constexpr (kRaised) floors_.set(if_above(amax, splat_bits(0), floor, splat_bits(0)));
       std::uint8_t bytes[kLanes];
       store_bytes(scale_codes, bytes);
       if (HWY_LIKELY(tile.blocks == kTileBlocks)) {
@@ -69,31 +69,31 @@ class StreamWriter {
   }
 
   HWY_INLINE void begin(int block) {
-    if constexpr (Type != f32) {
+    if constexpr (F::kScaled) {
       multiplier_ = multipliers_.value(block);
-      if constexpr (Raised) floor_ = floors_.bits(block);
+      if constexpr (kRaised) floor_ = floors_.bits(block);
     }
   }
 
   HWY_INLINE void prefetch(std::ptrdiff_t start) const {
-    if constexpr (Type != f32) prefetch_ahead<Type>(codes_, start);
+    if constexpr (F::kScaled) prefetch_ahead<F::kCode>(codes_, start);
   }
 
   HWY_INLINE TwoPairs halves(std::ptrdiff_t index, const QuadNoise& noise) const {
-    if constexpr (Type == f32) return {};
+    if constexpr (!F::kScaled) return {};
     const auto half = [&](int i) HWY_ATTR {
       const Float scaled = mul(load_floats(values_ + index + i * kLanes), multiplier_);
-      return to_half_toward_zero(dithered(scaled, dither_for<Type>(noise.of[i])));
+      return to_half_toward_zero(dithered(scaled, dither_for<F::kCode>(noise.of[i])));
     };
     const Half four[] = {half(0), half(1), half(2), half(3)};
     return {raised(join(four[0], four[1])), raised(join(four[2], four[3]))};
   }
 
   HWY_INLINE void store(std::ptrdiff_t index, TwoPairs halves) const {
-    if constexpr (Type == f16) {
+    if constexpr (F::kCode == f16) {
       store_pair(halves.of[0], codes_ + 2 * index);
       store_pair(halves.of[1], codes_ + 2 * (index + kPairLanes));
-    } else if constexpr (Type != f32) {
+    } else if constexpr (F::kScaled) {
       store_two_pairs_bytes(bytes(halves.of[0]), bytes(halves.of[1]), codes_ + index);
     }
   }
@@ -101,14 +101,16 @@ class StreamWriter {
   Bits scale_codes = splat_bits(0);
 
  private:
+  static constexpr bool kRaised = F::kFloor == Floor::raised;
+
   HWY_INLINE Pair raised(Pair halves) const {
-    if constexpr (!Raised) return halves;
+    if constexpr (!kRaised) return halves;
     const hn::RebindToSigned<PairTag> tag;
     return hn::BitCast(PairTag(), hn::Max(hn::BitCast(tag, halves), hn::BitCast(tag, floor_)));
   }
 
   static HWY_INLINE Pair bytes(Pair halves) {
-    return Type == e4m3 ? e4m3_of_halves(halves) : hn::ShiftRight<7>(halves);
+    return F::kCode == e4m3 ? e4m3_of_halves(halves) : hn::ShiftRight<7>(halves);
   }
 
   const float* values_;
@@ -122,7 +124,7 @@ class StreamWriter {
 // The weights of a block of stored masters.
 HWY_INLINE void write_weights(const std::uint8_t* masters, Float master_scale, std::uint32_t last_subnormal,
                               float weight_scale, std::uint8_t* weights) {
-  cast_halves_to_e4m3<kBlock>(masters, last_subnormal, weights, [&](int begin, int end) HWY_ATTR {
+  cast_halves_to_e4m3<kStateBlock>(masters, last_subnormal, weights, [&](int begin, int end) HWY_ATTR {
     for (int i = begin; i < end; i += kLanes) {
       const Float scaled = mul(mul(load_values<f16>(masters, i), master_scale), splat(weight_scale));
       store_bytes(with_sign<e4m3>(round_nearest<e4m3>(magnitude_bits(scaled)), scaled), weights + i);
@@ -132,12 +134,12 @@ HWY_INLINE void write_weights(const std::uint8_t* masters, Float master_scale, s
 
 // Huge and non-finite values need the general code. So do masters that would saturate their weights, and
 // those so small that their block's scale does not lift them out of FP16's subnormals.
-template <DType Master, bool WritesWeight>
+template <class Master, bool WritesWeight>
 HWY_INLINE bool is_ordinary(const FusedTile& tile, float weight_scale) {
   const Bits masters = amax_of(tile, 0);
   const Bits largest = hn::Max(masters, hn::Max(amax_of(tile, 1), amax_of(tile, 2)));
   auto unusual = hn::Gt(largest, to_bits(splat(0x1p100F)));
-  if constexpr (Master != f32)
+  if constexpr (Master::kScaled)
     unusual = hn::Or(unusual, hn::Lt(masters - splat_bits(1), to_bits(splat(0x1p-85F))));
   if constexpr (WritesWeight) {
     unusual =
@@ -146,12 +148,12 @@ HWY_INLINE bool is_ordinary(const FusedTile& tile, float weight_scale) {
   return hn::AllFalse(BitsTag(), unusual) && (!WritesWeight || weight_scale <= 0x1p90F);
 }
 
-template <DType Master, DType M, DType V, bool WritesWeight>
+template <class Master, class M, class V, bool WritesWeight>
 bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& master_amax) {
   if (!is_ordinary<Master, WritesWeight>(tile, scalars.weight_scale)) return false;
-  StreamWriter<Master, false> master(tile, 0);
-  StreamWriter<M, false> m(tile, 1);
-  StreamWriter<V, true> v(tile, 2);
+  StreamWriter<Master> master(tile, 0);
+  StreamWriter<M> m(tile, 1);
+  StreamWriter<V> v(tile, 2);
   PerBlock master_scales;
   master_scales.set(shift_left<23>(master.scale_codes));
   PerBlock last_subnormals;
@@ -167,7 +169,7 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
   Bits tile_amax = hn::Load(BitsTag(), master_amax.bits);
 
   for (int block = 0; block < tile.blocks; ++block) {
-    const std::ptrdiff_t start = block * kBlock;
+    const std::ptrdiff_t start = block * kStateBlock;
     master.prefetch(start);
     v.prefetch(start);
     if constexpr (WritesWeight) prefetch_ahead<e4m3>(weights, start);
@@ -176,7 +178,7 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
     v.begin(block);
     Bits next_noise = lane_noise + splat_bits(tile.whole_index[block] * key.multiplier);
 #pragma GCC unroll 1
-    for (int offset = 0; offset < kBlock; offset += kQuadLanes) {
+    for (int offset = 0; offset < kStateBlock; offset += kQuadLanes) {
       const std::ptrdiff_t index = start + offset;
       QuadNoise noise;
 #pragma GCC unroll 4
@@ -191,10 +193,10 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
       m.store(index, momenta);
       v.store(index, variances);
     }
-    if constexpr (Master != f32) {
+    if constexpr (Master::kScaled) {
       const std::uint8_t* const stored = master_codes + 2 * start;
       const Float scale = master_scales.value(block);
-      tile_amax = max_bits(tile_amax, to_bits(mul(folded_maxima(half_maxima<kBlock>(stored)), scale)));
+      tile_amax = max_bits(tile_amax, to_bits(mul(folded_maxima(half_maxima<kStateBlock>(stored)), scale)));
       if constexpr (WritesWeight) {
         write_weights(stored, scale, last_subnormals.of[block], scalars.weight_scale, weights + start);
       }

@@ -15,39 +15,34 @@ namespace {
 
 #if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
 
-template <DType Master, DType M, DType V>
-AdvanceKernel advance_for(DType grad) {
-  if (grad == bf16) return advance<bf16, Master, M, V>;
-  return grad == f16 ? advance<f16, Master, M, V> : advance<f32, Master, M, V>;
+template <StorageSet Fused, class Use>
+auto visit_fused(Storage storage, const Use& use) {
+  return visit<Fused | set_of(DType::f32)>(set_of(storage), use);
 }
 
-template <DType Master, DType M, DType V>
+template <class Master, class M, class V>
 FusedKernels kernels_for(const FusedFormats& formats) {
   FusedKernels kernels{.decode = decode_state<Master, M, V>, .maxima = maxima};
   // AdamW's moments are compressed together, and a master only beside them.
-  if constexpr (M == e4m3 ? V != f32 : V == f32 && Master == f32) {
-    kernels.advance = advance_for<Master, M, V>(formats.grad);
+  if constexpr (M::kScaled ? V::kScaled : !V::kScaled && !Master::kScaled) {
+    kernels.advance = visit_fused<kFusedGrads>(
+        formats.grad, [](auto grad) { return &advance<decltype(grad), Master, M, V>; });
   }
-  if constexpr (Master != f32) {
-    kernels.commit = formats.writes_weight ? commit<Master, M, V, true> : commit<Master, M, V, false>;
-  } else if constexpr (M != f32 || V != f32) {
-    kernels.commit = commit<Master, M, V, false>;
+  if constexpr (Master::kScaled || M::kScaled || V::kScaled) {
+    kernels.commit =
+        formats.writes_weight ? commit<Master, M, V, Master::kScaled> : commit<Master, M, V, false>;
   }
   return kernels;
 }
 
-template <DType Master, DType M>
-FusedKernels kernels_for(const FusedFormats& formats) {
-  if (formats.variance == f16) return kernels_for<Master, M, f16>(formats);
-  return formats.variance == ue5m3 ? kernels_for<Master, M, ue5m3>(formats)
-                                   : kernels_for<Master, M, f32>(formats);
-}
-
 FusedKernels choose(const FusedFormats& formats) {
-  if (formats.master == f16) {
-    return formats.momentum == e4m3 ? kernels_for<f16, e4m3>(formats) : kernels_for<f16, f32>(formats);
-  }
-  return formats.momentum == e4m3 ? kernels_for<f32, e4m3>(formats) : kernels_for<f32, f32>(formats);
+  return visit_fused<kFusedMasters>(formats.state[0], [&](auto master) {
+    return visit_fused<kFusedMomenta>(formats.state[1], [&](auto m) {
+      return visit_fused<kFusedVariances>(formats.state[2], [&](auto v) {
+        return kernels_for<decltype(master), decltype(m), decltype(v)>(formats);
+      });
+    });
+  });
 }
 
 #else

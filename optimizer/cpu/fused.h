@@ -11,7 +11,7 @@ namespace fp8opt::detail {
 
 // The master, the momentum and the variance.
 inline constexpr int kFusedStreams = 3;
-inline constexpr int kTileBlocks = kTile / kBlock;
+inline constexpr int kTileBlocks = kTile / kStateBlock;
 
 // A tile's part of one stream, from its first element.
 struct TileStream {
@@ -45,13 +45,17 @@ using TileKernel = void (*)(FusedTile& tile);
 // scale does not suit.
 using CommitKernel = bool (*)(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& master_amax);
 
-// A stream that is absent, or that the caller decodes or stores, counts as f32.
+// What the kernels decode and store by themselves, besides fp32.
+inline constexpr StorageSet kFusedGrads = set_of(DType::f16, DType::bf16);
+inline constexpr StorageSet kFusedMasters = set_of(Storage::scaled_f16);
+inline constexpr StorageSet kFusedMomenta = set_of(Storage::momentum_8);
+inline constexpr StorageSet kFusedVariances = set_of(Storage::variance_16, Storage::variance_8);
+
+// A stream that is absent, or that the caller decodes or stores, counts as fp32.
 struct FusedFormats {
-  DType grad;          // f32, f16 or bf16
-  DType master;        // f32 or f16
-  DType momentum;      // f32 or e4m3
-  DType variance;      // f32, f16 or ue5m3
-  bool writes_weight;  // as E4M3 with a power-of-two scale, from an f16 master
+  Storage grad;
+  Storage state[kFusedStreams];
+  bool writes_weight;  // as E4M3 with a power-of-two scale, from a scaled master
 };
 
 // Each is null where the instruction set or the formats have none.

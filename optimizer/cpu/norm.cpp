@@ -20,7 +20,7 @@ namespace {
 
 constexpr int kPartials = 32;
 constexpr int kBatchBlocks = 16;  // reduced together, so that the last additions still fill a vector
-constexpr int kBatch = kBatchBlocks * kBlock;
+constexpr int kBatch = kBatchBlocks * kNormBlock;
 constexpr int kPrefetchBytes = 4096;
 
 using Sums = float[kBatchBlocks];
@@ -29,7 +29,7 @@ template <DType Type, bool Scaled>
 HWY_INLINE Float partial_sums(const std::uint8_t* codes, int index, Float scale) {
   Float sums = splat(0);
 #pragma GCC unroll 4
-  for (int offset = 0; offset < kBlock; offset += kPartials) {
+  for (int offset = 0; offset < kNormBlock; offset += kPartials) {
     const Float value = load_values<Type>(codes, index + offset);
     const Float x = Scaled ? mul(value, scale) : value;
     sums = mul_add(x, x, sums);
@@ -45,7 +45,7 @@ HWY_INLINE Float paired_sums(const std::uint8_t* codes, int index, Float scale) 
     Float even = splat(0);
     Float odd = splat(0);
 #pragma GCC unroll 4
-    for (int offset = 0; offset < kBlock; offset += kPartials) {
+    for (int offset = 0; offset < kNormBlock; offset += kPartials) {
       const Bits both = to_bits(load_floats(codes + (index + offset) * kCodeBytes<Type>));
       const Float low = to_float(shift_left<16>(both));
       const Float high = to_float(both & splat_bits(0xFFFF0000));
@@ -62,9 +62,9 @@ template <DType Type, bool Scaled>
 void sum_blocks(const std::uint8_t* codes, int blocks, float scale, Sums& sums) {
   alignas(64) float level[kBatchBlocks * kPartials / 2];
   for (int block = 0; block < blocks; ++block) {
-    const int start = block * kBlock;
+    const int start = block * kNormBlock;
 #pragma GCC unroll 8
-    for (int line = 0; line < kBlock * kCodeBytes<Type>; line += 64) {
+    for (int line = 0; line < kNormBlock * kCodeBytes<Type>; line += 64) {
       __builtin_prefetch(codes + start * kCodeBytes<Type> + line + kPrefetchBytes);
     }
     for (int j = 0; j < kPartials; j += 2 * kLanes) {
@@ -87,18 +87,15 @@ void sum_decoded_blocks(const float* values, int blocks, float prescale, Sums& s
 
 // Sums whole blocks straight from the gradient's memory. Returns false for a gradient that has to be decoded.
 bool sum_in_place(const TensorRef& grad, std::int64_t begin, int blocks, Sums& sums) {
-  if (has_blocks(grad.scaling)) return false;
+  if (has_blocks(grad.scaling) || !is_among(grad.storage(), kCommonStorages)) return false;
   const std::uint8_t* codes = grad.codes_at(begin);
   const float scale = grad.scale_inv != nullptr ? *grad.scale_inv : 1;
   if (scale != 1 && format_of(grad.dtype).bits > 8) return false;
-  switch (grad.dtype) {
-    case DType::f32: sum_blocks<DType::f32, false>(codes, blocks, scale, sums); return true;
-    case DType::f16: sum_blocks<DType::f16, false>(codes, blocks, scale, sums); return true;
-    case DType::bf16: sum_blocks<DType::bf16, false>(codes, blocks, scale, sums); return true;
-    case DType::e4m3: sum_blocks<DType::e4m3, true>(codes, blocks, scale, sums); return true;
-    case DType::e5m2: sum_blocks<DType::e5m2, true>(codes, blocks, scale, sums); return true;
-    default: return false;
-  }
+  const auto kernel = visit<kCommonStorages>(set_of(grad.dtype), [](auto form) {
+    return &sum_blocks<decltype(form)::kCode, decltype(form)::kBytes == 1>;
+  });
+  kernel(codes, blocks, scale, sums);
+  return true;
 }
 
 bool is_ordinary(float sum) {
@@ -108,11 +105,11 @@ bool is_ordinary(float sum) {
 
 // Unused embedding rows and idle experts are common. A sum of zero may also be one of tiny values.
 bool are_ordinary_or_zeros(const TensorRef& grad, std::int64_t begin, int blocks, const Sums& sums) {
-  static constexpr std::uint8_t kZeros[kBlock * sizeof(float)] = {};
+  static constexpr std::uint8_t kZeros[kNormBlock * sizeof(float)] = {};
   for (int block = 0; block < blocks; ++block) {
     if (HWY_LIKELY(is_ordinary(sums[block]))) continue;
-    const std::uint8_t* codes = grad.codes_at(begin + block * kBlock);
-    if (sums[block] != 0 || std::memcmp(codes, kZeros, code_bytes(grad.dtype, kBlock)) != 0) return false;
+    const std::uint8_t* codes = grad.codes_at(begin + block * kNormBlock);
+    if (sums[block] != 0 || std::memcmp(codes, kZeros, code_bytes(grad.dtype, kNormBlock)) != 0) return false;
   }
   return true;
 }
@@ -122,7 +119,7 @@ bool add_decoded_batch(const Caster& caster, const TensorRef& grad, Range batch,
   alignas(64) float values[kBatch];
   for_each_tile(batch,
                 [&](TileSpan span) { caster.load(grad, span, 1, values + (span.begin - batch.begin)); });
-  const int blocks = static_cast<int>(ceil_div(batch.size(), kBlock));
+  const int blocks = static_cast<int>(ceil_div(batch.size(), kNormBlock));
   Sums sums;
   Sums small;
   Sums large;
@@ -147,9 +144,9 @@ bool add_decoded_batch(const Caster& caster, const TensorRef& grad, Range batch,
 bool add_squares(const Caster& caster, const TensorRef& grad, Range range, ExactSum& total) {
   for (std::int64_t begin = range.begin; begin < range.end; begin += kBatch) {
     const Range batch{begin, std::min(begin + kBatch, range.end)};
-    const int blocks = static_cast<int>(batch.size() / kBlock);
+    const int blocks = static_cast<int>(batch.size() / kNormBlock);
     Sums sums;
-    if (batch.size() % kBlock == 0 && sum_in_place(grad, begin, blocks, sums) &&
+    if (batch.size() % kNormBlock == 0 && sum_in_place(grad, begin, blocks, sums) &&
         are_ordinary_or_zeros(grad, begin, blocks, sums)) {
       for (int block = 0; block < blocks; ++block) total.add(ExactSum::term(scalar::to_bits(sums[block]), 0));
     } else if (!add_decoded_batch(caster, grad, batch, total)) {

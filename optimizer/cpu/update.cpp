@@ -48,7 +48,7 @@ struct Cursor {
 
   std::uint8_t* codes_at(std::int64_t element) const { return codes + ((element - begin) * bits >> 3); }
   std::uint8_t* scales_at(std::int64_t element) const {
-    return scales == nullptr ? nullptr : scales + (element - begin) / kBlock;
+    return scales == nullptr ? nullptr : scales + (element - begin) / kStateBlock;
   }
 };
 
@@ -108,18 +108,24 @@ RangeUpdate::Task::Task(const RangeUpdate& updater, const ParameterPlan& paramet
                      written_in_update(parameter)),
       grad_in_place_(grad_.bits >= 16 && !has_blocks(parameter.grad.scaling) &&
                      (parameter.grad.scale_inv == nullptr || *parameter.grad.scale_inv == 1)) {
-  DType formats[kFusedStreams] = {DType::f32, DType::f32, DType::f32};
+  constexpr Storage kFloats = plain_storage(DType::f32);
+  constexpr StorageSet kFused[] = {kFusedMasters, kFusedMomenta, kFusedVariances};
+  FusedFormats formats{
+      grad_in_place_ ? parameter.grad.storage() : kFloats, {kFloats, kFloats, kFloats}, false};
   for (int i = 0; i < kFusedStreams; ++i) {
     if (stream_of_[i] < 0) continue;
     cursors_[i] = {state(stream_of_[i]), range.begin};
-    if (cursors_[i].scales == nullptr) continue;
-    formats[i] = state(stream_of_[i]).dtype;
-    fused_streams_ |= 1U << stream_of_[i];
+    if (is_among(state(stream_of_[i]).storage(), kFused[i])) {
+      formats.state[i] = state(stream_of_[i]).storage();
+      fused_streams_ |= 1U << stream_of_[i];
+    } else {
+      cursors_[i].scales = nullptr;
+    }
   }
-  weight_fused_ = writes_weight_ && is_fused(kMaster) && parameter.weight.dtype == DType::e4m3 &&
-                  parameter.weight.scaling == Scaling::tensor_pow2;
-  kernels_ = fused_kernels(updater.instruction_set_, {grad_in_place_ ? parameter.grad.dtype : DType::f32,
-                                                      formats[0], formats[1], formats[2], weight_fused_});
+  formats.writes_weight = weight_fused_ = writes_weight_ && is_fused(kMaster) &&
+                                          parameter.weight.dtype == DType::e4m3 &&
+                                          parameter.weight.scaling == Scaling::tensor_pow2;
+  kernels_ = fused_kernels(updater.instruction_set_, formats);
   if (!updater.is_adamw_ || !folds_into_scale(scalars.step.beta1) || !folds_into_scale(scalars.step.beta2)) {
     kernels_.advance = nullptr;
   }
@@ -135,11 +141,11 @@ void RangeUpdate::Task::describe(Tile& tile) const {
   }
   fused.grad = grad_.codes_at(begin);
   fused.weight = weight_.codes_at(begin);
-  fused.blocks = tile.span.count / kBlock;
+  fused.blocks = tile.span.count / kStateBlock;
   const Placement placement = parameter_.placement;
 #pragma GCC unroll 4
   for (int block = 0; block < kTileBlocks; ++block) {
-    fused.whole_index[block] = static_cast<std::uint32_t>(placement.whole_index(begin + block * kBlock));
+    fused.whole_index[block] = static_cast<std::uint32_t>(placement.whole_index(begin + block * kStateBlock));
   }
 }
 
@@ -148,7 +154,7 @@ void RangeUpdate::Task::advance(Tile& tile, TileSpan span) {
 #pragma GCC unroll 4
   for (int stream = 0; stream < kStreams; ++stream) tile.values[stream] = tile.buffers[stream];
   describe(tile);
-  tile.has_maxima = kernels_.advance != nullptr && span.count % kBlock == 0;
+  tile.has_maxima = kernels_.advance != nullptr && span.count % kStateBlock == 0;
   if (tile.has_maxima) {
     advance_fused(tile);
   } else {
@@ -177,7 +183,7 @@ void RangeUpdate::Task::advance_fused(Tile& tile) {
 void RangeUpdate::Task::advance_by_stages(Tile& tile) {
   const TileSpan span = tile.span;
   updater_.caster_.load(parameter_.grad, span, scalars_.grad_factor, grads_);
-  const bool fused = kernels_.decode != nullptr && span.count % kBlock == 0;
+  const bool fused = kernels_.decode != nullptr && span.count % kStateBlock == 0;
   if (fused) kernels_.decode(tile.fused);
   for (int stream = 0; stream <= updater_.slot_count_; ++stream) {
     if (!fused || !is_fused(stream)) ops_.load(state(stream), span, 1, tile.values[stream]);
@@ -220,7 +226,7 @@ void RangeUpdate::Task::commit(Tile& tile) {
     feed_back_error(tile);
   }
 
-  bool fused = kernels_.commit != nullptr && span.count % kBlock == 0;
+  bool fused = kernels_.commit != nullptr && span.count % kStateBlock == 0;
   if (fused && !tile.has_maxima) kernels_.maxima(tile.fused);
   fused = fused && kernels_.commit(tile.fused, scalars_, amax_);
   for (int stream = feeds_back ? kMaster + 1 : kMaster; stream <= updater_.slot_count_; ++stream) {

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
     for_each_strip(elements_of(pass, index, chunk, chunk + 1), 0, 1, [&](Run run) {
       Strip values;
       load<ViewForms>(pass.plan.parameters[index].grad, run, values);
-      store<FormSet<Form<DType::f32>>>(destination, run, {pass.plan.scalars->grad_factor}, values);
+      store<FormsOf<DType::f32>>(destination, run, {pass.plan.scalars->grad_factor}, values);
     });
   });
 }

@@ -10,7 +10,7 @@ constexpr int kThreads = 256;
 constexpr int kResidentBlocks = FP8OPT_TUNE_NORM_RESIDENT;
 
 constexpr int kPartials = 32;
-constexpr int kChain = kBlock / kPartials;
+constexpr int kChain = kNormBlock / kPartials;
 constexpr int kTeam = 4;  // the threads of one block of elements
 constexpr int kRun = kPartials / kTeam;
 constexpr int kTeams = kThreads / kTeam;
@@ -20,8 +20,8 @@ using TeamSums = std::uint64_t[ExactSum::kWords][kTeams];
 
 using Word = unsigned long long;  // NOLINT(google-runtime-int): the type that CUDA's atomics take
 
-constexpr int kWarpElements = kWarp / kTeam * kBlock;
-constexpr int kRoundElements = kTeams * kBlock;
+constexpr int kWarpElements = kWarp / kTeam * kNormBlock;
+constexpr int kRoundElements = kTeams * kNormBlock;
 
 // One thread's part of a block's sum.
 struct Partials {
@@ -46,7 +46,7 @@ struct Partials {
 
 // Where this thread's run for a link of the chains begins, from the warp's first element.
 FP8OPT_DEVICE int offset_of(int link) {
-  return threadIdx.x % kWarp / kTeam * kBlock + link * kPartials + threadIdx.x % kTeam * kRun;
+  return threadIdx.x % kWarp / kTeam * kNormBlock + link * kPartials + threadIdx.x % kTeam * kRun;
 }
 
 FP8OPT_DEVICE bool is_ordinary(std::uint32_t sum) {
@@ -73,7 +73,8 @@ FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range,
     Codes<kRun> codes[kChain];
 #pragma unroll
     for (int link = 0; link < kChain; ++link) {
-      codes[link] = fetch<FormSet<F>>(array, RunOf<kRun>{range.begin + offset_of(link), kRun, true});
+      codes[link] =
+          fetch<FormsOf<F::kStorage>>(array, RunOf<kRun>{range.begin + offset_of(link), kRun, true});
     }
     Partials partials;
     std::uint32_t any_bits = 0;
@@ -123,11 +124,11 @@ FP8OPT_DEVICE bool add_squares(const ParameterPlan& parameter, Range range, Team
   const bool counts = parameter.counts_in_norm;
   const Array array = array_of(grad);
   const bool is_plain =
-      !has_blocks(grad.scaling) && PlainForms::contains(array) && is_aligned(grad.codes_at(range.begin));
+      !has_blocks(grad.scaling) && CommonForms::contains(array) && is_aligned(grad.codes_at(range.begin));
   bool finite = true;
   for (range.begin += threadIdx.x / kWarp * kWarpElements; !range.empty(); range.begin += kRoundElements) {
     if (is_plain) {
-      PlainForms::visit(array, [&](auto form) {
+      CommonForms::visit(array, [&](auto form) {
         range.begin = add_plain_squares<decltype(form)>(grad, range, counts, sums);
       });
     }

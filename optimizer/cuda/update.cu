@@ -56,22 +56,23 @@ struct AdamW : WithFeedback {
   }
 };
 
-// `WeightForm` is void for a weight that is its own master.
-template <class MasterForm, class VarianceForm, class WeightForm = void>
+// Each parameter is a Storage, or a DType for its plain one. A weight that is its own master is left out.
+template <auto MasterIs, auto VarianceIs, auto WeightIs = MasterIs>
 struct AdamLayout {
   static constexpr bool kGeneral = false;
-  static constexpr bool kOwnMaster = std::is_void_v<WeightForm>;
-  using Grad = PlainForms;
-  using Master = FormSet<MasterForm>;
-  using Weight = FormSet<std::conditional_t<kOwnMaster, MasterForm, WeightForm>>;
+  static constexpr bool kOwnMaster = set_of(WeightIs) == set_of(MasterIs);
+  using Grad = CommonForms;
+  using Master = FormsOf<MasterIs>;
+  using Weight = FormsOf<WeightIs>;
   template <int Index>
-  using Slot = FormSet<std::conditional_t<Index == 0, Momentum, VarianceForm>>;
+  using Slot = std::conditional_t<Index == 0, FormsOf<Storage::momentum_8>, FormsOf<VarianceIs>>;
 
   FP8OPT_DEVICE static bool has_weight(const UpdateTask& /*task*/) { return !kOwnMaster; }
   FP8OPT_DEVICE static bool weight_is_master(const UpdateTask& /*task*/) { return kOwnMaster; }
 
   FP8OPT_DEVICE static bool fits(const UpdateTask& task) {
     return Master::contains(task.arrays[UpdateTask::kMaster]) &&
+           Slot<0>::contains(task.arrays[UpdateTask::kFirstSlot]) &&
            Slot<1>::contains(task.arrays[UpdateTask::kFirstSlot + 1]) &&
            (kOwnMaster ? task.weight_is_master : Weight::contains(task.arrays[UpdateTask::kWeight]));
   }
@@ -81,7 +82,7 @@ struct AdamLayout {
 template <class... Layouts>
 FP8OPT_DEVICE bool update_straight(const UpdateTask& task, std::uint32_t& amax) {
   if (!task.is_aligned || task.count % kHeldByWarp != 0 || task.grad_with_blocks != nullptr ||
-      !PlainForms::contains(task.arrays[UpdateTask::kGrad])) {
+      !CommonForms::contains(task.arrays[UpdateTask::kGrad])) {
     return false;
   }
   return ((Layouts::fits(task) && (amax = update_chunk<Layouts, kBuiltInSlots>(task, AdamW{}), true)) || ...);
@@ -102,14 +103,14 @@ struct UpdateWithOneOf : WithFeedback, Choice<Functors>... {
   }
 
   FP8OPT_DEVICE std::uint32_t operator()(const UpdateTask& task) const {
-    using E4m3 = Form<DType::e4m3>;
-    using Bf16 = Form<DType::bf16>;
     std::uint32_t amax = 0;
     if (FP8OPT_TUNE_STRAIGHT && Choice<AdamRule<true>>::chosen &&
-        update_straight<AdamLayout<ScaledF16, Variance, E4m3>, AdamLayout<Form<DType::f32>, Variance, Bf16>,
-                        AdamLayout<ScaledF16, NarrowVariance, E4m3>,
-                        AdamLayout<Form<DType::bf16, Storage::split>, NarrowVariance>,
-                        AdamLayout<E4m3, NarrowVariance>, AdamLayout<Bf16, NarrowVariance>>(task, amax)) {
+        update_straight<AdamLayout<Storage::scaled_f16, Storage::variance_16, DType::e4m3>,
+                        AdamLayout<DType::f32, Storage::variance_16, DType::bf16>,
+                        AdamLayout<Storage::scaled_f16, Storage::variance_8, DType::e4m3>,
+                        AdamLayout<Storage::split_bf16, Storage::variance_8>,
+                        AdamLayout<DType::e4m3, Storage::variance_8>,
+                        AdamLayout<DType::bf16, Storage::variance_8>>(task, amax)) {
       return amax;
     }
     return update_chunk<AnyLayout, kBuiltInSlots>(task, *this);

@@ -30,11 +30,11 @@ __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
     const Array master = array_of(parameter.master);
     const Array weight = array_of(parameter.weight);
     for_each_strip(elements_of(pass, index, chunk, chunk + 1), 0, 1, [&](Run run) {
-      using Masters = FormSet<Form<DType::f16, Storage::flat>, Form<DType::f32>>;
+      using Masters = FormSet<set_of(DType::f32) | (kMasterStorages & kScaledStorages)>;
       Strip values;
       decode<Masters>(master, fetch<Masters>(master, run), values);
       clear_tail(values, run);
-      store<WeightForms>(weight, run, {scale}, values, amax_of(values));
+      store<CommonForms>(weight, run, {scale}, values, amax_of(values));
     });
   });
 }

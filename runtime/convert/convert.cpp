@@ -12,13 +12,8 @@
 namespace fp8opt::detail {
 namespace {
 
-ArrayFormat state_array(DType dtype) {
-  return {dtype, dtype == DType::f32 ? Scaling::tensor_pow2 : Scaling::flat_128};
-}
-
-ArrayFormat master_array(const TensorRecord& tensor, MasterKind kind) {
-  if (kind != MasterKind::weight)
-    return state_array(kind == MasterKind::scaled_f16 ? DType::f16 : DType::f32);
+ArrayFormat master_array(const TensorRecord& tensor, Storage master) {
+  if (master != plain_storage(tensor.weight_dtype)) return format_like(master);
   require_own_master(tensor.weight_dtype, tensor.weight_scaling, quote(tensor.name));
   return {tensor.weight_dtype, tensor.weight_scaling, tensor.weight_scale.has_value()};
 }
@@ -31,7 +26,7 @@ std::vector<ArrayFormat> arrays_in(StatePrecision state, const Manifest& manifes
   for (const SlotRecord& slot : manifest.slots(tensor)) slots.push_back({slot.name.c_str(), slot.kind});
   const StateLayout layout = state_layout(state, tensor.weight_dtype, tensor.shape, slots);
   std::vector<ArrayFormat> arrays{master_array(tensor, layout.master)};
-  for (const DType dtype : layout.slots) arrays.push_back(state_array(dtype));
+  for (const Storage slot : layout.slots) arrays.push_back(format_like(slot));
   return arrays;
 }
 
@@ -101,7 +96,8 @@ class Copier {
     const ArrayFormat& array = piece.cut->arrays[role];
     TensorRef layout = piece.cut->layout(array);
     layout.scale_inv = array.has_scale_inv ? &piece.scale_inv : nullptr;
-    layout.floored = role != 0 && array.scale_bytes != 0;
+    if (role != 0 && array.scaling == Scaling::flat_128)
+      layout.kept = scaled_storage(array.dtype, kMomentStorages);
     const ArrayTransfer transfer(reader_, from, role, *piece.cut, layout);
     const auto scales = choose_weight_scales(transfer, layout, from, from.frozen);
     if (scales && !from.frozen) {

@@ -41,7 +41,7 @@ void check_name(const Parameter& parameter) {
 void check_weight(const TensorRef& weight, const std::string& what) {
   if (weight.size() == 0) return;
   if (weight.empty()) fail("{} is null", what);
-  if (weight.dtype == DType::ue5m3 || weight.scaling == Scaling::flat_128) {
+  if (!is_among(weight.storage(), kCommonStorages | kRecipeStorages)) {
     fail("{}: {} with {} scaling is a format of optimizer state", what, name_of(weight.dtype),
          name_of(weight.scaling));
   }

@@ -71,9 +71,9 @@ Change TensorLoad::run(ParameterState& state) const {
     // A parameter that was frozen starts with no moments.
     for (std::size_t role = transfers_.size(); role < store_.array_count(entry_); ++role) {
       const TensorRef& slot = store_.array(entry_, role);
-      const std::int64_t count = cut_.range.size();
-      if (count != 0) device.zero(slot.data, code_bytes(slot.dtype, count));
-      if (count != 0 && slot.block_scales != nullptr) device.zero(slot.block_scales, ceil_div(count, kBlock));
+      const StoredBytes bytes = stored_bytes(slot.storage(), cut_.range.size());
+      if (bytes.codes != 0) device.zero(slot.data, bytes.codes);
+      if (bytes.scales != 0) device.zero(slot.block_scales, bytes.scales);
     }
   }
   if (plan_->amax_history != nullptr) load_amax_history();

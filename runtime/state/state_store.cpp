@@ -42,11 +42,11 @@ StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& tab
     ParameterPlan& plan = plans_.emplace_back(plan_without_state(*entry, sharding));
     layouts.push_back(state_layout(algorithm.state(config.state), plan.weight.dtype, entry->whole_shape(),
                                    algorithm.slots()));
-    if (layouts.back().master == MasterKind::weight) {
+    if (layouts.back().weight_is_master) {
       require_own_master(plan.weight.dtype, plan.weight.scaling, entry->label);
     }
-    plan.feeds_back_error = algorithm.can_feed_back_error() && layouts.back().master == MasterKind::weight &&
-                            plan.weight.dtype != DType::f32;
+    plan.feeds_back_error = algorithm.can_feed_back_error() &&
+                            layouts.back().master == plan.weight.storage() && plan.weight.dtype != DType::f32;
     if (has_tensor_scale(plan) && plan.weight.scaling == Scaling::delayed) delayed.push_back(entry->plan);
   }
   arena_ = StateArena(device_, plans_, layouts, algorithm.slots());

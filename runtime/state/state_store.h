@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "fp8opt/detail/optimizer/plan.h"
+#include "optimizer/state_arena.h"
 #include "runtime/ranks/sharding.h"
-#include "runtime/state_arena.h"
 
 namespace fp8opt::detail {
 

@@ -29,16 +29,16 @@ bool reads_as_one_row(const TensorRef& tensor) {
 }  // namespace
 
 void Caster::load(const TensorRef& source, TileSpan span, float factor, float* values) const {
-  if (has_matrix_blocks(source.scaling) || source.dtype == DType::hif8) {
+  if (has_matrix_blocks(source.scaling) || is_among(source.storage(), kRecipeStorages)) {
     strips_.load(source, span, factor, values);
     return;
   }
-  const int lead = source.scaling == Scaling::flat_128 ? static_cast<int>(span.begin % kBlock) : 0;
+  const int lead = source.scaling == Scaling::flat_128 ? static_cast<int>(span.begin % kStateBlock) : 0;
   if (lead == 0) {
     tiles_.load(source, span, factor, values);
     return;
   }
-  alignas(64) float from_block_start[kTile + kBlock];
+  alignas(64) float from_block_start[kTile + kStateBlock];
   const Range widened{span.begin - lead, span.begin + span.count};
   for_each_tile(widened, [&](TileSpan part) {
     tiles_.load(source, part, factor, from_block_start + (part.begin - widened.begin));

@@ -71,7 +71,7 @@ class CpuDevice final : public Device {
   bool can_wait() const override { return true; }
 
   void amax(const TensorRef& source, Range range, std::uint32_t* amax_bits) override {
-    const Tasks tasks(range, kBlock);
+    const Tasks tasks(range, kStateBlock);
     processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) {
       raise_atomically(*amax_bits, caster_.amax_bits(source, tasks[task]));
     });
@@ -100,7 +100,7 @@ class CpuDevice final : public Device {
   }
 
   void follow_weight(const TensorRef& weight, const TensorRef& master, Range range) override {
-    const Tasks tasks(range, kBlock);
+    const Tasks tasks(range, kStateBlock);
     processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) {
       for_each_tile(tasks[task], [&](TileSpan span) {
         if (rounds_to(master, weight, span)) return;
@@ -114,11 +114,12 @@ class CpuDevice final : public Device {
   bool rounds_to(const TensorRef& master, const TensorRef& weight, TileSpan span) const {
     alignas(64) float values[kTile];
     alignas(64) std::uint16_t codes[kTile];
-    alignas(64) std::int16_t remainder[kTile];
+    alignas(64) std::uint16_t remainder[kTile];
     const TensorRef rounded{.data = codes,
-                            .remainder = master.remainder != nullptr ? remainder : nullptr,
+                            .remainder = remainder,
                             .first = span.begin,
-                            .dtype = weight.dtype};
+                            .dtype = weight.dtype,
+                            .kept = is_among(master.kept, kSplitStorages) ? master.kept : Storage::none};
     caster_.load(master, span, 1, values);
     caster_.tiles().store(rounded, span, {}, values);
     return std::memcmp(codes, weight.codes_at(span.begin), span.count * sizeof codes[0]) == 0;

@@ -195,7 +195,7 @@ FP8OPT_LANE void store_codes(Codes lanes, std::uint8_t* codes, std::ptrdiff_t in
 
 // The largest magnitudes of Count floats, spread over the lanes. A tree, as compilers may leave a loop
 // rolled.
-template <int Count = kBlock>
+template <int Count = kStateBlock>
 FP8OPT_LANE Bits amax_lanes(const float* values) {
   if constexpr (Count == kLanes) {
     return magnitude_bits(load_floats(values));
@@ -230,7 +230,7 @@ FP8OPT_LANE void store_four_codes(const Code& code, std::uint8_t* codes, std::pt
 }
 
 // Fetches the Count elements that lie kPrefetchDistance past `start`.
-template <DType Type, int Count = kBlock>
+template <DType Type, int Count = kStateBlock>
 FP8OPT_LANE void prefetch_ahead(const void* codes, std::ptrdiff_t start) {
   const auto* ahead =
       static_cast<const std::uint8_t*>(codes) + (start + kPrefetchDistance) * kCodeBytes<Type>;

@@ -31,7 +31,7 @@ struct Cursor {
   std::uint8_t* codes;
 
   HWY_INLINE Cursor after(std::size_t count) const {
-    return {halves + 2 * count, scales + count / kBlock, codes + count};
+    return {halves + 2 * count, scales + count / kStateBlock, codes + count};
   }
 };
 
@@ -81,7 +81,7 @@ HWY_INLINE Pair mx_maxima(const std::uint8_t* halves) {
 
 // The scale code of the master for each of kLanes blocks.
 HWY_INLINE Bits mx_master_scale_codes(Cursor at) {
-  static_assert(kBlock == 4 * kMxBlock && kLanes <= 16);
+  static_assert(kStateBlock == 4 * kMxBlock && kLanes <= 16);
   std::uint32_t codes = 0;
   std::memcpy(&codes, at.scales, kLanes / 4);
   return (splat_bits(codes) >> shift_left<3>(shift_right<2>(lane_numbers()))) & splat_bits(0xFF);
@@ -121,14 +121,15 @@ std::int64_t cast_mx(Cursor at, std::uint8_t* scales, std::int64_t count) {
 
 // Up to kBlocksAcross blocks of 128x128 that stand side by side. Both passes go along the rows.
 void cast_squares(Cursor corner, std::int64_t rows, std::int64_t cols, std::ptrdiff_t blocks, float* scales) {
+  static_assert(kBlockwise == kStateBlock, "a row of a square has one scale of the master");
   Bits maxima[kBlocksAcross];
   for (std::ptrdiff_t block = 0; block < blocks; ++block) maxima[block] = splat_bits(0);
   for (std::int64_t row = 0; row < rows; ++row) {
     Cursor at = corner.after(row * cols);
-    for (std::ptrdiff_t block = 0; block < blocks; ++block, at = at.after(kBlock)) {
+    for (std::ptrdiff_t block = 0; block < blocks; ++block, at = at.after(kStateBlock)) {
       __builtin_prefetch(at.codes, 1, 2);
       __builtin_prefetch(at.codes + 64, 1, 2);
-      const Float largest = folded_maxima(half_maxima<kBlock>(at.halves));
+      const Float largest = folded_maxima(half_maxima<kStateBlock>(at.halves));
       maxima[block] = max_bits(maxima[block], magnitude_bits(mul(largest, master_scale(at))));
     }
   }
@@ -143,16 +144,15 @@ void cast_squares(Cursor corner, std::int64_t rows, std::int64_t cols, std::ptrd
   }
   for (std::int64_t row = 0; row < rows; ++row) {
     Cursor at = corner.after(row * cols);
-    for (std::ptrdiff_t block = 0; block < blocks; ++block, at = at.after(kBlock)) {
+    for (std::ptrdiff_t block = 0; block < blocks; ++block, at = at.after(kStateBlock)) {
       const Bits last_subnormal = last_subnormal_of(splat_bits(exponents[block]), splat_bits(*at.scales));
-      encode<kBlock>(at, first_lane(last_subnormal), multipliers[block]);
+      encode<kStateBlock>(at, first_lane(last_subnormal), multipliers[block]);
     }
   }
 }
 
 std::int64_t master_cast(const TensorRef& source, const TensorRef& destination, Range range) {
-  const bool is_master =
-      source.dtype == DType::f16 && source.scaling == Scaling::flat_128 && source.scale_inv == nullptr;
+  const bool is_master = source.storage() == Storage::scaled_f16 && source.scale_inv == nullptr;
   if (!is_master || destination.dtype != kType) return range.begin;
   const auto cursor = [&](std::int64_t element) {
     return Cursor{source.codes_at(element), source.flat_scale_at(element), destination.codes_at(element)};
@@ -162,11 +162,11 @@ std::int64_t master_cast(const TensorRef& source, const TensorRef& destination, 
     return range.begin +
            cast_mx(cursor(range.begin), destination.block_scale_at(0, range.begin), range.size());
   }
-  if (destination.scaling != Scaling::block_128x128 || cols % kBlock != 0) return range.begin;
-  for (std::int64_t row = range.begin / cols; row < range.end / cols; row += kBlock) {
-    for (std::int64_t col = 0; col < cols; col += std::int64_t{kBlocksAcross} * kBlock) {
-      cast_squares(cursor(row * cols + col), std::min<std::int64_t>(range.end / cols - row, kBlock), cols,
-                   std::min<std::int64_t>((cols - col) / kBlock, kBlocksAcross),
+  if (destination.scaling != Scaling::block_128x128 || cols % kStateBlock != 0) return range.begin;
+  for (std::int64_t row = range.begin / cols; row < range.end / cols; row += kStateBlock) {
+    for (std::int64_t col = 0; col < cols; col += std::int64_t{kBlocksAcross} * kStateBlock) {
+      cast_squares(cursor(row * cols + col), std::min<std::int64_t>(range.end / cols - row, kStateBlock),
+                   cols, std::min<std::int64_t>((cols - col) / kStateBlock, kBlocksAcross),
                    reinterpret_cast<float*>(destination.block_scale_at(row, col)));
     }
   }

@@ -45,21 +45,24 @@ HWY_INLINE Pair e4m3_of_halves(Pair halves) {
 // Added to just under half of E4M3's step, it rounds ties to even.
 HWY_INLINE Pair last_kept_bit(Pair halves) { return hn::ShiftRight<7>(halves) & splat_pair(1); }
 
-// E4M3 codes without NaN, as FP16 that is 2^8 too small.
-HWY_INLINE Pair load_e4m3_pair(const std::uint8_t* from) {
-  const auto bytes =
-      hn::LoadU(hn::Rebind<std::int8_t, PairTag>(), reinterpret_cast<const std::int8_t*>(from));
-  const Pair extended = hn::BitCast(PairTag(), hn::PromoteTo(hn::RebindToSigned<PairTag>(), bytes));
-  return shift_left<7>(extended) & splat_pair(0xBF80);
+// Codes of one byte as FP16, times kHalfAlignment. Three mantissa bits line up after a shift by 7. E4M3's
+// sign is extended into bits 15 and 14, and the mask clears the second. Its NaN comes out finite.
+template <DType Type>
+HWY_INLINE Pair load_byte_pair(const std::uint8_t* from) {
+  static_assert(Minifloat<Type>::kBits == 8 && Minifloat<Type>::kMantissa == 3 && Type != DType::hif8);
+  if constexpr (Minifloat<Type>::kSigned) {
+    const auto bytes =
+        hn::LoadU(hn::Rebind<std::int8_t, PairTag>(), reinterpret_cast<const std::int8_t*>(from));
+    const Pair extended = hn::BitCast(PairTag(), hn::PromoteTo(hn::RebindToSigned<PairTag>(), bytes));
+    return shift_left<7>(extended) & splat_pair(0xBF80);
+  } else {
+    return shift_left<7>(hn::PromoteTo(PairTag(), hn::LoadU(hn::Rebind<std::uint8_t, PairTag>(), from)));
+  }
 }
 
-// Turns what load_e4m3_pair made of a NaN into one.
+// Makes that NaN one: only its 0x3F80 carries into bit 14, which then completes an exponent of all ones.
 HWY_INLINE Pair with_e4m3_nans(Pair halves) {
   return halves | ((halves + splat_pair(0x80)) & splat_pair(0x4000));
-}
-
-HWY_INLINE Pair load_ue5m3_pair(const std::uint8_t* from) {
-  return shift_left<7>(hn::PromoteTo(PairTag(), hn::LoadU(hn::Rebind<std::uint8_t, PairTag>(), from)));
 }
 
 // Highway 1.0 lacks these, or takes several instructions for them. The lanes given to store_pair_bytes are

@@ -135,7 +135,7 @@ template <DType Type, int Cols>
 bool fit_blocks(std::uint8_t* scales, int count, const float* values, float tensor_scale,
                 float* multipliers) {
   // Blockwise scales are floats, and the others bytes.
-  constexpr DType kStored = Cols == kBlock ? DType::f32 : DType::e4m3;
+  constexpr DType kStored = Cols == kBlockwise ? DType::f32 : DType::e4m3;
   constexpr int kBlocks = kTile / Cols;
   alignas(64) std::uint8_t stored[std::max(kBlocks, kLanes) * kCodeBytes<kStored>];
   const int blocks = (count + Cols - 1) / Cols;
@@ -158,7 +158,7 @@ bool fit_blocks(std::uint8_t* scales, int count, const float* values, float tens
 bool fit_scales(const TensorRef& destination, Strip strip, const float* values, float tensor_scale,
                 Multipliers& multipliers) {
   const bool is_e4m3 = destination.dtype == DType::e4m3;
-  auto fit = is_e4m3 ? fit_blocks<DType::e4m3, kBlock> : fit_blocks<DType::e5m2, kBlock>;
+  auto fit = is_e4m3 ? fit_blocks<DType::e4m3, kBlockwise> : fit_blocks<DType::e5m2, kBlockwise>;
   if (destination.scaling == Scaling::mxfp8)
     fit = is_e4m3 ? fit_blocks<DType::e4m3, 32> : fit_blocks<DType::e5m2, 32>;
   if (is_nvfp4(destination.scaling)) fit = fit_blocks<DType::e2m1, 16>;

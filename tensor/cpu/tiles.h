@@ -10,16 +10,16 @@
 
 namespace fp8opt::detail {
 
-inline constexpr int kTile = 4 * kBlock;
+inline constexpr int kTile = 4 * kStateBlock;
 inline constexpr int kPrefetchDistance = 3 * kTile;  // in elements
 
 // The elements [begin, begin + count) of a tensor, at most kTile. With flat_128, begin is a multiple of
-// kBlock.
+// kStateBlock.
 struct TileSpan {
   std::int64_t begin;
   int count;
 
-  int padded() const { return static_cast<int>(round_up(count, kBlock)); }
+  int padded() const { return static_cast<int>(round_up(count, kStateBlock)); }
 };
 
 struct TileRounding {
@@ -27,7 +27,7 @@ struct TileRounding {
   bool stochastic = false;
   NoiseKey noise{};
   Placement placement{};   // noise follows the index in the whole tensor
-  bool read_back = false;  // flat_128 and remainders: replace the values with those stored
+  bool read_back = false;  // of a scaled storage: replace the values with those stored
 };
 
 // A tile's floats are padded with zeros to a whole number of blocks. Of the block scalings, these functions

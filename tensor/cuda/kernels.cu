@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   for_each_strip_of_grid(range, [&](Run run) {
     Strip values;
     load<SourceForms>(source, run, values);
-    store<DestinationForms>(destination, run, rounding.from(run.begin), values);
+    store<FormSet<kWritableStorages>>(destination, run, rounding.from(run.begin), values);
   });
 }
 

@@ -15,6 +15,7 @@ namespace fp8opt::detail::gpu {
 inline constexpr int kPanelThreads = 256;
 inline constexpr int kResidentPanels = 3;
 inline constexpr int kSlabRows = kPanelThreads / kBlockLanes;
+static_assert(kPanelRows == kStateBlock && kBlockwise == kStateBlock, "kBlockLanes span a row of each");
 
 // Whether a plain cast to this tensor has to go by panels.
 FP8OPT_HOST_DEVICE inline bool needs_panels(const TensorRef& destination) {
@@ -115,7 +116,7 @@ FP8OPT_DEVICE void store_codes(const PanelCast& cast, Run run, const Rounding& r
     pack<1, kStrip>(words, [&](int i) { return recipe_code<DType::hif8>(values, i, rounding); });
     store_words<1>(cast.destination.codes, run, words);
   } else {
-    store<PlainForms>(cast.destination, run, rounding, values, amax);
+    store<CommonForms>(cast.destination, run, rounding, values, amax);
   }
 }
 
@@ -135,7 +136,7 @@ FP8OPT_DEVICE std::uint32_t& square_amax(const PanelCast& cast, const SlabStrip&
 
 // The largest of the bits in the lanes whose strips lie side by side in one block.
 FP8OPT_DEVICE std::uint32_t max_along_block(const PanelCast& cast, std::uint32_t bits) {
-  if (cast.block.cols == kBlock) return max_across<kBlockLanes>(bits);
+  if (cast.block.cols == kBlockwise) return max_across<kBlockLanes>(bits);
   return cast.block.cols == 2 * kStrip ? max_across<2>(bits) : bits;
 }
 

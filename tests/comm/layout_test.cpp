@@ -141,7 +141,7 @@ TEST(ShardMap, GivesEveryElementToOnePeerAndCutsOnGranules) {
     std::vector<ShardMap::Tensor> tensors(1 + random() % 5);
     for (ShardMap::Tensor& tensor : tensors) {
       tensor = {static_cast<std::int64_t>(1 + random() % 3000),
-                static_cast<std::int64_t>(kBlock * (1 + random() % 9))};
+                static_cast<std::int64_t>(kStateBlock * (1 + random() % 9))};
     }
     const auto peers = static_cast<int>(1 + random() % 9);
     const ShardMap map = ShardMap::on_granules(tensors, peers);
@@ -162,9 +162,9 @@ TEST(ShardMap, GivesEveryElementToOnePeerAndCutsOnGranules) {
 
 TEST(ShardMap, CountsPast32Bits) {
   constexpr std::int64_t kHalf = std::int64_t{1} << 40;
-  const ShardMap map = ShardMap::on_granules({{2 * kHalf + 1, kBlock}}, 2);
+  const ShardMap map = ShardMap::on_granules({{2 * kHalf + 1, kStateBlock}}, 2);
   EXPECT_EQ(map.share(0, 1).end, 2 * kHalf + 1);
-  EXPECT_LE(std::abs(map.share(0, 1).begin - kHalf), kBlock);
+  EXPECT_LE(std::abs(map.share(0, 1).begin - kHalf), kStateBlock);
 }
 
 }  // namespace

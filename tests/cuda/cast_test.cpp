@@ -17,11 +17,8 @@ using detail::Arrangement;
 using detail::Buffer;
 using detail::Device;
 using detail::Range;
+using detail::Storage;
 using detail::TensorRef;
-
-// Asks a Tensor for remainders.
-std::int16_t split_marker;
-std::int16_t* const kSplit = &split_marker;
 
 // A tensor in one device's memory, whose codes end where their allocation does.
 class Tensor {
@@ -33,7 +30,7 @@ class Tensor {
         ref_(shape) {
     ref_.data = codes_.data() + skipped(shape, offset);
     ref_.block_scales = extra_.data();
-    if (shape.remainder != nullptr) ref_.remainder = reinterpret_cast<std::int16_t*>(extra_.data());
+    ref_.remainder = extra_.data();
   }
 
   const TensorRef& ref() const { return ref_; }
@@ -45,7 +42,7 @@ class Tensor {
 
  private:
   static std::int64_t extra_bytes(const TensorRef& shape) {
-    if (shape.remainder != nullptr) return 2 * shape.size();
+    if (detail::is_among(shape.storage(), detail::kSplitStorages)) return 2 * shape.size();
     return detail::block_scale_bytes(shape.scaling, shape.rows, shape.cols);
   }
 
@@ -159,20 +156,12 @@ TEST_F(CudaCast, BetweenAnyTwoFormats) {
 }
 
 TEST_F(CudaCast, StateThatIsNotFiniteHasTheSameBytes) {
-  const std::vector<TensorRef> states{{.dtype = DType::f16, .scaling = Scaling::flat_128},
-                                      {.dtype = DType::e4m3, .scaling = Scaling::flat_128},
-                                      {.dtype = DType::e5m2, .scaling = Scaling::flat_128},
-                                      {.dtype = DType::e4m3, .scaling = Scaling::flat_128, .floored = true},
-                                      {.dtype = DType::f16, .scaling = Scaling::flat_128, .floored = true},
-                                      {.dtype = DType::ue5m3, .scaling = Scaling::flat_128, .floored = true},
-                                      {.remainder = kSplit, .dtype = DType::f16},
-                                      {.remainder = kSplit, .dtype = DType::bf16}};
   // An E4M3 source holds NaNs, and zeros, which make more of them.
   for (const DType dtype : {DType::f32, DType::e4m3}) {
     const TensorRef source{.rows = 1, .cols = 9000, .dtype = dtype};
-    for (TensorRef state : states) {
-      state.rows = source.rows;
-      state.cols = source.cols;
+    for (int storage = detail::kDTypeCount; storage < static_cast<int>(Storage::none); ++storage) {
+      TensorRef state{.rows = source.rows, .cols = source.cols};
+      state.keep_as(static_cast<Storage>(storage));
       for (const bool stochastic : {false, true}) {
         compare({source, state, source.all(), {.stochastic = stochastic, .noise = {0x9E3779B9, 7}}, true});
       }

@@ -14,6 +14,9 @@ constexpr int kResidentBlocks = 6;
 constexpr int kResidentAveragingBlocks = 3;  // more would leave too few registers
 constexpr int kMaxRows = 65535;
 
+using WireForms =
+    FormSet<kCommonStorages | set_of(Storage::scaled_f16, Storage::scaled_e4m3, Storage::scaled_e5m2)>;
+
 FP8OPT_DEVICE std::int64_t thread_in_row() { return std::int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 FP8OPT_DEVICE std::int64_t threads_in_row() { return std::int64_t{gridDim.x} * kThreads; }
 
@@ -36,7 +39,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         load<ViewForms>(gradient, run_before<kStrip>(run.begin - entry.start, gradient.size()), values);
       }
       if (scalar::magnitude_bits(amax_of(values)) >= scalar::kInfinityBits) job.note_nonfinite(entry);
-      store<WeightForms>(message, run, {}, values);
+      store<WireForms>(message, run, {}, values);
     });
   }
 }
@@ -45,16 +48,16 @@ __global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
     average_kernel(const __grid_constant__ AverageJob job) {
   for_each_strip_of_row(job.bucket.part_of(job.bucket.self), [&](Run run) {
     Strip sums;
-    load<PlainForms>(job.term(0), run, sums);
+    load<FormSet<kCommonStorages, kScaledStorages>>(job.term(0), run, sums);
     for (int peer = 1; peer < job.bucket.peers; ++peer) {
       Strip term;
-      load<PlainForms>(job.term(peer), run, term);
+      load<FormSet<kCommonStorages, kScaledStorages>>(job.term(peer), run, term);
 #pragma unroll
       for (int i = 0; i < kStrip; ++i) sums[i] += term[i];
     }
 #pragma unroll
     for (float& sum : sums) sum /= job.divisor;
-    store<WeightForms>(job.mean, run, {}, sums);
+    store<WireForms>(job.mean, run, {}, sums);
   });
 }
 

@@ -8,3 +8,6 @@
 #else
 #define FP8OPT_HOST_DEVICE
 #endif
+
+// Marks the functions of a rule. They reach vector speed only when inlined into an instruction set's kernel.
+#define FP8OPT_INLINE FP8OPT_HOST_DEVICE __attribute__((always_inline)) inline

@@ -66,7 +66,7 @@ StreamingLimit::StreamingLimit(const std::vector<detail::ParameterPlan>& plans, 
                                const Context& context)
     : processor_(context) {
   for (const detail::ParameterPlan& plan : plans) {
-    const detail::Tasks ranges(plan.owned, detail::kBlock);
+    const detail::Tasks ranges(plan.owned, detail::kStateBlock);
     for (std::int64_t index = 0; index < ranges.count(); ++index) {
       const detail::Range range = ranges[index];
       const auto codes = [&](const detail::TensorRef& tensor) {
@@ -74,9 +74,8 @@ StreamingLimit::StreamingLimit(const std::vector<detail::ParameterPlan>& plans, 
       };
       Task task{range.size(), codes(plan.grad), plan.weight_is_master ? Stream{} : codes(plan.weight)};
       task.rewritten[task.rewritten_count++] = codes(plan.master);
-      if (plan.master.remainder != nullptr) {
-        task.rewritten[task.rewritten_count++] = {
-            reinterpret_cast<std::uint8_t*>(plan.master.remainder + range.begin), 16};
+      if (const int bytes = detail::traits_of(plan.master.storage()).remainder_bytes; bytes != 0) {
+        task.rewritten[task.rewritten_count++] = {plan.master.remainder_at(range.begin), 8 * bytes};
       }
       for (std::size_t slot = 0; slot < slot_count; ++slot) {
         task.rewritten[task.rewritten_count++] = codes(plan.slots[slot]);

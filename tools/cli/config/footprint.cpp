@@ -19,22 +19,16 @@ std::int64_t stored_bytes(const WeightDescription& weight, const TensorFormat& f
 
 std::optional<Footprint> footprint_of(const ModelDescription& model, const LayerPolicy& policy,
                                       const OptimizerConfig& optimizer, StatePrecision state) {
-  using detail::MasterKind;
   const std::vector<Slot> slots = detail::built_in_rule(optimizer).slots;
   Footprint total;
   for (const WeightDescription& weight : model.weights) {
     const TensorFormat format = policy.choose(weight.name, weight.shape).stored;
     const detail::StateLayout layout = detail::state_layout(state, format.dtype, weight.shape, slots);
-    if (layout.master == MasterKind::weight && detail::has_blocks(format.scaling)) return std::nullopt;
-    const std::int64_t weight_codes = detail::code_bytes(format.dtype, weight.size());
-    const std::int64_t state_bytes = detail::state_bytes(layout, weight.size());
-    const bool master_needs_weight =
-        layout.master == MasterKind::weight || layout.master == MasterKind::remainder;
-
+    if (layout.weight_is_master && detail::has_blocks(format.scaling)) return std::nullopt;
     total.weights += weight.copies * stored_bytes(weight, format);
     total.gradients += weight.copies * detail::code_bytes(policy.recipe.dtype(), weight.size());
-    total.state += weight.copies * state_bytes;
-    total.checkpoint += weight.copies * (state_bytes + (master_needs_weight ? weight_codes : 0));
+    total.state += weight.copies * layout.state_bytes(weight.size());
+    total.checkpoint += weight.copies * layout.saved_bytes(weight.size());
   }
   return total;
 }

@@ -3,9 +3,13 @@
 
 #include <cstdint>
 
-#include "fp8opt/detail/macros.h"
+#include "fp8opt/detail/tensor/format.h"
 
 namespace fp8opt::detail {
+
+// Elements whose squares are summed in a fixed tree.
+inline constexpr int kNormBlock = 128;
+static_assert(kNormBlock == kStateBlock, "work is cut, and tiles are padded, to the state's blocks");
 
 // A block's sum of squares is taken in fp32. One outside [kSmallBlockSum, Inf) is taken again from values
 // multiplied by a power of two, so that any finite gradients have a finite, accurate norm.

@@ -173,13 +173,6 @@ FP8OPT_LANE Float e8m0_value(Bits code) {
 
 FP8OPT_LANE Float e8m0_inverse(Bits code) { return to_float(shift_left<23>(splat_bits(254) - code)); }
 
-// The moments of an optimizer are floored: they keep their relative precision down to the format's least
-// normal number, and below it err toward the smaller step. A variance, which divides, is raised to that
-// number. A momentum, which is E4M3, is truncated. Unbiased rounding there would make a tiny value now and
-// then a whole subnormal step, many times itself.
-template <DType Type, bool Floored>
-inline constexpr bool kIsRaised = (Floored && Type != DType::e4m3);
-
 // The least that a raised block stores, in scaled units. A block of zeros stays so.
 template <DType Type>
 FP8OPT_LANE Bits block_floor(Bits amax) {
@@ -218,26 +211,27 @@ FP8OPT_LANE auto encode_dithered(Float scaled, Bits noise) {
   }
 }
 
-// FP16's subnormals lie 2^-29 below a block's largest value, so it does without the slower, general rounding.
-template <DType Type, bool Floored>
-inline constexpr bool kIsDithered = Floored || Type == DType::f16;
+// Dithering truncates subnormals, as a moment's floor wants. FP16's lie 2^-29 below a block's largest value,
+// so it too does without the slower, general rounding. Here and below, F is a Form.
+template <class F>
+inline constexpr bool kIsDithered = F::kFloor != Floor::none || F::kCode == DType::f16;
 
-template <DType Type, bool Floored>
+template <class F>
 FP8OPT_LANE auto stochastic_in_block(Float scaled, Bits noise) {
-  if constexpr (kIsDithered<Type, Floored>) {
-    return encode_dithered<Type>(scaled, noise);
+  if constexpr (kIsDithered<F>) {
+    return encode_dithered<F::kCode>(scaled, noise);
   } else {
-    return encode_stochastic<Type, true>(scaled, splat(1), noise);
+    return encode_stochastic<F::kCode, true>(scaled, splat(1), noise);
   }
 }
 
 // A dither of half a step rounds a momentum to nearest, and still truncates its subnormals.
-template <DType Type, bool Floored>
+template <class F>
 FP8OPT_LANE Bits nearest_in_block(Float scaled) {
-  if constexpr (Floored && !kIsRaised<Type, Floored>) {
-    return encode_dithered<Type>(scaled, splat_bits(1U << (Minifloat<Type>::kDropped - 1)));
+  if constexpr (F::kFloor == Floor::truncated) {
+    return encode_dithered<F::kCode>(scaled, splat_bits(1U << (Minifloat<F::kCode>::kDropped - 1)));
   } else {
-    return encode_nearest<Type, true>(scaled, splat(1));
+    return encode_nearest<F::kCode, true>(scaled, splat(1));
   }
 }
 
@@ -257,12 +251,13 @@ FP8OPT_LANE Bits remainder_unit_code(Float weight) {
 
 // Exact for bf16, whose weight therefore rounds ties away from zero. Exact for FP16 down to 2^-16, and in
 // steps of 2^-39 below.
-template <DType Type, bool Finite = false>
+template <class F, bool Finite = false>
 FP8OPT_LANE SplitMaster split_master(Float x) {
-  if constexpr (Type == DType::bf16) {
+  if constexpr (F::kStorage == Storage::split_bf16) {
     const Bits rounded = if_nan<Finite>(x, 0x7FFF8000, to_bits(x) + splat_bits(0x8000));
     return {shift_right<16>(rounded), rounded};
   } else {
+    static_assert(F::kStorage == Storage::split_f16);
     const Float small = splat(0x1p-16F);
     const Float anchor = to_float(to_bits(small) | (to_bits(x) & splat_bits(0x80000000)));
     const Float kept = to_float(
@@ -276,11 +271,12 @@ FP8OPT_LANE SplitMaster split_master(Float x) {
   }
 }
 
-template <DType Type>
+template <class F>
 FP8OPT_LANE Float join_master(Float weight, Bits remainder) {
-  if constexpr (Type == DType::bf16) {
+  if constexpr (F::kStorage == Storage::split_bf16) {
     return to_float(to_bits(weight) + remainder - splat_bits(0x8000));
   } else {
+    static_assert(F::kStorage == Storage::split_f16);
     const Float units = sub(to_float(to_bits(splat(0x1p23F)) | remainder), splat(kRemainderAnchor));
     return mul_add(units, to_float(shift_left<23>(remainder_unit_code(weight))), weight);
   }

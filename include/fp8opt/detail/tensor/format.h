@@ -10,8 +10,9 @@
 
 namespace fp8opt::detail {
 
-// Elements that share a scale in compressed state, and a summation tree in the norm.
-inline constexpr int kBlock = 128;
+// Elements that share a scale in compressed state, and the side of a blockwise recipe's blocks.
+inline constexpr int kStateBlock = 128;
+inline constexpr int kBlockwise = 128;
 
 // Elements that the Hadamard transform mixes.
 inline constexpr int kHadamardRun = 16;
@@ -50,6 +51,9 @@ FP8OPT_HOST_DEVICE constexpr Format format_of(DType dtype) {
   return {};
 }
 
+inline constexpr int kDTypeCount = 8;
+static_assert(format_of(static_cast<DType>(kDTypeCount)).bits == 0, "count the new DType");
+
 FP8OPT_HOST_DEVICE constexpr std::int64_t code_bytes(DType dtype, std::int64_t count) {
   return ceil_div(count * format_of(dtype).bits, 8);
 }
@@ -63,12 +67,12 @@ struct BlockShape {
 
 FP8OPT_HOST_DEVICE constexpr BlockShape block_of(Scaling scaling) {
   switch (scaling) {
-    case Scaling::block_1x128: return {1, 128, 4};
-    case Scaling::block_128x128: return {128, 128, 4};
+    case Scaling::block_1x128: return {1, kBlockwise, 4};
+    case Scaling::block_128x128: return {kBlockwise, kBlockwise, 4};
     case Scaling::mxfp8: return {1, 32, 1};
     case Scaling::nvfp4_1x16: return {1, 16, 1};
     case Scaling::nvfp4_16x16: return {16, 16, 1};
-    case Scaling::flat_128: return {1, kBlock, 1};
+    case Scaling::flat_128: return {1, kStateBlock, 1};
     default: return {0, 0, 0};
   }
 }
@@ -93,7 +97,7 @@ FP8OPT_HOST_DEVICE constexpr std::int64_t block_scale_bytes(Scaling scaling, std
                                                             std::int64_t cols) {
   const BlockShape block = block_of(scaling);
   if (block.rows == 0) return 0;
-  if (scaling == Scaling::flat_128) return ceil_div(rows * cols, kBlock);
+  if (scaling == Scaling::flat_128) return ceil_div(rows * cols, kStateBlock);
   return ceil_div(rows, block.rows) * ceil_div(cols, block.cols) * block.scale_bytes;
 }
 

@@ -6,9 +6,9 @@
 #include <cstring>
 
 #include "fp8opt/detail/macros.h"
-#include "fp8opt/detail/tensor/format.h"
 #include "fp8opt/detail/tensor/noise.h"
 #include "fp8opt/detail/tensor/scalar_arithmetic.h"
+#include "fp8opt/detail/tensor/storage.h"
 
 #define FP8OPT_LANE FP8OPT_HOST_DEVICE static inline
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "fp8opt/detail/tensor/format.h"
+#include "fp8opt/detail/tensor/storage.h"
 #include "fp8opt/tensor.h"
 
 namespace fp8opt::detail {
@@ -23,17 +23,27 @@ struct TensorRef {
   void* data = nullptr;
   float* scale_inv = nullptr;
   void* block_scales = nullptr;
-  std::int16_t* remainder = nullptr;  // the bits that extend a 16-bit weight to an fp32 master
+  void* remainder = nullptr;  // of a split storage
 
   // The element at `data`, `remainder` and the first flat_128 scale, for memory that holds only a shard.
-  // It is a multiple of kBlock. Other block scales always cover the whole matrix.
+  // It is a multiple of kStateBlock. Other block scales always cover the whole matrix.
   std::int64_t first = 0;
   std::int64_t rows = 0;
   std::int64_t cols = 0;
 
   DType dtype = DType::f32;
   Scaling scaling = Scaling::tensor_pow2;
-  bool floored = false;  // flat_128: a moment, which errs toward the smaller step; see codec-inl.h
+  Storage kept = Storage::none;  // of state, where it says more than the two above
+
+  FP8OPT_HOST_DEVICE Storage storage() const {
+    if (kept != Storage::none) return kept;
+    return scaling == Scaling::flat_128 ? scaled_storage(dtype) : plain_storage(dtype);
+  }
+  void keep_as(Storage storage) {
+    kept = storage;
+    dtype = traits_of(storage).code;
+    if (is_among(storage, kScaledStorages)) scaling = Scaling::flat_128;
+  }
 
   FP8OPT_HOST_DEVICE bool empty() const { return data == nullptr; }
   FP8OPT_HOST_DEVICE std::int64_t size() const { return rows * cols; }
@@ -43,7 +53,10 @@ struct TensorRef {
     return static_cast<std::uint8_t*>(data) + (element - first) * format_of(dtype).bits / 8;
   }
   FP8OPT_HOST_DEVICE std::uint8_t* flat_scale_at(std::int64_t element) const {
-    return static_cast<std::uint8_t*>(block_scales) + (element - first) / kBlock;
+    return static_cast<std::uint8_t*>(block_scales) + (element - first) / kStateBlock;
+  }
+  FP8OPT_HOST_DEVICE std::uint8_t* remainder_at(std::int64_t element) const {
+    return static_cast<std::uint8_t*>(remainder) + (element - first) * traits_of(kept).remainder_bytes;
   }
   // With matrix blocks.
   FP8OPT_HOST_DEVICE std::uint8_t* block_scale_at(std::int64_t row, std::int64_t col) const {

@@ -11,7 +11,7 @@
 namespace fp8opt::detail::gpu {
 
 inline constexpr int kChunk = FP8OPT_TUNE_CHUNK;
-static_assert(kChunk % kBlock == 0);
+static_assert(kChunk % kStateBlock == 0);
 
 // The elements of a parameter in the chunks from `first`, which is its own, up to `last`.
 FP8OPT_DEVICE Range elements_of(const PassArguments& pass, int parameter, std::int64_t first,

@@ -46,23 +46,18 @@ FP8OPT_DEVICE void apply_rule(const Functor& rule, const RuleStep<float>& scalar
   }
 }
 
-using ScaledF16 = Form<DType::f16, Storage::flat>;
-using Momentum = Form<DType::e4m3, Storage::floored>;
-using Variance = Form<DType::f16, Storage::floored>;
-using NarrowVariance = Form<DType::ue5m3, Storage::floored>;
-
 // What the code for a chunk has to expect. A layout that is not kGeneral has whole, aligned runs, all its
 // slots, and a gradient without block scales.
 struct AnyLayout {
   static constexpr bool kGeneral = true;
   using Grad = ViewForms;
-  using Master = FormSet<ScaledF16>::Plus<SplitForms>::Plus<PlainForms>;
-  using Weight = PlainForms;
+  using Master = FormSet<kMasterStorages>;
+  using Weight = CommonForms;
   template <int Index>
-  using Slot = FormSet<Momentum, Variance, NarrowVariance, Form<DType::f32>>;
+  using Slot = FormSet<kSlotStorages>;
 
   FP8OPT_DEVICE static bool has_weight(const UpdateTask& task) {
-    return task.arrays[UpdateTask::kWeight].form != 0;
+    return task.arrays[UpdateTask::kWeight].storage != 0;
   }
   FP8OPT_DEVICE static bool weight_is_master(const UpdateTask& task) { return task.weight_is_master; }
 };
@@ -79,7 +74,7 @@ class Round {
     load();
     rule.advance(task_.scalars->step, held_);
 
-    const std::uint32_t index = task_.whole_index[run_.begin / kBlock] + run_.begin % kBlock;
+    const std::uint32_t index = task_.whole_index[run_.begin / kStateBlock] + run_.begin % kStateBlock;
     const Rounding rounding = Rounding{1, true, task_.scalars->noise}.from(index);
     const float amax = store_master(rule, rounding);
     if (Layout::has_weight(task_)) {
@@ -104,7 +99,7 @@ class Round {
   template <int Slot = 0, class Use>
   FP8OPT_DEVICE void for_each_slot([[maybe_unused]] const Use& use) const {
     if constexpr (Slot < Slots) {
-      if (!Layout::kGeneral || array(UpdateTask::kFirstSlot + Slot).form != 0) {
+      if (!Layout::kGeneral || array(UpdateTask::kFirstSlot + Slot).storage != 0) {
         use(typename Layout::template Slot<Slot>{}, Slot);
       }
       for_each_slot<Slot + 1>(use);
@@ -113,9 +108,9 @@ class Round {
 
   // The lanes' addresses are spread evenly, so that they meet every sector that the warp will need.
   FP8OPT_DEVICE void prefetch_next_round() const {
-    const unsigned block = run_.begin / kBlock * kBlock + kUpdateThreads * kHeld;
-    if (static_cast<int>(block) + kBlock > task_.count) return;
-    const unsigned element = block + threadIdx.x % (kBlock / kHeld) * kHeld;
+    const unsigned block = run_.begin / kStateBlock * kStateBlock + kUpdateThreads * kHeld;
+    if (static_cast<int>(block) + kStateBlock > task_.count) return;
+    const unsigned element = block + threadIdx.x % (kStateBlock / kHeld) * kHeld;
     const auto prefetch = [&](auto forms, const Array& of) {
       using Set = decltype(forms);
       const int bytes = Set::template has_width<2>(of) ? 2 : Set::template has_width<4>(of) ? 4 : 1;
@@ -168,9 +163,11 @@ class Round {
     const float amax = amax_of(held_.master);
     if (Layout::weight_is_master(task_)) rounding.scale = task_.scalars->weight_scale;
     const Codes<kHeld> stored = store<Master>(master, run_, rounding, held_.master, amax);
-    if (Master::is_flat(master)) {
-      decode_as<ScaledF16>(stored, held_.master);
-      return amax_of(held_.master);
+    if constexpr ((Master::kSet & kScaledStorages) != 0) {
+      if (Master::is_scaled(master)) {
+        decode<FormSet<Master::kSet & kScaledStorages>>(master, stored, held_.master);
+        return amax_of(held_.master);
+      }
     }
     if constexpr (Rule::kFeedsBack) {
       if (Layout::weight_is_master(task_) && !Master::is_split(master) && task_.scalars->feedback_gain != 0) {
@@ -191,9 +188,9 @@ class Round {
 // Returns the bits of the amax of this thread's new masters.
 template <class Layout, int Slots, class Rule>
 FP8OPT_DEVICE std::uint32_t update_chunk(const UpdateTask& task, const Rule& rule) {
-  constexpr unsigned kLanes = kBlock / kHeld;  // that share a block
+  constexpr unsigned kLanes = kStateBlock / kHeld;  // that share a block
   const unsigned lane = threadIdx.x % kWarp;
-  const unsigned in_warp = lane / kLanes * kBlock + lane % kLanes * FP8OPT_TUNE_PIECE;
+  const unsigned in_warp = lane / kLanes * kStateBlock + lane % kLanes * FP8OPT_TUNE_PIECE;
   const unsigned count = task.count;
   std::uint32_t amax = 0;
 #pragma unroll 1

@@ -27,11 +27,11 @@ struct UpdateTask {
   static constexpr int kFirstSlot = 3;
   static constexpr int kArrays = kFirstSlot + kMaxSlots;
 
-  // Counted from the chunk's first element. One that the update does not touch has no form.
+  // Counted from the chunk's first element. One that the update does not touch has no storage.
   Array arrays[kArrays];
   float scale_invs[kArrays];
   Shared<UpdateScalars> scalars;
-  std::uint32_t whole_index[kChunk / kBlock];  // of each block's first element, in the whole tensor
+  std::uint32_t whole_index[kChunk / kStateBlock];  // of each block's first element, in the whole tensor
 
   const TensorRef* grad_with_blocks;  // null unless the gradient has block scales
   std::int64_t begin;
@@ -49,8 +49,8 @@ struct UpdateTask {
     }
     const int helper = static_cast<int>(threadIdx.x) - kWarp;
     scalars.copy(pass.updates[index], helper, kUpdateThreads - kWarp);
-    for (int block = helper; block < kChunk / kBlock; block += kUpdateThreads - kWarp) {
-      const std::int64_t first = range.begin + block * kBlock;
+    for (int block = helper; block < kChunk / kStateBlock; block += kUpdateThreads - kWarp) {
+      const std::int64_t first = range.begin + block * kStateBlock;
       whole_index[block] = static_cast<std::uint32_t>(parameter.placement.whole_index(first));
     }
   }

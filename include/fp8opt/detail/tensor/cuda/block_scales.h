@@ -57,10 +57,10 @@ class BlockScales {
 template <int N, int Piece>
 FP8OPT_DEVICE void apply_block_scales(const TensorRef& tensor, RunOf<N, Piece> run, float (&values)[N]) {
   const bool is_flat = tensor.scaling == Scaling::flat_128;
-  const std::int64_t cols = is_flat ? kBlock : tensor.cols;
+  const std::int64_t cols = is_flat ? kStateBlock : tensor.cols;
   const BlockScales scales(tensor, cols);
-  std::int64_t row = is_flat ? (run.begin - tensor.first) / kBlock : run.begin / cols;
-  std::int64_t col = is_flat ? run.begin % kBlock : run.begin - row * cols;
+  std::int64_t row = is_flat ? (run.begin - tensor.first) / kStateBlock : run.begin / cols;
+  std::int64_t col = is_flat ? run.begin % kStateBlock : run.begin - row * cols;
 #pragma unroll 1
   for (int done = 0; done < run.count;) {
     const std::int64_t block_end = ((col >> scales.col_shift()) + 1) << scales.col_shift();

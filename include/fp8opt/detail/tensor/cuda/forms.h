@@ -1,5 +1,4 @@
-// The ways in which a tensor may be stored, as types. A kernel names the set that it can meet, and has code
-// for those alone; a set of one costs no branch.
+// A kernel names the storages that it can meet, and has code for those alone.
 #pragma once
 
 #include <cstdint>
@@ -8,121 +7,64 @@
 
 namespace fp8opt::detail::gpu {
 
-enum class Storage : std::uint8_t {
-  plain,
-  flat,     // Scaling::flat_128
-  floored,  // the same, with TensorRef::floored
-  split,    // with a remainder
-};
-
-// Each form has a bit, so that one instruction tells whether an array's form is in a set.
-FP8OPT_HOST_DEVICE constexpr std::uint32_t form_bit(DType dtype, Storage storage) {
-  return 1U << (4 * static_cast<int>(dtype) + static_cast<int>(storage));
-}
-
-FP8OPT_DEVICE Storage storage_of(const TensorRef& tensor) {
-  if (tensor.scaling != Scaling::flat_128)
-    return tensor.remainder != nullptr ? Storage::split : Storage::plain;
-  return tensor.floored || tensor.dtype == DType::ue5m3 ? Storage::floored : Storage::flat;
-}
-
 // What loads and stores need of a tensor. Runs count from the element at `codes`.
 struct Array {
   std::uint8_t* codes;
-  std::uint8_t* extra;  // flat scales, or remainders
-  std::uint32_t form;
+  std::uint8_t* extra;  // scales or remainders
+  StorageSet storage;   // a set of one, or empty for no array
 };
 
-// `origin` is a multiple of kBlock.
+static_assert((kScaledStorages & kSplitStorages) == 0, "Array::extra holds one or the other");
+
+// `origin` is a multiple of kStateBlock.
 FP8OPT_DEVICE Array array_of(const TensorRef& tensor, std::int64_t origin = 0) {
-  const Storage storage = storage_of(tensor);
+  const Storage storage = tensor.storage();
   std::uint8_t* extra = nullptr;
-  if (storage == Storage::split) {
-    extra = reinterpret_cast<std::uint8_t*>(tensor.remainder + (origin - tensor.first));
-  } else if (storage != Storage::plain) {
-    extra = tensor.flat_scale_at(origin);
-  }
-  return {tensor.codes_at(origin), extra, form_bit(tensor.dtype, storage)};
+  if (is_among(storage, kSplitStorages)) extra = tensor.remainder_at(origin);
+  if (is_among(storage, kScaledStorages)) extra = tensor.flat_scale_at(origin);
+  return {tensor.codes_at(origin), extra, set_of(storage)};
 }
 
-template <DType Type, Storage How = Storage::plain>
-struct Form {
-  static constexpr DType kType = Type;
-  static constexpr Storage kStorage = How;
-  static constexpr int kBytes = code_bytes(Type, 1);  // in a register
-  static constexpr bool kFlat = How == Storage::flat || How == Storage::floored;
-  static constexpr bool kSplit = How == Storage::split;
+template <int Bytes>
+inline constexpr StorageSet kOfWidth = storages_where([](auto of) {
+  return code_bytes(of.code, 1) == Bytes;
+});
 
-  static constexpr std::uint32_t kBit = form_bit(Type, How);
-  static constexpr std::uint32_t kBitsOfType = 0xF * form_bit(Type, Storage::plain);
-};
-
-template <class... Forms>
+// The parameters are those of `visit`.
+template <StorageSet Set, StorageSet Unscaled = 0>
 struct FormSet {
-  template <class... More>
-  using With = FormSet<Forms..., More...>;
-  template <class... More>
-  using After = FormSet<More..., Forms...>;
-  template <class Other>
-  using Plus = typename Other::template After<Forms...>;
+  static constexpr StorageSet kSet = Set;
 
-  static constexpr std::uint32_t kBits = (Forms::kBit | ...);
-
-  FP8OPT_DEVICE static bool contains(const Array& array) { return (array.form & kBits) != 0; }
+  FP8OPT_DEVICE static bool contains(const Array& array) { return (array.storage & Set) != 0; }
 
   // These four look at the array only where the set leaves a doubt.
   template <int Bytes>
   FP8OPT_DEVICE static bool has_width(const Array& array) {
-    return is_among<((Forms::kBytes == Bytes ? Forms::kBitsOfType : 0) | ...)>(array);
+    return is_in<kOfWidth<Bytes>, Unscaled>(array);
   }
-  FP8OPT_DEVICE static bool is_flat(const Array& array) {
-    return is_among<((Forms::kFlat ? Forms::kBit : 0) | ...)>(array);
-  }
-  FP8OPT_DEVICE static bool has_nibbles(const Array& array) {
-    return is_among<((Forms::kType == DType::e2m1 ? Forms::kBitsOfType : 0) | ...)>(array);
-  }
-  FP8OPT_DEVICE static bool is_split(const Array& array) {
-    return is_among<((Forms::kSplit ? Forms::kBit : 0) | ...)>(array);
-  }
+  FP8OPT_DEVICE static bool is_scaled(const Array& array) { return is_in<kScaledStorages>(array); }
+  FP8OPT_DEVICE static bool is_split(const Array& array) { return is_in<kSplitStorages>(array); }
+  FP8OPT_DEVICE static bool has_nibbles(const Array& array) { return is_in<set_of(DType::e2m1)>(array); }
 
-  // Calls use(form) with the array's form. The last form of each format stands for all that are not named.
   template <class Use>
   FP8OPT_DEVICE static void visit(const Array& array, const Use& use) {
-    visit_among<Use, Forms...>(array, use);
+    detail::visit<Set, Unscaled>(array.storage, use);
   }
 
  private:
-  template <std::uint32_t Bits>
-  FP8OPT_DEVICE static bool is_among(const Array& array) {
-    return (kBits & ~Bits) == 0 || (array.form & Bits) != 0;
-  }
-
-  template <class Use, class First, class... Rest>
-  FP8OPT_DEVICE static void visit_among([[maybe_unused]] const Array& array, const Use& use) {
-    constexpr bool kAlone = ((First::kType != Rest::kType) && ...);
-    if constexpr (sizeof...(Rest) == 0) {
-      use(First{});
-    } else if ((array.form & (kAlone ? First::kBitsOfType : First::kBit)) != 0) {
-      use(First{});
-    } else {
-      visit_among<Use, Rest...>(array, use);
-    }
+  template <StorageSet Kind, StorageSet Others = 0>
+  FP8OPT_DEVICE static bool is_in(const Array& array) {
+    return (Set & ~Kind) == 0 || (array.storage & Kind & (Set | Others)) != 0;
   }
 };
 
-using PlainForms =
-    FormSet<Form<DType::bf16>, Form<DType::f32>, Form<DType::f16>, Form<DType::e4m3>, Form<DType::e5m2>>;
+template <auto... Members>
+using FormsOf = FormSet<set_of(Members...)>;
 
-// To write.
-using WeightForms = PlainForms::With<Form<DType::f16, Storage::flat>, Form<DType::e4m3, Storage::flat>,
-                                     Form<DType::e5m2, Storage::flat>>;
-using SplitForms = FormSet<Form<DType::bf16, Storage::split>, Form<DType::f16, Storage::split>>;
-using DestinationForms = WeightForms::Plus<SplitForms>::With<Form<DType::e4m3, Storage::floored>,
-                                                             Form<DType::f16, Storage::floored>,
-                                                             Form<DType::ue5m3, Storage::floored>>;
+using CommonForms = FormSet<kCommonStorages>;
 
 // To read with `load`, which applies block scales of any kind by itself.
-using ViewForms = PlainForms::With<Form<DType::ue5m3>, Form<DType::hif8>, Form<DType::e2m1>>;
-using SourceForms = SplitForms::Plus<ViewForms>;
+using ViewForms = FormSet<kPlainStorages, kScaledStorages>;
+using SourceForms = FormSet<kPlainStorages | kSplitStorages, kScaledStorages>;
 
 }  // namespace fp8opt::detail::gpu

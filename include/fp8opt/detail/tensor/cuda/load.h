@@ -29,7 +29,7 @@ FP8OPT_DEVICE Codes<N> fetch(const Array& array, RunOf<N, Piece> run) {
   } else {
     load_words<1>(array.codes, run, codes.words);
   }
-  if (Set::is_flat(array) && run.has(0)) codes.scale_code = __ldca(array.extra + run.begin / kBlock);
+  if (Set::is_scaled(array) && run.has(0)) codes.scale_code = __ldca(array.extra + run.begin / kStateBlock);
   return codes;
 }
 
@@ -48,7 +48,7 @@ FP8OPT_DEVICE void clear_tail(float (&values)[N], RunOf<N, Piece> run) {
 
 template <DType Type>
 FP8OPT_DEVICE float value_in(const std::uint32_t* words, int index) {
-  constexpr int kBytes = Form<Type>::kBytes;
+  constexpr int kBytes = PlainForm<Type>::kBytes;
   if (Type == DType::e4m3 && ptx::has_fp8_conversion()) {
     const std::uint32_t halves = ptx::e4m3_pair_to_halves(code_in<2>(words, index / 2));
     return scalar::from_half(code_in<2>(&halves, index % 2));
@@ -62,16 +62,16 @@ FP8OPT_DEVICE float value_in(const std::uint32_t* words, int index) {
   }
 }
 
-// Codes, times their block's scale if the form is flat. Such a run may not cross blocks.
+// Codes, times their block's scale if the form is scaled. Such a run may not cross blocks.
 template <class F, int N>
 FP8OPT_DEVICE void decode_as(const Codes<N>& codes, float (&values)[N]) {
+  static_assert(!F::kSplit || F::kRemainderBytes == 2, "as fetch reads them, and store writes them");
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    values[i] = value_in<F::kType>(codes.words, i);
-    if constexpr (F::kSplit)
-      values[i] = scalar::join_master<F::kType>(values[i], code_in<2>(codes.words, N + i));
+    values[i] = value_in<F::kCode>(codes.words, i);
+    if constexpr (F::kSplit) values[i] = scalar::join_master<F>(values[i], code_in<2>(codes.words, N + i));
   }
-  if constexpr (F::kFlat) multiply(values, scalar::e8m0_value(codes.scale_code));
+  if constexpr (F::kScaled) multiply(values, scalar::e8m0_value(codes.scale_code));
 }
 
 template <class Set, int N>
@@ -83,8 +83,9 @@ FP8OPT_DEVICE void decode(const Array& array, const Codes<N>& codes, float (&val
 template <class Set, int N>
 FP8OPT_DEVICE void load(const TensorRef& tensor, const Array& array, RunOf<N> run, float (&values)[N]) {
   decode<Set>(array, fetch<Set>(array, run), values);
-  if (tensor.scaling == Scaling::flat_128 && run.is_whole() && (run.begin & (kBlock - 1)) + N <= kBlock) {
-    multiply(values, scalar::e8m0_value(__ldca(array.extra + run.begin / kBlock)));
+  if (tensor.scaling == Scaling::flat_128 && run.is_whole() &&
+      (run.begin & (kStateBlock - 1)) + N <= kStateBlock) {
+    multiply(values, scalar::e8m0_value(__ldca(array.extra + run.begin / kStateBlock)));
   } else if (has_blocks(tensor.scaling)) {
     apply_block_scales(tensor, run, values);
   }

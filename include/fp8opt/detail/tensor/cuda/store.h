@@ -10,7 +10,7 @@ namespace fp8opt::detail::gpu {
 
 // Casts give each thread a strip of consecutive elements.
 inline constexpr int kStrip = 16;
-inline constexpr int kBlockLanes = kBlock / kStrip;
+inline constexpr int kBlockLanes = kStateBlock / kStrip;
 inline constexpr int kWarpElements = kWarp * kStrip;
 
 using Strip = float[kStrip];
@@ -73,9 +73,9 @@ class Encoder {
 
   template <class F>
   FP8OPT_DEVICE void encode(Codes<N>& codes) const {
-    if constexpr (F::kFlat) {
-      encode_flat<F>(codes);
-    } else if (F::kType == DType::f32 || __builtin_expect(is_finite(), true)) {
+    if constexpr (F::kScaled) {
+      encode_scaled<F>(codes);
+    } else if (F::kCode == DType::f32 || __builtin_expect(is_finite(), true)) {
       encode_each<F, true>(codes.words);
     } else {
       encode_each<F, false>(codes.words);
@@ -91,9 +91,9 @@ class Encoder {
 
   template <class F, bool Finite>
   FP8OPT_DEVICE void encode_each(std::uint32_t* words) const {
-    constexpr DType kType = F::kType;
+    constexpr DType kType = F::kCode;
     if constexpr (F::kSplit) {
-      const auto split = [&](int i) { return scalar::split_master<kType, Finite>(values_[i]); };
+      const auto split = [&](int i) { return scalar::split_master<F, Finite>(values_[i]); };
       pack<2, N>(words, [&](int i) { return split(i).code; });
       pack<2, N>(words + N / 2, [&](int i) { return split(i).remainder; });
     } else if (rounding_.stochastic) {
@@ -108,8 +108,8 @@ class Encoder {
   // The FP8 instructions would turn an infinity into a finite code.
   template <DType Type, bool Finite>
   FP8OPT_DEVICE static void encode_nearest(const float (&values)[N], float scale, std::uint32_t* words) {
-    constexpr int kBytes = Form<Type>::kBytes;
-    if constexpr (Type != DType::f32 && Type != DType::ue5m3) {
+    constexpr int kBytes = PlainForm<Type>::kBytes;
+    if constexpr (Type != DType::f32) {
       if (kBytes == 2 || (Finite && ptx::has_fp8_conversion())) {
         pack<2 * kBytes, N / 2>(words, [&](int pair) {
           return ptx::encode_pair<Type>(scalar::mul(values[2 * pair], scale),
@@ -122,28 +122,26 @@ class Encoder {
   }
 
   template <class F>
-  FP8OPT_DEVICE void encode_flat(Codes<N>& codes) const {
-    constexpr DType kType = F::kType;
-    constexpr bool kFloored = F::kStorage == Storage::floored;
-    const std::uint32_t amax = max_across<kBlock / N>(scalar::to_bits(amax_));
+  FP8OPT_DEVICE void encode_scaled(Codes<N>& codes) const {
+    constexpr DType kType = F::kCode;
+    const std::uint32_t amax = max_across<kStateBlock / N>(scalar::to_bits(amax_));
     codes.scale_code = scalar::block_scale_code<kType>(amax);
-    const bool dithers = scalar::kIsDithered<kType, kFloored> && rounding_.stochastic;
+    const bool dithers = scalar::kIsDithered<F> && rounding_.stochastic;
     float multiplier = scalar::e8m0_inverse(codes.scale_code);
     if (kType == DType::e4m3 && dithers) multiplier = scalar::mul(multiplier, scalar::kHalfAlignment<kType>);
     float scaled[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       scaled[i] = scalar::mul(values_[i], multiplier);
-      if (scalar::kIsRaised<kType, kFloored>)
-        scaled[i] = scalar::raised(scaled[i], scalar::block_floor<kType>(amax));
+      if (F::kFloor == Floor::raised) scaled[i] = scalar::raised(scaled[i], scalar::block_floor<kType>(amax));
     }
     if (dithers) {
       encode_dithered<kType>(scaled, codes.words);
-    } else if (kFloored || rounding_.stochastic) {
-      pack<F::kBytes, N>(codes.words, [&](int i) -> std::uint32_t {
-        return rounding_.stochastic ? scalar::stochastic_in_block<kType, kFloored>(scaled[i], noise(i))
-                                    : scalar::nearest_in_block<kType, kFloored>(scaled[i]);
-      });
+    } else if (rounding_.stochastic) {
+      pack<F::kBytes, N>(codes.words,
+                         [&](int i) { return scalar::stochastic_in_block<F>(scaled[i], noise(i)); });
+    } else if constexpr (F::kFloor != Floor::none) {
+      pack<F::kBytes, N>(codes.words, [&](int i) { return scalar::nearest_in_block<F>(scaled[i]); });
     } else {
       encode_nearest<kType, true>(scaled, 1, codes.words);
     }
@@ -168,7 +166,7 @@ class Encoder {
       return Type == DType::e4m3 ? doubled | (halves(pair) & 0x80008000) : doubled;
     };
 #pragma unroll
-    for (int word = 0; word < N * Form<Type>::kBytes / 4; ++word) {
+    for (int word = 0; word < N * PlainForm<Type>::kBytes / 4; ++word) {
       words[word] = Type == DType::f16 ? halves(word)
                                        : __byte_perm(high_bytes(2 * word), high_bytes(2 * word + 1), 0x7531);
     }
@@ -194,8 +192,8 @@ FP8OPT_DEVICE Codes<N> store(const Array& array, RunOf<N, Piece> run, const Roun
   } else {
     store_words<1>(array.codes, run, codes.words);
   }
-  if (Set::is_flat(array) && threadIdx.x % (kBlock / N) == 0 && run.has(0)) {
-    __stwb(array.extra + run.begin / kBlock, static_cast<std::uint8_t>(codes.scale_code));
+  if (Set::is_scaled(array) && threadIdx.x % (kStateBlock / N) == 0 && run.has(0)) {
+    __stwb(array.extra + run.begin / kStateBlock, static_cast<std::uint8_t>(codes.scale_code));
   }
   return codes;
 }

@@ -23,7 +23,7 @@ inline constexpr int kVectorBytes = 16;
 // neighbouring lanes interleave to fill a block, so that a warp's accesses leave no gaps.
 template <int N, int Piece = N>
 struct RunOf {
-  static constexpr int kStride = kBlock / N * Piece;  // from one piece to the next
+  static constexpr int kStride = kStateBlock / N * Piece;  // from one piece to the next
   static constexpr int kSpan = (N / Piece - 1) * kStride + Piece;
 
   // Of the run's element i, from `begin`.

@@ -1,4 +1,4 @@
-#include "runtime/state_arena.h"
+#include "optimizer/state_arena.h"
 
 #include <algorithm>
 #include <numeric>
@@ -21,37 +21,33 @@ class Carver {
     return piece;
   }
 
-  TensorRef take_state(const ParameterPlan& plan, DType dtype) {
-    TensorRef state{.data = take(code_bytes(dtype, plan.owned.size())),
+  TensorRef take_state(const ParameterPlan& plan, Storage storage) {
+    const StoredBytes bytes = stored_bytes(storage, plan.owned.size());
+    TensorRef state{.data = take(bytes.codes),
                     .first = plan.owned.begin,
                     .rows = plan.weight.rows,
-                    .cols = plan.weight.cols,
-                    .dtype = dtype};
-    if (dtype != DType::f32) {
-      state.scaling = Scaling::flat_128;
-      state.block_scales = take(ceil_div(plan.owned.size(), kBlock));
-    }
+                    .cols = plan.weight.cols};
+    state.keep_as(storage);
+    if (has_blocks(state.scaling)) state.block_scales = take(bytes.scales);
     return state;
+  }
+
+  TensorRef take_master(const ParameterPlan& plan, const StateLayout& layout) {
+    if (!layout.weight_is_master) return take_state(plan, layout.master);
+    TensorRef master = plan.weight;
+    if (is_among(layout.master, kSplitStorages)) {
+      master.keep_as(layout.master);
+      master.data = plan.weight.codes_at(plan.owned.begin);
+      master.first = plan.owned.begin;
+      master.remainder = take(stored_bytes(layout.master, plan.owned.size()).remainders);
+    }
+    return master;
   }
 
  private:
   std::uint8_t* base_;
   std::int64_t used_ = 0;
 };
-
-void place_master(Carver& carver, ParameterPlan& plan, MasterKind kind) {
-  plan.weight_is_master = kind == MasterKind::weight || kind == MasterKind::remainder;
-  if (!plan.weight_is_master) {
-    plan.master = carver.take_state(plan, kind == MasterKind::f32 ? DType::f32 : DType::f16);
-    return;
-  }
-  plan.master = plan.weight;
-  if (kind == MasterKind::remainder) {
-    plan.master.data = plan.weight.codes_at(plan.owned.begin);
-    plan.master.first = plan.owned.begin;
-    plan.master.remainder = reinterpret_cast<std::int16_t*>(carver.take(2 * plan.owned.size()));
-  }
-}
 
 }  // namespace
 
@@ -63,19 +59,21 @@ StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<Parame
 
   const auto carve = [&](std::uint8_t* base) {
     Carver carver(base);
-    for (const std::size_t index : by_group) place_master(carver, plans[index], layouts[index].master);
+    for (const std::size_t index : by_group)
+      plans[index].master = carver.take_master(plans[index], layouts[index]);
     for (std::size_t slot = 0; slot < slots.size(); ++slot) {
       for (const std::size_t index : by_group) {
-        TensorRef& state = plans[index].slots[slot];
-        state = carver.take_state(plans[index], layouts[index].slots[slot]);
-        state.floored = state.dtype != DType::f32;
+        plans[index].slots[slot] = carver.take_state(plans[index], layouts[index].slots[slot]);
       }
     }
     return carver.used();
   };
   memory_ = Buffer<std::uint8_t>(device, carve(nullptr), "master weights and optimizer state");
   carve(memory_.data());
-  for (const std::size_t index : by_group) bytes_ += state_bytes(layouts[index], plans[index].owned.size());
+  for (const std::size_t index : by_group) {
+    plans[index].weight_is_master = layouts[index].weight_is_master;
+    bytes_ += layouts[index].state_bytes(plans[index].owned.size());
+  }
 }
 
 }  // namespace fp8opt::detail
