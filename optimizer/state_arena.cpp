@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "fp8opt/detail/optimizer/weight_scale.h"
+
 namespace fp8opt::detail {
 namespace {
 
@@ -49,10 +51,22 @@ class Carver {
   std::int64_t used_ = 0;
 };
 
+UpdatePolicy policy_of(const ParameterPlan& plan, const StateLayout& layout, bool can_feed_back) {
+  if (layout.weight_is_master) {
+    const bool rounds_coarsely = is_among(layout.master, kPlainStorages & ~set_of(DType::f32));
+    return {WeightWrite::as_master, can_feed_back && rounds_coarsely};
+  }
+  const Scaling scaling = plan.weight.scaling;
+  const bool scale_is_known =
+      !has_tensor_scale(plan) || scaling == Scaling::tensor_pow2 || scaling == Scaling::delayed;
+  if (!scale_is_known || plan.weight.dtype == DType::hif8) return {WeightWrite::in_recast};
+  return {has_blocks(scaling) ? WeightWrite::after_range : WeightWrite::with_master};
+}
+
 }  // namespace
 
 StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<ParameterPlan>& plans,
-                       const std::vector<StateLayout>& layouts, const std::vector<Slot>& slots) {
+                       const std::vector<StateLayout>& layouts, bool can_feed_back) {
   std::vector<std::size_t> by_group(plans.size());
   std::iota(by_group.begin(), by_group.end(), 0);
   std::ranges::stable_sort(by_group, {}, [&](std::size_t index) { return plans[index].group; });
@@ -61,9 +75,10 @@ StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<Parame
     Carver carver(base);
     for (const std::size_t index : by_group)
       plans[index].master = carver.take_master(plans[index], layouts[index]);
-    for (std::size_t slot = 0; slot < slots.size(); ++slot) {
+    for (std::size_t slot = 0; slot < kMaxSlots; ++slot) {
       for (const std::size_t index : by_group) {
-        plans[index].slots[slot] = carver.take_state(plans[index], layouts[index].slots[slot]);
+        const std::vector<Storage>& slots = layouts[index].slots;
+        if (slot < slots.size()) plans[index].slots[slot] = carver.take_state(plans[index], slots[slot]);
       }
     }
     return carver.used();
@@ -71,7 +86,7 @@ StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<Parame
   memory_ = Buffer<std::uint8_t>(device, carve(nullptr), "master weights and optimizer state");
   carve(memory_.data());
   for (const std::size_t index : by_group) {
-    plans[index].weight_is_master = layouts[index].weight_is_master;
+    plans[index].policy = policy_of(plans[index], layouts[index], can_feed_back);
     bytes_ += layouts[index].state_bytes(plans[index].owned.size());
   }
 }

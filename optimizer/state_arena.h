@@ -16,9 +16,10 @@ class StateArena {
  public:
   StateArena() = default;
 
-  // Fills in `master`, `slots` and `weight_is_master` of each plan, for its owned range.
+  // Fills in `master`, `slots` and `policy` of each plan, for its owned range. `can_feed_back` says that the
+  // rule is Adam, whose momentum can carry a weight's rounding error.
   StateArena(const std::shared_ptr<Device>& device, std::vector<ParameterPlan>& plans,
-             const std::vector<StateLayout>& layouts, const std::vector<Slot>& slots);
+             const std::vector<StateLayout>& layouts, bool can_feed_back);
 
   // Without the padding that aligns each array to a cache line.
   std::int64_t bytes() const { return bytes_; }

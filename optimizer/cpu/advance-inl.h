@@ -33,18 +33,17 @@ struct BlockMaxima {
       return lanes[first];
     } else {
       const Bits low = reduced<Count / 2>(first);
-      const bool high_is_padding = first + Count / 2 >= kFusedStreams * kTileBlocks;
+      const bool high_is_padding = first + Count / 2 >= kFusedArrays * kTileBlocks;
       return max_of_neighbours(low, high_is_padding ? low : reduced<Count / 2>(first + Count / 2));
     }
   }
 
   HWY_INLINE void finish(FusedTile& tile) {
     for (int block = tile.blocks; block < kTileBlocks; ++block) {
-      for (int stream = 0; stream < kFusedStreams; ++stream)
-        lanes[stream * kTileBlocks + block] = splat_bits(0);
+      for (int array = 0; array < kFusedArrays; ++array) lanes[array * kTileBlocks + block] = splat_bits(0);
     }
 #pragma GCC unroll 4
-    for (int first = 0; first < kFusedStreams * kTileBlocks; first += kLanes) {
+    for (int first = 0; first < kFusedArrays * kTileBlocks; first += kLanes) {
       hn::StoreU(reduced<kLanes>(first), BitsTag(), &tile.amax[0][0] + first);
     }
   }
@@ -53,9 +52,9 @@ struct BlockMaxima {
 void maxima(FusedTile& tile) {
   BlockMaxima all;
   for (int block = 0; block < tile.blocks; ++block) {
-    for (int stream = 0; stream < kFusedStreams; ++stream) {
-      const TileStream& from = tile.streams[stream];
-      all.lanes[stream * kTileBlocks + block] =
+    for (int array = 0; array < kFusedArrays; ++array) {
+      const TileArray& from = tile.arrays[array];
+      all.lanes[array * kTileBlocks + block] =
           from.scales != nullptr ? amax_lanes(from.values + block * kStateBlock) : splat_bits(0);
     }
   }
@@ -83,15 +82,15 @@ HWY_INLINE Number number(Float lanes) {
 
 HWY_INLINE Float floats(const Number& number) { return Float{number.lanes}; }
 
-// One block of a stream. Bytes are first widened to FP16 all together, which fills the registers.
+// One block of an array. Bytes are first widened to FP16 all together, which fills the registers.
 template <class F>
 class BlockReader {
  public:
-  HWY_INLINE BlockReader(const TileStream& stream, int block)
-      : codes_(stream.codes + block * kStateBlock * kCodeBytes<F::kCode>) {
+  HWY_INLINE BlockReader(const TileArray& array, int block)
+      : codes_(array.codes + block * kStateBlock * kCodeBytes<F::kCode>) {
     if constexpr (F::kScaled) {
       // A code of 0 comes only with values of zero, and 255 is NaN.
-      const std::uint32_t code = stream.scales[block];
+      const std::uint32_t code = array.scales[block];
       scale = scalar::to_float(code << 23 | (code + 1) >> 8 << 22) / kHalfAlignment<F::kCode>;
     }
     if constexpr (kWidened) {
@@ -122,7 +121,7 @@ class BlockReader {
 template <class Grad, class Master, class M, class V>
 __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scalars) {
   using AdamW = AdamRule<true>;
-  const auto [master, m, v] = tile.streams;
+  const auto [master, m, v] = tile.arrays;
   const std::uint8_t* const grad = tile.grad;
   const Float grad_factor = splat(scalars.grad_factor);
   RuleStep<Number> step = step_in_lanes<Number>(scalars.step);
@@ -138,7 +137,7 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
     // The rule only ever multiplies a moment by its beta, so a power-of-two scale can go in there for free.
     step.beta1 = beta1 * momenta.scale;
     step.beta2 = beta2 * variances.scale;
-    Bits amax[kFusedStreams] = {splat_bits(0), splat_bits(0), splat_bits(0)};
+    Bits amax[kFusedArrays] = {splat_bits(0), splat_bits(0), splat_bits(0)};
 
     // In one loop, the root and the division make a chain too long for a processor to overlap.
     alignas(64) float roots[kStateBlock];
@@ -175,17 +174,16 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
         amax[0] = max_bits(amax[0], magnitude_bits(floats(weight)));
       }
     }
-    for (int stream = 0; stream < kFusedStreams; ++stream)
-      all.lanes[stream * kTileBlocks + block] = amax[stream];
+    for (int array = 0; array < kFusedArrays; ++array) all.lanes[array * kTileBlocks + block] = amax[array];
   }
   if constexpr (Master::kScaled || M::kScaled) all.finish(tile);
 }
 
 template <class F>
-HWY_INLINE void decode_block(const TileStream& stream, int block) {
+HWY_INLINE void decode_block(const TileArray& array, int block) {
   if constexpr (F::kScaled) {
-    const BlockReader<F> reader(stream, block);
-    float* const values = stream.values + block * kStateBlock;
+    const BlockReader<F> reader(array, block);
+    float* const values = array.values + block * kStateBlock;
 #pragma GCC unroll 16
     for (int i = 0; i < kStateBlock; i += kLanes) store_floats(reader.value(i), values + i);
   }
@@ -194,10 +192,10 @@ HWY_INLINE void decode_block(const TileStream& stream, int block) {
 template <class Master, class M, class V>
 void decode_state(FusedTile& tile) {
   for (int block = 0; block < tile.blocks; ++block) {
-    decode_block<V>(tile.streams[2], block);
-    if constexpr (M::kScaled) prefetch_ahead<M::kCode>(tile.streams[1].codes, block * kStateBlock);
-    decode_block<M>(tile.streams[1], block);
-    decode_block<Master>(tile.streams[0], block);
+    decode_block<V>(tile.arrays[2], block);
+    if constexpr (M::kScaled) prefetch_ahead<M::kCode>(tile.arrays[1].codes, block * kStateBlock);
+    decode_block<M>(tile.arrays[1], block);
+    decode_block<Master>(tile.arrays[0], block);
   }
 }
 

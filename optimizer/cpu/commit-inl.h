@@ -28,8 +28,8 @@ struct alignas(64) PerBlock {
   HWY_INLINE Float value(int block) const { return to_float(bits(block)); }
 };
 
-HWY_INLINE Bits amax_of(const FusedTile& tile, int stream) {
-  return hn::LoadDup128(BitsTag(), tile.amax[stream]);
+HWY_INLINE Bits amax_of(const FusedTile& tile, int array) {
+  return hn::LoadDup128(BitsTag(), tile.amax[array]);
 }
 
 struct TwoPairs {
@@ -43,14 +43,14 @@ struct QuadNoise {
   HWY_INLINE QuadNoise() {}
 };
 
-// One stream of a tile, stored as encode_dithered defines it.
+// One array of a tile, stored as encode_dithered defines it.
 template <class F>
-class StreamWriter {
+class ArrayWriter {
  public:
-  HWY_INLINE StreamWriter(const FusedTile& tile, int stream)
-      : values_(tile.streams[stream].values), codes_(tile.streams[stream].codes) {
+  HWY_INLINE ArrayWriter(const FusedTile& tile, int array)
+      : values_(tile.arrays[array].values), codes_(tile.arrays[array].codes) {
     if constexpr (F::kScaled) {
-      const Bits amax = amax_of(tile, stream);
+      const Bits amax = amax_of(tile, array);
       scale_codes = block_scale_code<F::kCode>(amax);
       multipliers_.set(to_bits(mul(e8m0_inverse(scale_codes), splat(kHalfAlignment<F::kCode>))));
       // The least normal number, as FP16 in both halves of a lane.
@@ -59,10 +59,10 @@ class StreamWriter {
       std::uint8_t bytes[kLanes];
       store_bytes(scale_codes, bytes);
       if (HWY_LIKELY(tile.blocks == kTileBlocks)) {
-        std::memcpy(tile.streams[stream].scales, bytes, kTileBlocks);
+        std::memcpy(tile.arrays[array].scales, bytes, kTileBlocks);
       } else {
         for (int block = 0; block < kTileBlocks - 1; ++block) {
-          if (block < tile.blocks) tile.streams[stream].scales[block] = bytes[block];
+          if (block < tile.blocks) tile.arrays[array].scales[block] = bytes[block];
         }
       }
     }
@@ -151,9 +151,9 @@ HWY_INLINE bool is_ordinary(const FusedTile& tile, float weight_scale) {
 template <class Master, class M, class V, bool WritesWeight>
 bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& master_amax) {
   if (!is_ordinary<Master, WritesWeight>(tile, scalars.weight_scale)) return false;
-  StreamWriter<Master> master(tile, 0);
-  StreamWriter<M> m(tile, 1);
-  StreamWriter<V> v(tile, 2);
+  ArrayWriter<Master> master(tile, 0);
+  ArrayWriter<M> m(tile, 1);
+  ArrayWriter<V> v(tile, 2);
   PerBlock master_scales;
   master_scales.set(shift_left<23>(master.scale_codes));
   PerBlock last_subnormals;
@@ -165,7 +165,7 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
   const Bits lane_noise = noise_at(key, lane_numbers());
   const Bits stride = splat_bits(kLanes * key.multiplier);
   std::uint8_t* const weights = tile.weight;
-  const std::uint8_t* const master_codes = tile.streams[0].codes;
+  const std::uint8_t* const master_codes = tile.arrays[0].codes;
   Bits tile_amax = hn::Load(BitsTag(), master_amax.bits);
 
   for (int block = 0; block < tile.blocks; ++block) {

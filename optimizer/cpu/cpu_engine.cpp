@@ -96,7 +96,7 @@ class CpuEngine final : public Engine {
     const IeeeMode ieee;
     bool any_recast = false;
     for (int index = 0; index < plan_.parameter_count; ++index) {
-      settle_weight(plan_, index);
+      settle_weight(plan_, index, WeightWrite::after_range);
       any_recast = any_recast || plan_.states[index].recast != 0;
     }
     if (!any_recast) return;
@@ -157,12 +157,13 @@ class CpuEngine final : public Engine {
     void update(Range parameters) override {
       const StepPlan& plan = engine_.plan_;
       if (plan.scalars->applying == 0) return;
-      engine_.for_each_task(parameters, [&](const ParameterPlan& parameter, const Task& task,
-                                            int /*thread*/) {
-        if (plan.states[task.parameter].change == Change::none) return;
-        const std::uint32_t amax = pass_.update(parameter, update_scalars(plan, task.parameter), task.range);
-        if (has_tensor_scale(parameter)) raise_atomically(plan.weight_amax[parameter.amax_slot], amax);
-      });
+      engine_.for_each_task(
+          parameters, [&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
+            if (plan.states[task.parameter].change == Change::none) return;
+            const std::uint32_t amax =
+                pass_.run(parameter, update_scalars(plan, task.parameter), task.range).amax_bits;
+            if (has_tensor_scale(parameter)) raise_atomically(plan.weight_amax[parameter.amax_slot], amax);
+          });
     }
 
    private:

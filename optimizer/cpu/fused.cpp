@@ -25,8 +25,8 @@ FusedKernels kernels_for(const FusedFormats& formats) {
   FusedKernels kernels{.decode = decode_state<Master, M, V>, .maxima = maxima};
   // AdamW's moments are compressed together, and a master only beside them.
   if constexpr (M::kScaled ? V::kScaled : !V::kScaled && !Master::kScaled) {
-    kernels.advance = visit_fused<kFusedGrads>(
-        formats.grad, [](auto grad) { return &advance<decltype(grad), Master, M, V>; });
+    const auto for_grad = [](auto grad) { return &advance<decltype(grad), Master, M, V>; };
+    if (formats.is_adamw) kernels.advance = visit_fused<kFusedGrads>(formats.grad, for_grad);
   }
   if constexpr (Master::kScaled || M::kScaled || V::kScaled) {
     kernels.commit =
@@ -36,9 +36,9 @@ FusedKernels kernels_for(const FusedFormats& formats) {
 }
 
 FusedKernels choose(const FusedFormats& formats) {
-  return visit_fused<kFusedMasters>(formats.state[0], [&](auto master) {
-    return visit_fused<kFusedMomenta>(formats.state[1], [&](auto m) {
-      return visit_fused<kFusedVariances>(formats.state[2], [&](auto v) {
+  return visit_fused<kFusedState[0]>(formats.state[0], [&](auto master) {
+    return visit_fused<kFusedState[1]>(formats.state[1], [&](auto m) {
+      return visit_fused<kFusedState[2]>(formats.state[2], [&](auto v) {
         return kernels_for<decltype(master), decltype(m), decltype(v)>(formats);
       });
     });

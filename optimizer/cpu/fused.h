@@ -1,5 +1,5 @@
 // Kernels for whole blocks in the common formats. They give the bits of the tile operations, but keep several
-// streams in registers at once.
+// arrays in registers at once.
 #pragma once
 
 #include <cstdint>
@@ -10,23 +10,23 @@
 namespace fp8opt::detail {
 
 // The master, the momentum and the variance.
-inline constexpr int kFusedStreams = 3;
+inline constexpr int kFusedArrays = 3;
 inline constexpr int kTileBlocks = kTile / kStateBlock;
 
-// A tile's part of one stream, from its first element.
-struct TileStream {
+// A tile's part of one array, from its first element.
+struct TileArray {
   std::uint8_t* codes;
   std::uint8_t* scales;  // null for fp32
   float* values;         // the new ones, between the two kernels; for fp32, may be the codes
 };
 
 struct FusedTile {
-  TileStream streams[kFusedStreams];
+  TileArray arrays[kFusedArrays];
   const std::uint8_t* grad;
   std::uint8_t* weight;
   int blocks;
   std::uint32_t whole_index[kTileBlocks];          // of each block's first element
-  alignas(64) std::uint32_t amax[4][kTileBlocks];  // bits, of each stream's new values; one row is padding
+  alignas(64) std::uint32_t amax[4][kTileBlocks];  // bits, of each array's new values; one row is padding
 };
 
 // Float bits, still to be reduced.
@@ -37,25 +37,26 @@ struct alignas(64) LaneMaxima {
 // Decodes the gradient and the state, applies AdamW, and fills the new values and their amax.
 using AdvanceKernel = void (*)(FusedTile& tile, const UpdateScalars& scalars);
 
-// For any other rule: one decodes the streams that are not fp32, and one fills the amax afterwards.
+// For any other rule: one decodes the arrays that are not fp32, and one fills the amax afterwards.
 using TileKernel = void (*)(FusedTile& tile);
 
-// Stores the streams that are not fp32, and raises master_amax to the stored masters if they are among them.
+// Stores the arrays that are not fp32, and raises master_amax to the stored masters if they are among them.
 // Returns false, having written nothing, for a tile with values that are not finite or that the weight's
 // scale does not suit.
 using CommitKernel = bool (*)(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& master_amax);
 
 // What the kernels decode and store by themselves, besides fp32.
 inline constexpr StorageSet kFusedGrads = set_of(DType::f16, DType::bf16);
-inline constexpr StorageSet kFusedMasters = set_of(Storage::scaled_f16);
-inline constexpr StorageSet kFusedMomenta = set_of(Storage::momentum_8);
-inline constexpr StorageSet kFusedVariances = set_of(Storage::variance_16, Storage::variance_8);
+inline constexpr StorageSet kFusedState[kFusedArrays] = {set_of(Storage::scaled_f16),
+                                                         set_of(Storage::momentum_8),
+                                                         set_of(Storage::variance_16, Storage::variance_8)};
 
-// A stream that is absent, or that the caller decodes or stores, counts as fp32.
+// An array that is absent, or that the caller decodes or stores, counts as fp32.
 struct FusedFormats {
-  Storage grad;
-  Storage state[kFusedStreams];
-  bool writes_weight;  // as E4M3 with a power-of-two scale, from a scaled master
+  Storage grad = kFloatStorage;
+  Storage state[kFusedArrays] = {kFloatStorage, kFloatStorage, kFloatStorage};
+  bool writes_weight = false;  // as E4M3 with a power-of-two scale, from a scaled master
+  bool is_adamw = false;
 };
 
 // Each is null where the instruction set or the formats have none.

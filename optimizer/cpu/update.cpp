@@ -1,249 +1,223 @@
 // A tile is first advanced (decoded, and put through the rule), then committed (encoded). The tile operations
-// can do both for any formats, and define the result. Fused kernels take over the streams that they know.
+// can do both for any storage, and define the result. Fused kernels take over the arrays that they know.
 #include "optimizer/cpu/update.h"
 
 #include <algorithm>
-#include <array>
 
 #include "fp8opt/detail/optimizer/rules.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
 #include "fp8opt/rule.h"
-#include "optimizer/cpu/fused.h"
 
 namespace fp8opt::detail {
 namespace {
 
-constexpr int kMaster = 0;  // the slots follow it
-constexpr int kStreams = 1 + kMaxSlots;
+constexpr int kMaster = 0;
+constexpr int kArrays = 1 + kMaxSlots;
 
-int first_slot_of(const Rule& rule, SlotKind kind) {
+bool has(ArraySet set, int array) { return (set >> array & 1) != 0; }
+
+const TensorRef& state_of(const ParameterPlan& parameter, int array) {
+  return array == kMaster ? parameter.master : parameter.slots[array - 1];
+}
+
+int first_array_of(const Rule& rule, SlotKind kind) {
   const auto slot = std::ranges::find(rule.slots, kind, &Slot::kind);
-  return slot == rule.slots.end() ? -1 : static_cast<int>(slot - rule.slots.begin());
+  return slot == rule.slots.end() ? -1 : 1 + static_cast<int>(slot - rule.slots.begin());
 }
 
 // Then a beta times a block's scale is never subnormal, and the fused kernel may multiply them first.
 bool folds_into_scale(float beta) { return beta == 0 || beta >= 0x1p-20F; }
 
 struct alignas(64) Tile {
-  float buffers[kStreams][kTile];
+  float buffers[kArrays][kTile];
   FusedTile fused;
-  float* values[kStreams];  // the buffers, or fp32 state itself
+  float* values[kArrays];  // the buffers, or fp32 state itself
   TileSpan span;
-  bool has_maxima;
 };
 
-// Where a stream's elements are.
+// Where an array's elements are, from the start of a range.
 struct Cursor {
   std::uint8_t* codes = nullptr;
   std::uint8_t* scales = nullptr;
-  std::int64_t begin = 0;
   int bits = 0;
 
   Cursor() = default;
-  Cursor(const TensorRef& tensor, std::int64_t first)
+  Cursor(const TensorRef& tensor, std::int64_t first, bool with_scales = false)
       : codes(tensor.codes_at(first)),
-        scales(tensor.scaling == Scaling::flat_128 ? tensor.flat_scale_at(first) : nullptr),
-        begin(first),
+        scales(with_scales ? tensor.flat_scale_at(first) : nullptr),
         bits(format_of(tensor.dtype).bits) {}
 
-  std::uint8_t* codes_at(std::int64_t element) const { return codes + ((element - begin) * bits >> 3); }
-  std::uint8_t* scales_at(std::int64_t element) const {
-    return scales == nullptr ? nullptr : scales + (element - begin) / kStateBlock;
+  std::uint8_t* codes_at(std::size_t offset) const { return codes + offset * bits / 8; }
+  std::uint8_t* scales_at(std::size_t offset) const {
+    return scales == nullptr ? nullptr : scales + offset / kStateBlock;
   }
 };
 
 }  // namespace
 
-// The update of one range.
-class RangeUpdate::Task {
+// Takes one range along one route.
+class RangeUpdate::Pass {
  public:
-  Task(const RangeUpdate& updater, const ParameterPlan& parameter, const UpdateScalars& scalars, Range range);
+  Pass(const RangeUpdate& update, const ParameterPlan& parameter, const UpdateScalars& scalars,
+       const UpdateRoute& route, Range range)
+      : update_(update),
+        parameter_(parameter),
+        scalars_(scalars),
+        ops_(update.caster_.tiles()),
+        route_(route),
+        range_(range),
+        grad_(parameter.grad, range.begin),
+        weight_(parameter.weight, range.begin) {
+    for (int i = 0; i < kFusedArrays; ++i) {
+      const int array = update.array_of_[i];
+      if (array >= 0) cursors_[i] = {state_of(parameter, array), range.begin, has(route.fused, array)};
+    }
+  }
 
-  void advance(Tile& tile, TileSpan span);
-  void commit(Tile& tile);
-
-  std::uint32_t amax_bits() const { return std::ranges::max(amax_.bits); }
+  void run(Result& result) {
+    // A tile is committed after the next is advanced, which hides the latency of its maxima.
+    Tile tiles[2];
+    int count = 0;
+    for_each_tile(range_, [&](TileSpan span) {
+      advance(tiles[count % 2], span);
+      if (++count > 1) commit(tiles[count % 2], result);
+    });
+    if (count > 0) commit(tiles[(count - 1) % 2], result);
+    result.amax_bits = std::max(result.amax_bits, std::ranges::max(amax_.bits));
+  }
 
  private:
-  const TensorRef& state(int stream) const {
-    return stream == kMaster ? parameter_.master : parameter_.slots[stream - 1];
+  void advance(Tile& tile, TileSpan span) {
+    tile.span = span;
+#pragma GCC unroll 4
+    for (int array = 0; array < kArrays; ++array) tile.values[array] = tile.buffers[array];
+
+    const std::int64_t offset = span.begin - range_.begin;
+    FusedTile& fused = tile.fused;
+#pragma GCC unroll 3
+    for (int i = 0; i < kFusedArrays; ++i) {
+      fused.arrays[i] = {cursors_[i].codes_at(offset), cursors_[i].scales_at(offset),
+                         tile.values[std::max(update_.array_of_[i], 0)]};
+    }
+    fused.grad = grad_.codes_at(offset);
+    fused.weight = weight_.codes_at(offset);
+    fused.blocks = span.count / kStateBlock;
+    const Placement placement = parameter_.placement;
+#pragma GCC unroll 4
+    for (int block = 0; block < kTileBlocks; ++block) {
+      fused.whole_index[block] =
+          static_cast<std::uint32_t>(placement.whole_index(span.begin + block * kStateBlock));
+    }
+
+    if (route_.kernels.advance != nullptr) {
+      advance_fused(tile);
+    } else {
+      advance_by_stages(tile);
+    }
   }
-  bool is_fused(int stream) const { return (fused_streams_ >> stream & 1) != 0; }
 
-  void describe(Tile& tile) const;
-  void advance_fused(Tile& tile);
-  void advance_by_stages(Tile& tile);
-  void store(Tile& tile, int stream) const;
-  void feed_back_error(Tile& tile);
+  // AdamW's arrays are the kernels', in the same order.
+  void advance_fused(Tile& tile) {
+    if (!route_.grad_in_place) {
+      update_.caster_.load(parameter_.grad, tile.span, 1, grads_);
+      tile.fused.grad = reinterpret_cast<const std::uint8_t*>(grads_);
+    }
+#pragma GCC unroll 3
+    for (int array = 0; array < kFusedArrays; ++array) {
+      TileArray& fused = tile.fused.arrays[array];
+      if (has(route_.in_place, array)) {
+        fused.values = tile.values[array] = reinterpret_cast<float*>(fused.codes);
+      } else if (!has(route_.fused, array)) {
+        ops_.load(state_of(parameter_, array), tile.span, 1, fused.values);
+        fused.codes = reinterpret_cast<std::uint8_t*>(fused.values);
+      }
+    }
+    route_.kernels.advance(tile.fused, scalars_);
+  }
 
-  const RangeUpdate& updater_;
+  void advance_by_stages(Tile& tile) {
+    const TileSpan span = tile.span;
+    update_.caster_.load(parameter_.grad, span, scalars_.grad_factor, grads_);
+    if (route_.fused != 0) route_.kernels.decode(tile.fused);
+    for (int array = 0; array < update_.array_count_; ++array) {
+      if (!has(route_.fused, array)) ops_.load(state_of(parameter_, array), span, 1, tile.values[array]);
+    }
+    update_.rule_kernel_(update_.functor_.get(), scalars_.step, tile.values[kMaster], grads_, tile.values[1],
+                         kTile, span.padded());
+    if (span.count == span.padded()) return;
+    // Whatever the rule made of the padding must not reach a block's scale.
+    for (int array = 0; array < update_.array_count_; ++array) {
+      std::fill(tile.values[array] + span.count, tile.values[array] + span.padded(), 0.0F);
+    }
+  }
+
+  void commit(Tile& tile, Result& result) {
+    const bool feeds_back = scalars_.feedback_gain != 0;
+    if (feeds_back) feed_back_error(tile);
+
+    ArraySet stored = route_.in_place | (feeds_back ? kMasterBit : 0);
+    if (route_.fused != 0) {
+      if (feeds_back || route_.kernels.advance == nullptr) route_.kernels.maxima(tile.fused);
+      // The one point where a tile falls back from its route to the tile operations.
+      if (route_.kernels.commit(tile.fused, scalars_, amax_)) {
+        stored |= route_.fused;
+      } else {
+        ++result.declined_tiles;
+      }
+    }
+    store_all_but(stored, tile);
+  }
+
+  void store_all_but(ArraySet stored, Tile& tile) {
+    for (int array = 0; array < update_.array_count_; ++array) {
+      if (!has(stored, array)) store(tile, array);
+    }
+    // A kernel that stores the masters raises their amax, but does not leave what it stored in the buffer.
+    const bool by_kernel = has(stored & route_.fused, kMaster);
+    float* const masters = tile.values[kMaster];
+    if (parameter_.policy.weight == WeightWrite::with_master && (stored & kWeightBit) == 0) {
+      if (by_kernel) ops_.load(parameter_.master, tile.span, 1, masters);
+      ops_.store(parameter_.weight, tile.span, {.scale = scalars_.weight_scale}, masters);
+    }
+    if (!by_kernel && has_tensor_scale(parameter_)) {
+      amax_.bits[0] = std::max(amax_.bits[0], ops_.amax_bits(masters, tile.span.padded()));
+    }
+  }
+
+  void store(Tile& tile, int array) const {
+    const bool is_weight = array == kMaster && parameter_.weight_is_master();
+    const TileRounding rounding{.scale = is_weight ? scalars_.weight_scale : 1,
+                                .stochastic = true,
+                                .noise = scalars_.noise,
+                                .placement = parameter_.placement,
+                                .read_back = array == kMaster};
+    ops_.store(state_of(parameter_, array), tile.span, rounding, tile.values[array]);
+  }
+
+  // Stores the weight, and adds what its rounding lost to the momentum.
+  void feed_back_error(Tile& tile) {
+    store(tile, kMaster);
+    TensorRef codes = parameter_.master;
+    codes.scale_inv = nullptr;  // it is still the last step's
+    float* const stored = grads_;
+    ops_.load(codes, tile.span, 1 / scalars_.weight_scale, stored);
+    const ErrorFeedback feedback{scalars_.feedback_gain};
+    update_.feedback_kernel_(&feedback, scalars_.step, tile.values[kMaster], stored, tile.values[1], kTile,
+                             tile.span.padded());
+  }
+
+  const RangeUpdate& update_;
   const ParameterPlan& parameter_;
   const UpdateScalars& scalars_;
   const TileOps& ops_;
-
-  std::array<int, kFusedStreams> stream_of_;  // which stream each of the kernels' is; -1 for none
-  Cursor cursors_[kFusedStreams];
+  UpdateRoute route_;
+  Range range_;
+  Cursor cursors_[kFusedArrays];
   Cursor grad_;
   Cursor weight_;
-  bool writes_weight_;
-  bool grad_in_place_;
-  unsigned fused_streams_ = 0;  // a bit for each that the kernels decode and store
-  bool weight_fused_ = false;
-  FusedKernels kernels_;
   LaneMaxima amax_;
   alignas(64) float grads_[kTile];
 };
-
-RangeUpdate::Task::Task(const RangeUpdate& updater, const ParameterPlan& parameter,
-                        const UpdateScalars& scalars, Range range)
-    : updater_(updater),
-      parameter_(parameter),
-      scalars_(scalars),
-      ops_(updater.caster_.tiles()),
-      stream_of_{kMaster, updater.momentum_slot_ < 0 ? -1 : 1 + updater.momentum_slot_,
-                 updater.variance_slot_ < 0 ? -1 : 1 + updater.variance_slot_},
-      grad_(parameter.grad, range.begin),
-      weight_(parameter.weight, range.begin),
-      writes_weight_(!parameter.weight_is_master && !has_blocks(parameter.weight.scaling) &&
-                     written_in_update(parameter)),
-      grad_in_place_(grad_.bits >= 16 && !has_blocks(parameter.grad.scaling) &&
-                     (parameter.grad.scale_inv == nullptr || *parameter.grad.scale_inv == 1)) {
-  constexpr Storage kFloats = plain_storage(DType::f32);
-  constexpr StorageSet kFused[] = {kFusedMasters, kFusedMomenta, kFusedVariances};
-  FusedFormats formats{
-      grad_in_place_ ? parameter.grad.storage() : kFloats, {kFloats, kFloats, kFloats}, false};
-  for (int i = 0; i < kFusedStreams; ++i) {
-    if (stream_of_[i] < 0) continue;
-    cursors_[i] = {state(stream_of_[i]), range.begin};
-    if (is_among(state(stream_of_[i]).storage(), kFused[i])) {
-      formats.state[i] = state(stream_of_[i]).storage();
-      fused_streams_ |= 1U << stream_of_[i];
-    } else {
-      cursors_[i].scales = nullptr;
-    }
-  }
-  formats.writes_weight = weight_fused_ = writes_weight_ && is_fused(kMaster) &&
-                                          parameter.weight.dtype == DType::e4m3 &&
-                                          parameter.weight.scaling == Scaling::tensor_pow2;
-  kernels_ = fused_kernels(updater.instruction_set_, formats);
-  if (!updater.is_adamw_ || !folds_into_scale(scalars.step.beta1) || !folds_into_scale(scalars.step.beta2)) {
-    kernels_.advance = nullptr;
-  }
-}
-
-void RangeUpdate::Task::describe(Tile& tile) const {
-  const std::int64_t begin = tile.span.begin;
-  FusedTile& fused = tile.fused;
-#pragma GCC unroll 3
-  for (int i = 0; i < kFusedStreams; ++i) {
-    fused.streams[i] = {cursors_[i].codes_at(begin), cursors_[i].scales_at(begin),
-                        tile.values[std::max(stream_of_[i], 0)]};
-  }
-  fused.grad = grad_.codes_at(begin);
-  fused.weight = weight_.codes_at(begin);
-  fused.blocks = tile.span.count / kStateBlock;
-  const Placement placement = parameter_.placement;
-#pragma GCC unroll 4
-  for (int block = 0; block < kTileBlocks; ++block) {
-    fused.whole_index[block] = static_cast<std::uint32_t>(placement.whole_index(begin + block * kStateBlock));
-  }
-}
-
-void RangeUpdate::Task::advance(Tile& tile, TileSpan span) {
-  tile.span = span;
-#pragma GCC unroll 4
-  for (int stream = 0; stream < kStreams; ++stream) tile.values[stream] = tile.buffers[stream];
-  describe(tile);
-  tile.has_maxima = kernels_.advance != nullptr && span.count % kStateBlock == 0;
-  if (tile.has_maxima) {
-    advance_fused(tile);
-  } else {
-    advance_by_stages(tile);
-  }
-}
-
-void RangeUpdate::Task::advance_fused(Tile& tile) {
-  if (!grad_in_place_) {
-    updater_.caster_.load(parameter_.grad, tile.span, 1, grads_);
-    tile.fused.grad = reinterpret_cast<const std::uint8_t*>(grads_);
-  }
-#pragma GCC unroll 3
-  for (int stream = 0; stream < kFusedStreams; ++stream) {
-    TileStream& fused = tile.fused.streams[stream];
-    if (cursors_[stream].bits == 32) {
-      fused.values = tile.values[stream] = reinterpret_cast<float*>(fused.codes);
-    } else if (fused.scales == nullptr) {
-      ops_.load(state(stream), tile.span, 1, fused.values);
-      fused.codes = reinterpret_cast<std::uint8_t*>(fused.values);
-    }
-  }
-  kernels_.advance(tile.fused, scalars_);
-}
-
-void RangeUpdate::Task::advance_by_stages(Tile& tile) {
-  const TileSpan span = tile.span;
-  updater_.caster_.load(parameter_.grad, span, scalars_.grad_factor, grads_);
-  const bool fused = kernels_.decode != nullptr && span.count % kStateBlock == 0;
-  if (fused) kernels_.decode(tile.fused);
-  for (int stream = 0; stream <= updater_.slot_count_; ++stream) {
-    if (!fused || !is_fused(stream)) ops_.load(state(stream), span, 1, tile.values[stream]);
-  }
-  updater_.rule_kernel_(updater_.functor_.get(), scalars_.step, tile.values[kMaster], grads_, tile.values[1],
-                        kTile, span.padded());
-  if (span.count == span.padded()) return;
-  // Whatever the rule made of the padding must not reach a block's scale.
-  for (int stream = 0; stream <= updater_.slot_count_; ++stream) {
-    std::fill(tile.values[stream] + span.count, tile.values[stream] + span.padded(), 0.0F);
-  }
-}
-
-void RangeUpdate::Task::store(Tile& tile, int stream) const {
-  const bool is_weight = stream == kMaster && parameter_.weight_is_master;
-  const TileRounding rounding{.scale = is_weight ? scalars_.weight_scale : 1,
-                              .stochastic = true,
-                              .noise = scalars_.noise,
-                              .placement = parameter_.placement,
-                              .read_back = stream == kMaster && !is_weight};
-  ops_.store(state(stream), tile.span, rounding, tile.values[stream]);
-}
-
-void RangeUpdate::Task::feed_back_error(Tile& tile) {
-  TensorRef codes = parameter_.master;
-  codes.scale_inv = nullptr;  // it is still the last step's
-  float* const stored = grads_;
-  ops_.load(codes, tile.span, 1 / scalars_.weight_scale, stored);
-  const ErrorFeedback feedback{scalars_.feedback_gain};
-  updater_.feedback_kernel_(&feedback, scalars_.step, tile.values[kMaster], stored, tile.values[1], kTile,
-                            tile.span.padded());
-  tile.has_maxima = false;
-}
-
-void RangeUpdate::Task::commit(Tile& tile) {
-  const TileSpan span = tile.span;
-  const bool feeds_back = scalars_.feedback_gain != 0;
-  if (feeds_back) {
-    store(tile, kMaster);
-    feed_back_error(tile);
-  }
-
-  bool fused = kernels_.commit != nullptr && span.count % kStateBlock == 0;
-  if (fused && !tile.has_maxima) kernels_.maxima(tile.fused);
-  fused = fused && kernels_.commit(tile.fused, scalars_, amax_);
-  for (int stream = feeds_back ? kMaster + 1 : kMaster; stream <= updater_.slot_count_; ++stream) {
-    const bool in_place = tile.values[stream] != tile.buffers[stream];
-    if (!in_place && !(fused && is_fused(stream))) store(tile, stream);
-  }
-
-  float* masters = tile.values[kMaster];
-  const bool master_fused = fused && is_fused(kMaster);
-  if (writes_weight_ && !(master_fused && weight_fused_)) {
-    if (master_fused) ops_.load(parameter_.master, span, 1, masters);
-    ops_.store(parameter_.weight, span, {.scale = scalars_.weight_scale}, masters);
-  }
-  if (!master_fused && has_tensor_scale(parameter_)) {
-    amax_.bits[0] = std::max(amax_.bits[0], ops_.amax_bits(masters, span.padded()));
-  }
-}
 
 RangeUpdate::RangeUpdate(InstructionSet instruction_set, const Rule& rule)
     : instruction_set_(instruction_set),
@@ -252,28 +226,51 @@ RangeUpdate::RangeUpdate(InstructionSet instruction_set, const Rule& rule)
       rule_kernel_(rule.compiled.cpu_kernel(instruction_set)),
       feedback_kernel_(cpu_rule_kernel<ErrorFeedback>(instruction_set)),
       is_adamw_(is_built_in_adamw(rule)),
-      slot_count_(static_cast<int>(rule.slots.size())),
-      momentum_slot_(first_slot_of(rule, SlotKind::momentum)),
-      variance_slot_(first_slot_of(rule, SlotKind::variance)) {}
+      array_count_(1 + static_cast<int>(rule.slots.size())),
+      array_of_{kMaster, first_array_of(rule, SlotKind::momentum), first_array_of(rule, SlotKind::variance)} {
+}
 
-std::uint32_t RangeUpdate::update(const ParameterPlan& parameter, const UpdateScalars& scalars,
-                                  Range range) const {
-  Task task(*this, parameter, scalars, range);
-  // A tile is committed after the next is advanced, which hides the latency of its maxima.
-  Tile tiles[2];
-  int count = 0;
-  for_each_tile(range, [&](TileSpan span) {
-    task.advance(tiles[count % 2], span);
-    if (++count > 1) task.commit(tiles[count % 2]);
-  });
-  if (count > 0) task.commit(tiles[(count - 1) % 2]);
-
-  // Blocks of weights span rows, so they are cast once the range's masters are complete and still in the
-  // cache.
-  if (has_blocks(parameter.weight.scaling) && written_in_update(parameter) && !parameter.weight_is_master) {
-    caster_.cast(parameter.master, parameter.weight, range, {});
+UpdateRoute RangeUpdate::route(const ParameterPlan& parameter, const UpdateScalars& scalars) const {
+  UpdateRoute route;
+  FusedFormats formats;
+  for (int i = 0; i < kFusedArrays; ++i) {
+    if (array_of_[i] < 0) continue;
+    const Storage storage = state_of(parameter, array_of_[i]).storage();
+    if (storage == kFloatStorage) route.in_place |= 1U << array_of_[i];
+    if (!is_among(storage, kFusedState[i])) continue;
+    route.fused |= 1U << array_of_[i];
+    formats.state[i] = storage;
   }
-  return task.amax_bits();
+  formats.writes_weight = has(route.fused, kMaster) && parameter.policy.weight == WeightWrite::with_master &&
+                          parameter.weight.dtype == DType::e4m3 &&
+                          parameter.weight.scaling == Scaling::tensor_pow2;
+  if (formats.writes_weight) route.fused |= kWeightBit;
+
+  const TensorRef& grad = parameter.grad;
+  route.grad_in_place = is_among(grad.storage(), kFusedGrads | set_of(kFloatStorage)) &&
+                        (grad.scale_inv == nullptr || *grad.scale_inv == 1);
+  if (route.grad_in_place) formats.grad = grad.storage();
+  formats.is_adamw =
+      is_adamw_ && folds_into_scale(scalars.step.beta1) && folds_into_scale(scalars.step.beta2);
+
+  route.kernels = fused_kernels(instruction_set_, formats);
+  if (route.kernels.advance == nullptr) route.in_place = 0;
+  if (route.kernels.commit == nullptr) route.fused = 0;
+  return route;
+}
+
+RangeUpdate::Result RangeUpdate::run(const ParameterPlan& parameter, const UpdateScalars& scalars,
+                                     Range range) const {
+  Result result;
+  // The kernels take whole blocks only, so a tensor's last few elements have the empty route.
+  const std::int64_t tail = range.end - range.size() % kStateBlock;
+  Pass(*this, parameter, scalars, route(parameter, scalars), {range.begin, tail}).run(result);
+  if (tail != range.end) Pass(*this, parameter, scalars, {}, {tail, range.end}).run(result);
+
+  // Now the range's masters are complete, and still in the cache.
+  if (parameter.policy.weight == WeightWrite::after_range)
+    caster_.cast(parameter.master, parameter.weight, range, {});
+  return result;
 }
 
 }  // namespace fp8opt::detail

@@ -56,25 +56,29 @@ struct AdamW : WithFeedback {
   }
 };
 
+using Momentum = FormsOf<Storage::momentum_8>;
+
 // Each parameter is a Storage, or a DType for its plain one. A weight that is its own master is left out.
 template <auto MasterIs, auto VarianceIs, auto WeightIs = MasterIs>
 struct AdamLayout {
   static constexpr bool kGeneral = false;
   static constexpr bool kOwnMaster = set_of(WeightIs) == set_of(MasterIs);
+  static constexpr bool kMayFeedBack = kOwnMaster && (set_of(MasterIs) & kPlainStorages) != 0;
   using Grad = CommonForms;
   using Master = FormsOf<MasterIs>;
   using Weight = FormsOf<WeightIs>;
   template <int Index>
-  using Slot = std::conditional_t<Index == 0, FormsOf<Storage::momentum_8>, FormsOf<VarianceIs>>;
+  using Slot = std::conditional_t<Index == 0, Momentum, FormsOf<VarianceIs>>;
 
-  FP8OPT_DEVICE static bool has_weight(const UpdateTask& /*task*/) { return !kOwnMaster; }
-  FP8OPT_DEVICE static bool weight_is_master(const UpdateTask& /*task*/) { return kOwnMaster; }
+  FP8OPT_DEVICE static WeightWrite weight_write(const UpdateTask& /*task*/) {
+    return kOwnMaster ? WeightWrite::as_master : WeightWrite::with_master;
+  }
 
   FP8OPT_DEVICE static bool fits(const UpdateTask& task) {
     return Master::contains(task.arrays[UpdateTask::kMaster]) &&
-           Slot<0>::contains(task.arrays[UpdateTask::kFirstSlot]) &&
            Slot<1>::contains(task.arrays[UpdateTask::kFirstSlot + 1]) &&
-           (kOwnMaster ? task.weight_is_master : Weight::contains(task.arrays[UpdateTask::kWeight]));
+           (kOwnMaster ? task.weight_write == WeightWrite::as_master
+                       : Weight::contains(task.arrays[UpdateTask::kWeight]));
   }
 };
 
@@ -82,7 +86,8 @@ struct AdamLayout {
 template <class... Layouts>
 FP8OPT_DEVICE bool update_straight(const UpdateTask& task, std::uint32_t& amax) {
   if (!task.is_aligned || task.count % kHeldByWarp != 0 || task.grad_with_blocks != nullptr ||
-      !CommonForms::contains(task.arrays[UpdateTask::kGrad])) {
+      !CommonForms::contains(task.arrays[UpdateTask::kGrad]) ||
+      !Momentum::contains(task.arrays[UpdateTask::kFirstSlot])) {
     return false;
   }
   return ((Layouts::fits(task) && (amax = update_chunk<Layouts, kBuiltInSlots>(task, AdamW{}), true)) || ...);

@@ -9,13 +9,8 @@ namespace {
 
 __global__ void settle_kernel(const __grid_constant__ PassArguments pass) {
   const int index = blockIdx.x * kWarp + threadIdx.x;
-  if (index >= pass.plan.parameter_count) return;
-  const ParameterPlan& parameter = pass.plan.parameters[index];
-  ParameterState& state = pass.plan.states[index];
-  const bool left_unwritten =
-      state.change == Change::updated && has_blocks(parameter.weight.scaling) && !parameter.weight_is_master;
-  settle_weight(pass.plan, index);
-  if (left_unwritten) state.recast |= kRecastWeight;
+  // A chunk need not hold whole blocks of a matrix, so WeightWrite::after_range is left to the recast.
+  if (index < pass.plan.parameter_count) settle_weight(pass.plan, index, WeightWrite::with_master);
 }
 
 __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)

@@ -45,11 +45,9 @@ StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& tab
     if (layouts.back().weight_is_master) {
       require_own_master(plan.weight.dtype, plan.weight.scaling, entry->label);
     }
-    plan.feeds_back_error = algorithm.can_feed_back_error() &&
-                            layouts.back().master == plan.weight.storage() && plan.weight.dtype != DType::f32;
     if (has_tensor_scale(plan) && plan.weight.scaling == Scaling::delayed) delayed.push_back(entry->plan);
   }
-  arena_ = StateArena(device_, plans_, layouts, algorithm.slots());
+  arena_ = StateArena(device_, plans_, layouts, algorithm.can_feed_back_error());
 
   amax_histories_ = Buffer<float>(device_, delayed.size() * amax_history_length_, "amax histories");
   for (std::size_t i = 0; i < delayed.size(); ++i) {
@@ -62,7 +60,7 @@ bool StateStore::follow_move(const Entry& entry) {
   ParameterPlan& plan = plans_[entry.plan];
   plan.weight.data = entry.weight.data;
   device_plans_.write(entry.plan, &ParameterPlan::weight, plan.weight);
-  if (!plan.weight_is_master) return false;
+  if (!plan.weight_is_master()) return false;
   plan.master.data = plan.weight.codes_at(plan.master.first);
   device_plans_.write(entry.plan, &ParameterPlan::master, plan.master);
   return true;

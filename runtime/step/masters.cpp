@@ -119,7 +119,7 @@ void Masters::take(bool use_initial, const std::vector<bool>& chosen) {
     const ParameterPlan& plan = store_.plans()[entry.plan];
     ParameterState& state = states[entry.plan];
     state.change = Change::replaced;
-    if (plan.weight_is_master && has_tensor_scale(plan)) {
+    if (plan.weight_is_master() && has_tensor_scale(plan)) {
       state.scale = state.next_scale = scale_with_headroom(plan.weight.dtype, source.amax, state.scale);
       cast_with_scale(ranks_.device(), source.values, plan.weight, state.scale);
     } else {

@@ -70,7 +70,7 @@ void Masters::take_written(const std::vector<Parameter>& written) {
   if (device_.can_wait()) require_finite(trained);
   for (const Entry* entry : trained) {
     const ParameterPlan& plan = store_.plans()[entry->plan];
-    const bool is_wider = !plan.weight_is_master || plan.master.remainder != nullptr;
+    const bool is_wider = !plan.weight_is_master() || plan.master.remainder != nullptr;
     if (is_wider) device_.follow_weight(plan.weight, plan.master, plan.owned);
   }
   for (const auto& [index, data] : addresses) transpose_weight(entries[index]);

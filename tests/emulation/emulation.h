@@ -38,7 +38,8 @@ struct Counters {
   std::int64_t waits = 0;     // calls that may block the host, frees and copies of pageable memory included
   std::int64_t allocations = 0;
   std::int64_t default_stream_uses = 0;
-  std::int64_t pinned_bytes = 0;  // that were allocated
+  std::int64_t pinned_bytes = 0;   // that were allocated
+  std::int64_t general_loops = 0;  // threads of the update that found no straight loop
 };
 
 // Returns the counts since the last call.

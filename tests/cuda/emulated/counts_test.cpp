@@ -5,7 +5,7 @@
 
 #include "fp8opt/fp8opt.h"
 #include "tests/emulation/emulation.h"
-#include "tests/support/backend.h"
+#include "tests/support/model.h"
 
 namespace fp8opt::test {
 namespace {
@@ -55,6 +55,39 @@ TEST(CudaCounts, AStepIsTheSameLaunchesFor10And10000TensorsAndNeverWaitsOrAlloca
     EXPECT_LT(optimizer.read_master(std::to_string(count - 1))[3], 0);
     EXPECT_GT(take_counters().waits, 0);
   }
+}
+
+// The straight loops give the bits of the general one, so only these tests notice when they go unused.
+bool steps_straight(FP8Optimizer& optimizer) {
+  optimizer.last_step();
+  take_counters();
+  optimizer.step();
+  EXPECT_FALSE(optimizer.last_step().skipped);
+  return take_counters().general_loops == 0;
+}
+
+TEST(CudaCounts, AdamWHasAStraightLoopForEachSmallStateAndCommonFormat) {
+  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal}) {
+    for (const DType weight : {DType::bf16, DType::e4m3}) {
+      for (const DType grad : {DType::bf16, DType::f32, DType::e5m2}) {
+        Model model({{.initial = gaussian(4096, 1), .weight = weight, .grad = grad}});
+        model.make_slices_of_matrices();
+        FP8Optimizer optimizer = model.optimizer({.state = state});
+        EXPECT_TRUE(steps_straight(optimizer))
+            << static_cast<int>(state) << ", " << detail::name_of(weight) << ", " << detail::name_of(grad);
+      }
+    }
+  }
+}
+
+TEST(CudaCounts, TheLoopFollowsTheGradientFromStepToStep) {
+  Model model({{.initial = gaussian(4096, 1), .weight = DType::e4m3, .grad = DType::bf16}});
+  FP8Optimizer optimizer = model.optimizer({});
+  const TestArray misaligned(test_context(), DType::f32, 4096, 1);
+  optimizer.set_grad("w", misaligned.view());
+  EXPECT_FALSE(steps_straight(optimizer));
+  optimizer.set_grad("w", model[0].grad.view());
+  EXPECT_TRUE(steps_straight(optimizer));
 }
 
 TEST(CudaCounts, SettersAreQueued) {

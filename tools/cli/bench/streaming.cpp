@@ -72,7 +72,7 @@ StreamingLimit::StreamingLimit(const std::vector<detail::ParameterPlan>& plans, 
       const auto codes = [&](const detail::TensorRef& tensor) {
         return Stream{tensor.codes_at(range.begin), detail::format_of(tensor.dtype).bits};
       };
-      Task task{range.size(), codes(plan.grad), plan.weight_is_master ? Stream{} : codes(plan.weight)};
+      Task task{range.size(), codes(plan.grad), plan.weight_is_master() ? Stream{} : codes(plan.weight)};
       task.rewritten[task.rewritten_count++] = codes(plan.master);
       if (const int bytes = detail::traits_of(plan.master.storage()).remainder_bytes; bytes != 0) {
         task.rewritten[task.rewritten_count++] = {plan.master.remainder_at(range.begin), 8 * bytes};

@@ -97,7 +97,7 @@ FP8OPT_HOST_DEVICE inline void begin_update(const StepPlan& plan, int parameter)
     ++state.updates;
     state.momentum_kept = momentum_kept(state.feedback_lr, group.lr);
     state.feedback_lr =
-        next_carried_lr(state.feedback_lr, group, plan.parameters[parameter].feeds_back_error);
+        next_carried_lr(state.feedback_lr, group, plan.parameters[parameter].policy.feeds_back_error);
   }
   if (plan.scalars->recorded != 0 && state.nonfinite != 0) ++state.overflows;
 }
@@ -140,7 +140,7 @@ FP8OPT_HOST_DEVICE inline UpdateScalars update_scalars(const StepPlan& plan, int
   step.beta1 *= state.momentum_kept;
   return {step, plan.scalars->grad_factor, state.next_scale,
           noise_key(settings.seed, parameter.noise_stream, state.updates),
-          feedback_gain(state.feedback_lr, group, parameter.feeds_back_error)};
+          feedback_gain(state.feedback_lr, group, parameter.policy.feeds_back_error)};
 }
 
 }  // namespace fp8opt::detail

@@ -12,12 +12,26 @@
 
 namespace fp8opt::detail {
 
+// Who writes the working weight, and when. The later ones are cast from the masters as they were stored.
+enum class WeightWrite : std::uint8_t {
+  as_master,    // its codes are the master's
+  with_master,  // the update, beside each master, with the last scale, which nearly always still holds
+  after_range,  // its blocks span rows, so it waits for the masters of a whole granule
+  in_recast,    // its scale waits for the amax of the whole tensor, or the update cannot encode it
+};
+
+// What the update does for a parameter besides applying the rule. It does not depend on the gradient.
+struct UpdatePolicy {
+  WeightWrite weight = WeightWrite::as_master;
+  bool feeds_back_error = false;  // see error_feedback.h
+};
+
 // One trainable parameter. Only `grad` changes after construction.
 struct ParameterPlan {
   TensorRef grad;
   TensorRef weight;
   TensorRef transposed;
-  TensorRef master;  // shares the weight's codes if weight_is_master
+  TensorRef master;  // shares the weight's codes if weight_is_master()
   TensorRef slots[kMaxSlots];
 
   Range owned;  // the elements that this rank measures, updates and keeps state for
@@ -30,8 +44,9 @@ struct ParameterPlan {
   std::int32_t group = 0;
   bool is_expert = false;
   bool counts_in_norm = true;  // false on all replicas but one
-  bool weight_is_master = false;
-  bool feeds_back_error = false;  // see error_feedback.h
+  UpdatePolicy policy;
+
+  FP8OPT_HOST_DEVICE bool weight_is_master() const { return policy.weight == WeightWrite::as_master; }
 };
 
 // What has happened to a master since its weight was last settled.

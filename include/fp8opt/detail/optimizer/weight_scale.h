@@ -1,4 +1,4 @@
-// When each kind of working weight is written, and how its per-tensor scale follows the master.
+// How a working weight's per-tensor scale follows the master, and which weights have to be cast again.
 #pragma once
 
 #include "fp8opt/detail/optimizer/plan.h"
@@ -18,26 +18,18 @@ FP8OPT_HOST_DEVICE inline bool has_tensor_scale(const ParameterPlan& parameter) 
   return weight.scale_inv != nullptr && takes_tensor_scale(weight.dtype, weight.scaling);
 }
 
-// Whether the update pass can write the weight: it needs no scale for the whole tensor, or the last one
-// is nearly always right.
-FP8OPT_HOST_DEVICE inline bool written_in_update(const ParameterPlan& parameter) {
-  if (parameter.weight.dtype == DType::hif8) return false;  // the update kernels do not encode it
-  const Scaling scaling = parameter.weight.scaling;
-  return !has_tensor_scale(parameter) || parameter.weight_is_master || scaling == Scaling::tensor_pow2 ||
-         scaling == Scaling::delayed;
-}
-
 // The bits of ParameterState::recast.
 inline constexpr std::uint32_t kRecastWeight = 1;
 inline constexpr std::uint32_t kRecastTransposed = 2;
 
 // The transposed copy is cast from this, with the weight's scale. Its blocks are then its own.
 FP8OPT_HOST_DEVICE inline const TensorRef& source_of_transposed(const ParameterPlan& parameter) {
-  return parameter.weight_is_master ? parameter.weight : parameter.master;
+  return parameter.weight_is_master() ? parameter.weight : parameter.master;
 }
 
-// Follows the update, or any other change of the master, once weight_amax is complete.
-FP8OPT_HOST_DEVICE inline void settle_weight(const StepPlan& plan, int index) {
+// Follows the update, or any other change of the master, once weight_amax is complete. `reached` is the
+// latest WeightWrite that this backend's update pass carries out.
+FP8OPT_HOST_DEVICE inline void settle_weight(const StepPlan& plan, int index, WeightWrite reached) {
   const ParameterPlan& parameter = plan.parameters[index];
   ParameterState& state = plan.states[index];
   const Change change = state.change;
@@ -45,20 +37,20 @@ FP8OPT_HOST_DEVICE inline void settle_weight(const StepPlan& plan, int index) {
   state.recast = 0;
   if (change == Change::none) return;
 
-  bool written = change == Change::updated && written_in_update(parameter);
+  bool written = change == Change::updated && parameter.policy.weight <= reached;
   if (has_tensor_scale(parameter)) {
     const float amax = scalar::to_float(plan.weight_amax[parameter.amax_slot]);
     const float target = default_amax_target(parameter.weight.dtype);
     const bool stepped = change == Change::updated || change == Change::master_only;
     const bool delayed = parameter.weight.scaling == Scaling::delayed;
-    if (stepped && (parameter.weight_is_master || delayed)) {
+    if (stepped && (parameter.weight_is_master() || delayed)) {
       state.scale = state.next_scale;
       state.next_scale =
-          parameter.weight_is_master
+          parameter.weight_is_master()
               ? scale_with_headroom(parameter.weight.dtype, amax, state.scale)
               : advance_delayed_scale(plan.scalars->settings.delayed_scaling, target, parameter.amax_history,
                                       state.updates, amax, state.scale);
-    } else if (!parameter.weight_is_master && !(delayed && change == Change::restored)) {
+    } else if (!parameter.weight_is_master() && !(delayed && change == Change::restored)) {
       const float fitted = current_scale(parameter.weight.scaling, amax, target);
       written = written && fitted == state.next_scale;
       state.scale = state.next_scale = fitted;
@@ -68,7 +60,7 @@ FP8OPT_HOST_DEVICE inline void settle_weight(const StepPlan& plan, int index) {
     *parameter.weight.scale_inv = 1 / state.scale;
     if (parameter.transposed.scale_inv != nullptr) *parameter.transposed.scale_inv = 1 / state.scale;
   }
-  state.recast = written || parameter.weight_is_master ? 0 : kRecastWeight;
+  state.recast = written || parameter.weight_is_master() ? 0 : kRecastWeight;
   if (!parameter.transposed.empty()) state.recast |= kRecastTransposed;
 }
 

@@ -23,6 +23,7 @@ enum class Storage : std::uint8_t {
 
 // Codes alone. A scale of the whole tensor, or those of a matrix's blocks, come on top.
 FP8OPT_HOST_DEVICE constexpr Storage plain_storage(DType code) { return static_cast<Storage>(code); }
+inline constexpr Storage kFloatStorage = plain_storage(DType::f32);
 
 // A moment keeps its relative precision down to its code's least normal number, and below that it errs toward
 // the smaller step. Unbiased rounding would now and then make a tiny value a whole step, many times itself.
@@ -56,7 +57,7 @@ FP8OPT_HOST_DEVICE constexpr StorageTraits traits_of(Storage storage) {
 
 // A checkpoint holds a weight and its remainder as the fp32 master that they make.
 constexpr Storage saved_as(Storage storage) {
-  return traits_of(storage).remainder_bytes != 0 ? plain_storage(DType::f32) : storage;
+  return traits_of(storage).remainder_bytes != 0 ? kFloatStorage : storage;
 }
 
 struct StoredBytes {

@@ -50,16 +50,14 @@ FP8OPT_DEVICE void apply_rule(const Functor& rule, const RuleStep<float>& scalar
 // slots, and a gradient without block scales.
 struct AnyLayout {
   static constexpr bool kGeneral = true;
+  static constexpr bool kMayFeedBack = true;
   using Grad = ViewForms;
   using Master = FormSet<kMasterStorages>;
   using Weight = CommonForms;
   template <int Index>
   using Slot = FormSet<kSlotStorages>;
 
-  FP8OPT_DEVICE static bool has_weight(const UpdateTask& task) {
-    return task.arrays[UpdateTask::kWeight].storage != 0;
-  }
-  FP8OPT_DEVICE static bool weight_is_master(const UpdateTask& task) { return task.weight_is_master; }
+  FP8OPT_DEVICE static WeightWrite weight_write(const UpdateTask& task) { return task.weight_write; }
 };
 
 // One round of a thread: it loads its run of each array, advances them, and stores them.
@@ -77,7 +75,7 @@ class Round {
     const std::uint32_t index = task_.whole_index[run_.begin / kStateBlock] + run_.begin % kStateBlock;
     const Rounding rounding = Rounding{1, true, task_.scalars->noise}.from(index);
     const float amax = store_master(rule, rounding);
-    if (Layout::has_weight(task_)) {
+    if (Layout::weight_write(task_) == WeightWrite::with_master) {
       store<typename Layout::Weight>(array(UpdateTask::kWeight), run_, {task_.scalars->weight_scale},
                                      held_.master, amax);
     }
@@ -161,7 +159,7 @@ class Round {
     // Whatever the rule made of the padding must not reach a block's scale.
     clear_tail(held_.master, run_);
     const float amax = amax_of(held_.master);
-    if (Layout::weight_is_master(task_)) rounding.scale = task_.scalars->weight_scale;
+    if (Layout::weight_write(task_) == WeightWrite::as_master) rounding.scale = task_.scalars->weight_scale;
     const Codes<kHeld> stored = store<Master>(master, run_, rounding, held_.master, amax);
     if constexpr ((Master::kSet & kScaledStorages) != 0) {
       if (Master::is_scaled(master)) {
@@ -169,10 +167,11 @@ class Round {
         return amax_of(held_.master);
       }
     }
-    if constexpr (Rule::kFeedsBack) {
-      if (Layout::weight_is_master(task_) && !Master::is_split(master) && task_.scalars->feedback_gain != 0) {
+    // A gain comes only with a weight that is its own master, and so with a plain storage.
+    if constexpr (Rule::kFeedsBack && Layout::kMayFeedBack) {
+      if (task_.scalars->feedback_gain != 0) {
         float values[kHeld];
-        decode<Master>(master, stored, values);
+        decode<FormSet<Master::kSet & kPlainStorages>>(master, stored, values);
         if (Master::template has_width<1>(master)) multiply(values, ptx::divide(1, rounding.scale));
         rule.feed_back(task_.scalars->step, task_.scalars->feedback_gain, values, held_);
       }
@@ -192,6 +191,7 @@ FP8OPT_DEVICE std::uint32_t update_chunk(const UpdateTask& task, const Rule& rul
   const unsigned lane = threadIdx.x % kWarp;
   const unsigned in_warp = lane / kLanes * kStateBlock + lane % kLanes * FP8OPT_TUNE_PIECE;
   const unsigned count = task.count;
+  if constexpr (Layout::kGeneral) ptx::mark_general_loop();
   std::uint32_t amax = 0;
 #pragma unroll 1
   for (unsigned start = threadIdx.x / kWarp * kHeldByWarp; start < count; start += kUpdateThreads * kHeld) {

@@ -13,12 +13,6 @@ namespace fp8opt::detail::gpu {
 inline constexpr int kUpdateThreads = FP8OPT_TUNE_THREADS;
 static_assert(kUpdateThreads % kWarp == 0 && kUpdateThreads > kWarp, "see UpdateTask::fill");
 
-// Whether the update writes the weight beside its master. Blocks of weights span rows, so they wait for the
-// next pass.
-FP8OPT_DEVICE bool writes_weight(const ParameterPlan& parameter) {
-  return !parameter.weight_is_master && !has_blocks(parameter.weight.scaling) && written_in_update(parameter);
-}
-
 // It has no constructor, as none may run in shared memory.
 struct UpdateTask {
   static constexpr int kGrad = 0;
@@ -37,7 +31,7 @@ struct UpdateTask {
   std::int64_t begin;
   int count;
   bool is_aligned;  // in every array
-  bool weight_is_master;
+  WeightWrite weight_write;
 
   // The whole block takes part, and a barrier has to follow.
   FP8OPT_DEVICE void fill(const PassArguments& pass, int index, std::int64_t chunk) {
@@ -61,7 +55,7 @@ struct UpdateTask {
     const int lane = static_cast<int>(threadIdx.x);
     Array array{};
     float scale_inv = 1;
-    if (lane < kArrays && (lane != kWeight || writes_weight(parameter))) {
+    if (lane < kArrays && (lane != kWeight || parameter.policy.weight == WeightWrite::with_master)) {
       const TensorRef& tensor = lane == kGrad     ? parameter.grad
                                 : lane == kMaster ? parameter.master
                                 : lane == kWeight ? parameter.weight
@@ -78,7 +72,7 @@ struct UpdateTask {
     begin = range.begin;
     count = static_cast<int>(range.size());
     is_aligned = !misaligned;
-    weight_is_master = parameter.weight_is_master;
+    weight_write = parameter.policy.weight;
   }
 };
 

@@ -95,6 +95,9 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
+// A comment in the PTX, and no instruction. The emulation counts the threads that pass it.
+__device__ __forceinline__ void mark_general_loop() { asm volatile("// the update's general loop"); }
+
 __device__ __forceinline__ float if_greater(float a, float b, float then, float otherwise) {
   asm("{ .reg .pred p; setp.gt.f32 p, %1, %2; selp.f32 %0, %3, %0, p; }"
       : "+f"(otherwise)

@@ -8,12 +8,14 @@
 
 #include "fp8opt/tensor.h"
 #include "tests/emulation/conversions.h"
-#include "tests/emulation/emulation.h"
 #include "tests/emulation/fault.h"
+#include "tests/emulation/runtime.h"
 
 namespace fp8opt::detail::ptx {
 
 inline bool has_fp8_conversion() { return emulation::machine().compute_capability >= 89; }
+
+inline void mark_general_loop() { ++emulation::counters().general_loops; }
 
 inline void require_fp8_conversion() {
   if (!has_fp8_conversion()) emulation::fault("illegal instruction: FP8 conversion needs sm_89");
