@@ -20,8 +20,6 @@ constexpr std::int64_t kPanelElements = std::int64_t{1} << 21;
 // Threads share out tiles of one size, so their number does not change the order of any sum.
 constexpr std::int64_t kTile = 256;
 
-Range overlap(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
-
 // Some stored rows of an operand, as floats.
 struct Panel {
   const float* values;

@@ -26,6 +26,18 @@ struct CastSettings {
   Arrangement arrangement{};
 };
 
+// It also finds a lowest index, given as its complement. That leaves 0 to stand for none.
+FP8OPT_HOST_DEVICE inline void raise_atomically(std::uint32_t& maximum, std::uint32_t value) {
+#ifdef __CUDA_ARCH__
+  atomicMax(&maximum, value);
+#else
+  std::uint32_t seen = __atomic_load_n(&maximum, __ATOMIC_RELAXED);
+  while (seen < value &&
+         !__atomic_compare_exchange_n(&maximum, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+#endif
+}
+
 struct ScaleTask;
 
 class Device {
@@ -54,14 +66,11 @@ class Device {
   // Raises *amax_bits to the bits of the largest magnitude in the range. Inf and NaN rank above all else.
   virtual void amax(const TensorRef& source, Range range, std::uint32_t* amax_bits) = 0;
 
-  // The same for all that a cast with this arrangement would round.
-  virtual void arranged_amax(const TensorRef& /*source*/, Arrangement /*arrangement*/,
-                             std::uint32_t* /*amax_bits*/) {
-    throw DeviceError("this backend has no Hadamard transform");
-  }
+  // The same for all that a cast with this arrangement would round. Only a Hadamard transform needs it.
+  virtual void arranged_amax(const TensorRef& source, Arrangement arrangement, std::uint32_t* amax_bits) = 0;
 
   // Calls run_scale_task (scales.h).
-  virtual void run(const ScaleTask& /*task*/) { throw DeviceError("this backend cannot fit a scale"); }
+  virtual void run(const ScaleTask& task) = 0;
 
   // Writes the codes and block scales of the range, which is cut on the destination's granule. The
   // destination's scale_inv is left to the caller. Finite values saturate; others stay non-finite.

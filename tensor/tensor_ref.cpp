@@ -108,11 +108,17 @@ TensorRef make_ref(const TensorView& view, const std::vector<std::int64_t>& shap
   return tensor;
 }
 
+Range scale_span(const TensorRef& layout, Range range) {
+  const auto bytes_before = [&](std::int64_t element) {
+    if (layout.reads_as_one_row()) return block_scale_bytes(layout.scaling, 1, element);
+    return block_scale_bytes(layout.scaling, element / layout.cols, layout.cols);
+  };
+  return {bytes_before(range.begin), bytes_before(range.end)};
+}
+
 std::int64_t granule_of(const TensorRef& tensor) {
-  const BlockShape block = block_of(tensor.scaling);
-  if (block.rows == 0 || tensor.scaling == Scaling::flat_128 || tensor.size() == 0) return kStateBlock;
-  const bool blocks_tile_the_range = block.rows == 1 && tensor.cols % block.cols == 0;
-  return blocks_tile_the_range ? kStateBlock : std::lcm<std::int64_t>(block.rows * tensor.cols, kStateBlock);
+  if (tensor.reads_as_one_row() || tensor.size() == 0) return kStateBlock;
+  return std::lcm<std::int64_t>(block_of(tensor.scaling).rows * tensor.cols, kStateBlock);
 }
 
 std::int64_t panel_granule(const TensorRef& source, Arrangement arrangement) {

@@ -42,20 +42,6 @@ ArrayFormat format_like(const TensorRef& layout) {
   return {layout.dtype, layout.scaling, layout.scale_inv != nullptr};
 }
 
-bool has_tiles(const TensorRef& layout) {
-  if (!has_blocks(layout.scaling) || layout.scaling == Scaling::flat_128) return false;
-  const BlockShape block = block_of(layout.scaling);
-  return block.rows != 1 || layout.cols % block.cols != 0;
-}
-
-Range scale_span(const TensorRef& layout, Range range) {
-  const auto bytes_before = [&](std::int64_t element) {
-    if (!has_tiles(layout)) return block_scale_bytes(layout.scaling, 1, element);
-    return block_scale_bytes(layout.scaling, element / layout.cols, layout.cols);
-  };
-  return {bytes_before(range.begin), bytes_before(range.end)};
-}
-
 TensorRef Cut::layout(const ArrayFormat& array) const {
   const std::int64_t cols = shape.empty() ? 1 : shape.back();
   const std::int64_t rows = cols == 0 ? 0 : element_count(shape, "a piece") / cols;

@@ -31,12 +31,6 @@ struct ArrayFormat {
 ArrayFormat format_like(Storage storage);
 ArrayFormat format_like(const TensorRef& layout);
 
-// Whether the blocks depend on where rows end, unlike blocks that simply follow one another.
-bool has_tiles(const TensorRef& layout);
-
-// The bytes of the whole tensor's block scales that belong to a range, which is cut on granules.
-Range scale_span(const TensorRef& layout, Range range);
-
 // The elements `range` of a tensor of `shape`, which lies at `place` in the whole one.
 struct Cut {
   std::vector<std::int64_t> shape;

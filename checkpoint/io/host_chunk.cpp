@@ -75,7 +75,7 @@ void HostChunk::join_remainder() {
 
 // The chunk as a tensor of its own.
 TensorRef HostChunk::standalone() {
-  const std::int64_t cols = has_tiles(layout_) ? layout_.cols : range_.size();
+  const std::int64_t cols = layout_.reads_as_one_row() ? range_.size() : layout_.cols;
   return {.data = codes.data(),
           .scale_inv = scale_inv ? &*scale_inv : nullptr,
           .block_scales = scales.empty() ? nullptr : scales.data(),

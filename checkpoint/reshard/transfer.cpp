@@ -8,8 +8,6 @@
 namespace fp8opt::detail {
 namespace {
 
-Range intersection(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
-
 // Widens a range of the cut to whole blocks.
 Range aligned(const Cut& cut, Range range, std::int64_t alignment) {
   const std::int64_t origin = cut.range.begin;
@@ -44,13 +42,13 @@ bool ArrayTransfer::same_format(const Piece& piece) const {
 std::vector<const Piece*> ArrayTransfer::find_verbatim() const {
   std::vector<const Piece*> found;
   for (const Piece& piece : tensor_.pieces) {
-    if (!intersection(piece.cut->range, target_.range).empty() && same_cut(*piece.cut, target_))
+    if (!overlap(piece.cut->range, target_.range).empty() && same_cut(*piece.cut, target_))
       found.push_back(&piece);
   }
   std::ranges::sort(found, {}, [](const Piece* piece) { return piece->cut->range.begin; });
   std::int64_t reached = target_.range.begin;
   for (const Piece* piece : found) {
-    const Range shared = intersection(piece->cut->range, target_.range);
+    const Range shared = overlap(piece->cut->range, target_.range);
     const bool same_scale = piece->scale_inv_of(role_) == found.front()->scale_inv_of(role_);
     if (!same_format(*piece) || !same_scale || shared.begin != reached) return {};
     reached = shared.end;
@@ -86,7 +84,7 @@ float ArrayTransfer::amax() const {
 void ArrayTransfer::copy(const std::function<void(const HostChunk&)>& deliver) const {
   HostChunk chunk;
   for (const Piece* piece : verbatim_) {
-    for (const Range range : chunks_of(intersection(piece->cut->range, target_.range), granule_of(layout_))) {
+    for (const Range range : chunks_of(overlap(piece->cut->range, target_.range), granule_of(layout_))) {
       reader_.read_chunk(*piece, role_, range, chunk);
       deliver(chunk);
     }

@@ -187,7 +187,7 @@ struct DrawSketch : SketchTables {
     }
     const double allowed = sqrt(squares) * Sketch::allowed_difference(gradient.dtype);
     sketch.tolerance = scalar::to_bits(static_cast<float>(allowed / Sketch::kElements));
-    raise_to(largest_tolerance, sketch.tolerance);
+    raise_atomically(*largest_tolerance, sketch.tolerance);
   }
 };
 
@@ -203,7 +203,7 @@ struct CompareSketches : SketchTables {
         scalar::to_float(sketch.tolerance) + kNoiseFloor * scalar::to_float(*largest_tolerance);
     for (int sum = 0; sum < Sketch::kSums; ++sum) {
       const float spread = Sketch::value_of(sketch.highest[sum]) + Sketch::value_of(sketch.lowest[sum]);
-      if (spread > allowed) raise_to(&finding->differing, ~static_cast<std::uint32_t>(piece));
+      if (spread > allowed) raise_atomically(finding->differing, ~static_cast<std::uint32_t>(piece));
     }
   }
 };

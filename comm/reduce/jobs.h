@@ -4,21 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "fp8opt/detail/tensor/tensor_ref.h"
+#include "tensor/device.h"
 
 namespace fp8opt::detail {
-
-// It also finds a lowest index, given as its complement. That leaves 0 to stand for none.
-FP8OPT_HOST_DEVICE inline void raise_to(std::uint32_t* maximum, std::uint32_t value) {
-#ifdef __CUDA_ARCH__
-  atomicMax(maximum, value);
-#else
-  std::uint32_t seen = __atomic_load_n(maximum, __ATOMIC_RELAXED);
-  while (seen < value &&
-         !__atomic_compare_exchange_n(maximum, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-  }
-#endif
-}
 
 // The last entry that starts at or before `position`.
 template <class Entry>
@@ -71,12 +59,7 @@ FP8OPT_HOST_DEVICE constexpr std::int64_t wire_bytes(DType wire, std::int64_t co
 
 // Part of a line as it lies in memory: the codes, then the scales.
 FP8OPT_HOST_DEVICE inline TensorRef wire_ref(DType wire, std::uint8_t* memory, Range part) {
-  TensorRef tensor;
-  tensor.data = memory;
-  tensor.first = part.begin;
-  tensor.rows = 1;
-  tensor.cols = part.end;
-  tensor.dtype = wire;
+  TensorRef tensor{.data = memory, .first = part.begin, .rows = 1, .cols = part.end, .dtype = wire};
   if (wire_has_scales(wire)) {
     tensor.scaling = Scaling::flat_128;
     tensor.block_scales = memory + code_bytes(wire, part.size());
@@ -117,8 +100,8 @@ struct PackJob {
 
   FP8OPT_HOST_DEVICE void note_nonfinite(const LineEntry& entry) const {
     if (status == nullptr) return;
-    raise_to(status + entry.tensor, kGradientNotFinite);
-    raise_to(first_nonfinite, ~entry.tensor);
+    raise_atomically(status[entry.tensor], kGradientNotFinite);
+    raise_atomically(*first_nonfinite, ~entry.tensor);
   }
 };
 

@@ -23,17 +23,9 @@ Range code_range(DType dtype, Range elements) {
   return {code_bytes(dtype, elements.begin), code_bytes(dtype, elements.end)};
 }
 
-// The bytes of block scales that cover the elements before `element`, which lies on the granule.
-std::int64_t scale_bytes_before(const TensorRef& tensor, std::int64_t element) {
-  return block_scale_bytes(tensor.scaling, element / tensor.cols, tensor.cols) +
-         block_scale_bytes(tensor.scaling, 1, element % tensor.cols);
-}
-
 void add_elements(const TensorRef& tensor, Range share, SpanList& list) {
   list.add(tensor.data, code_range(tensor.dtype, share));
-  if (tensor.block_scales == nullptr) return;
-  list.add(tensor.block_scales,
-           {scale_bytes_before(tensor, share.begin), scale_bytes_before(tensor, share.end)});
+  if (tensor.block_scales != nullptr) list.add(tensor.block_scales, scale_span(tensor, share));
 }
 
 // `rows` start on a block of scales.

@@ -95,8 +95,8 @@ class FP8OPT_API Optimizer {
   // Per-element fp32 state, at most kMaxSlots, that the library allocates, saves and reshards.
   virtual std::vector<std::string> slots() const { return {}; }
 
-  // Called when the masters exist, and again if FP8Optimizer::take_weights moves an f32 weight, which is its
-  // own master.
+  // Called when the masters exist, and again if FP8Optimizer::take_weights moves an f32 weight,
+  // which is its own master.
   virtual void attach(const std::vector<OptimizerTensor>& /*tensors*/, const Context& /*context*/) {}
 
   // Called for each step that is not skipped. On a GPU, queue the work on the context's stream.

@@ -1,23 +1,4 @@
-// The fused kernels that decode a tile, apply AdamW and find the new amax. Included once for each target.
-#if defined(FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H
-#undef FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H
-#else
-#define FP8OPT_OPTIMIZER_CPU_ADVANCE_INL_H
-#endif
-
-#include "fp8opt/detail/optimizer/rules.h"
-#include "fp8opt/detail/real.h"
-#include "optimizer/cpu/fused.h"
-#include "tensor/cpu/pairs-inl.h"
-#include "tensor/cpu/recipe_lanes-inl.h"
-
-#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
-HWY_BEFORE_NAMESPACE();
-namespace fp8opt::detail::HWY_NAMESPACE {
-namespace {
-
-using enum DType;
+// The fused kernels that decode a tile, apply AdamW and find the new amax. This text is part of fused.cpp.
 
 // Vectors whose lanes are still to be reduced, in the order of FusedTile::amax. Reducing them all together
 // keeps every vector full.
@@ -198,10 +179,3 @@ void decode_state(FusedTile& tile) {
     decode_block<Master>(tile.arrays[0], block);
   }
 }
-
-}  // namespace
-}  // namespace fp8opt::detail::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-#endif
-
-#endif

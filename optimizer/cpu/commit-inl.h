@@ -1,23 +1,4 @@
-// The fused kernel that rounds and stores a tile's state and weights. Included once for each target.
-#if defined(FP8OPT_OPTIMIZER_CPU_COMMIT_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef FP8OPT_OPTIMIZER_CPU_COMMIT_INL_H
-#undef FP8OPT_OPTIMIZER_CPU_COMMIT_INL_H
-#else
-#define FP8OPT_OPTIMIZER_CPU_COMMIT_INL_H
-#endif
-
-#include <algorithm>
-#include <cstring>
-
-#include "optimizer/cpu/fused.h"
-#include "tensor/cpu/pairs-inl.h"
-
-#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
-HWY_BEFORE_NAMESPACE();
-namespace fp8opt::detail::HWY_NAMESPACE {
-namespace {
-
-using enum DType;
+// The fused kernel that rounds and stores a tile's state and weights. This text is part of fused.cpp.
 
 // A value for each block of a tile. They are computed together, in the first lanes of a vector.
 struct alignas(64) PerBlock {
@@ -162,8 +143,6 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
   last_subnormals.set(last_subnormal_after(binades));
 
   const NoiseKey key = scalars.noise;
-  const Bits lane_noise = noise_at(key, lane_numbers());
-  const Bits stride = splat_bits(kLanes * key.multiplier);
   std::uint8_t* const weights = tile.weight;
   const std::uint8_t* const master_codes = tile.arrays[0].codes;
   Bits tile_amax = hn::Load(BitsTag(), master_amax.bits);
@@ -176,16 +155,13 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
     master.begin(block);
     m.begin(block);
     v.begin(block);
-    Bits next_noise = lane_noise + splat_bits(tile.whole_index[block] * key.multiplier);
+    NoiseSequence sequence(key, tile.whole_index[block]);
 #pragma GCC unroll 1
     for (int offset = 0; offset < kStateBlock; offset += kQuadLanes) {
       const std::ptrdiff_t index = start + offset;
       QuadNoise noise;
 #pragma GCC unroll 4
-      for (Bits& lanes : noise.of) {
-        lanes = next_noise;
-        next_noise = next_noise + stride;
-      }
+      for (Bits& lanes : noise.of) lanes = sequence.next();
       const TwoPairs masters = master.halves(index, noise);
       const TwoPairs momenta = m.halves(index, noise);
       const TwoPairs variances = v.halves(index, noise);
@@ -205,10 +181,3 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
   hn::Store(tile_amax, BitsTag(), master_amax.bits);
   return true;
 }
-
-}  // namespace
-}  // namespace fp8opt::detail::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-#endif
-
-#endif

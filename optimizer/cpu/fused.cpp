@@ -1,19 +1,28 @@
 #include "optimizer/cpu/fused.h"
 
+#include <algorithm>
+#include <cstring>
+
+#include "fp8opt/detail/optimizer/rules.h"
+#include "fp8opt/detail/real.h"
 #include "tensor/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "optimizer/cpu/fused.cpp"
 #include <hwy/foreach_target.h>
 
-#include "optimizer/cpu/advance-inl.h"
-#include "optimizer/cpu/commit-inl.h"
+#include "tensor/cpu/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
 namespace {
 
 #if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+
+using enum DType;
+
+#include "optimizer/cpu/advance-inl.h"
+#include "optimizer/cpu/commit-inl.h"
 
 template <StorageSet Fused, class Use>
 auto visit_fused(Storage storage, const Use& use) {

@@ -98,16 +98,11 @@ bool sum_in_place(const TensorRef& grad, std::int64_t begin, int blocks, Sums& s
   return true;
 }
 
-bool is_ordinary(float sum) {
-  return scalar::to_bits(sum) - scalar::to_bits(kSmallBlockSum) <
-         scalar::kInfinityBits - scalar::to_bits(kSmallBlockSum);
-}
-
 // Unused embedding rows and idle experts are common. A sum of zero may also be one of tiny values.
 bool are_ordinary_or_zeros(const TensorRef& grad, std::int64_t begin, int blocks, const Sums& sums) {
   static constexpr std::uint8_t kZeros[kNormBlock * sizeof(float)] = {};
   for (int block = 0; block < blocks; ++block) {
-    if (HWY_LIKELY(is_ordinary(sums[block]))) continue;
+    if (HWY_LIKELY(is_ordinary_sum(scalar::to_bits(sums[block])))) continue;
     const std::uint8_t* codes = grad.codes_at(begin + block * kNormBlock);
     if (sums[block] != 0 || std::memcmp(codes, kZeros, code_bytes(grad.dtype, kNormBlock)) != 0) return false;
   }
@@ -127,7 +122,7 @@ bool add_decoded_batch(const Caster& caster, const TensorRef& grad, Range batch,
   bool have_small = false;
   bool have_large = false;
   for (int block = 0; block < blocks; ++block) {
-    if (is_ordinary(sums[block])) {
+    if (is_ordinary_sum(scalar::to_bits(sums[block]))) {
       total.add(ExactSum::term(scalar::to_bits(sums[block]), 0));
     } else if (sums[block] < kSmallBlockSum) {
       if (!std::exchange(have_small, true)) sum_decoded_blocks(values, blocks, kSmallPrescale, small);

@@ -49,10 +49,6 @@ FP8OPT_DEVICE int offset_of(int link) {
   return threadIdx.x % kWarp / kTeam * kNormBlock + link * kPartials + threadIdx.x % kTeam * kRun;
 }
 
-FP8OPT_DEVICE bool is_ordinary(std::uint32_t sum) {
-  return sum >= scalar::to_bits(kSmallBlockSum) && sum < scalar::kInfinityBits;
-}
-
 FP8OPT_DEVICE void add_block(TeamSums& sums, std::uint32_t sum, int exponent) {
   if (threadIdx.x % kTeam != 0) return;
   const ExactSum::Term term = ExactSum::term(sum, exponent);
@@ -63,9 +59,8 @@ FP8OPT_DEVICE void add_block(TeamSums& sums, std::uint32_t sum, int exponent) {
 // The usual case: whole, aligned blocks with ordinary sums, or of zeros, as unused embedding rows are.
 // Returns where the warp met anything else.
 template <class F>
-FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range, bool counts,
-                                             TeamSums& sums) {
-  const Array array = array_of(grad);
+FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, const Array& array, Range range,
+                                             bool counts, TeamSums& sums) {
   const float scale = grad.scale_inv != nullptr ? __ldca(grad.scale_inv) : 1;
   if (F::kBytes > 1 && scale != 1) return range.begin;
 #pragma unroll 1
@@ -88,7 +83,7 @@ FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range,
       partials.add_squares(values);
     }
     const std::uint32_t sum = partials.reduce();
-    if (__any_sync(kAllLanes, !is_ordinary(sum) && (sum | any_bits) != 0)) break;
+    if (__any_sync(kAllLanes, !is_ordinary_sum(sum) && (sum | any_bits) != 0)) break;
     if (counts) add_block(sums, sum, 0);
   }
   return range.begin;
@@ -109,7 +104,7 @@ FP8OPT_DEVICE std::uint32_t block_sum(const TensorRef& grad, Range range, float 
 // One round of a warp, for any gradient. Returns false if a value is not finite.
 FP8OPT_DEVICE bool add_any_squares(const TensorRef& grad, Range range, bool counts, TeamSums& sums) {
   std::uint32_t sum = block_sum(grad, range, 1);
-  const bool ordinary = is_ordinary(sum);
+  const bool ordinary = is_ordinary_sum(sum);
   const bool small = sum < scalar::to_bits(kSmallBlockSum);
   if (__any_sync(kAllLanes, !ordinary)) {
     sum = block_sum(grad, range, ordinary ? 1 : small ? kSmallPrescale : kLargePrescale);
@@ -129,7 +124,7 @@ FP8OPT_DEVICE bool add_squares(const ParameterPlan& parameter, Range range, Team
   for (range.begin += threadIdx.x / kWarp * kWarpElements; !range.empty(); range.begin += kRoundElements) {
     if (is_plain) {
       CommonForms::visit(array, [&](auto form) {
-        range.begin = add_plain_squares<decltype(form)>(grad, range, counts, sums);
+        range.begin = add_plain_squares<decltype(form)>(grad, array, range, counts, sums);
       });
     }
     if (!range.empty()) finite &= add_any_squares(grad, range, counts, sums);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
+#include "fp8opt/detail/tensor/scalar_lanes.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -18,12 +18,6 @@ void prefetch(const TensorRef& tensor, Strip strip) {
   const std::uint8_t* codes = tensor.codes_at(strip.span_in(tensor).begin);
   const std::int64_t bytes = code_bytes(tensor.dtype, strip.count);
   for (std::int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(codes + line);
-}
-
-// Whether the tensor's blocks are the same when all its rows are laid end to end.
-bool reads_as_one_row(const TensorRef& tensor) {
-  const BlockShape block = block_of(tensor.scaling);
-  return !has_matrix_blocks(tensor.scaling) || (block.rows == 1 && tensor.cols % block.cols == 0);
 }
 
 }  // namespace
@@ -111,7 +105,6 @@ std::uint32_t Caster::amax_bits(const TensorRef& source, Range range) const {
 
 std::uint32_t Caster::arranged_amax_bits(const TensorRef& source, Range range,
                                          Arrangement arrangement) const {
-  if (!arrangement.hadamard) return amax_bits(source, range);
   alignas(64) float maxima[kPanelRows] = {};
   for_each_panel(source, range, arrangement, [&](const Panel& panel, Window window) {
     for (int row = 0; row < window.rows; ++row) strips_.raise_maxima(panel.rows[row], kPanelRows, maxima);
@@ -178,7 +171,7 @@ void Caster::cast(const TensorRef& source, const TensorRef& destination, Range r
 
   if (!settings.stochastic) range.begin = master_cast_(source, destination, range);
   alignas(64) float values[kTile];
-  if (reads_as_one_row(destination)) {
+  if (destination.reads_as_one_row()) {
     for_each_tile(range, [&](TileSpan span) {
       load(source, span, 1, values);
       store_strip(destination, {0, span.begin, span.count}, rounding, values);

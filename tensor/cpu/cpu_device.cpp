@@ -71,16 +71,13 @@ class CpuDevice final : public Device {
   bool can_wait() const override { return true; }
 
   void amax(const TensorRef& source, Range range, std::uint32_t* amax_bits) override {
-    const Tasks tasks(range, kStateBlock);
-    processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) {
-      raise_atomically(*amax_bits, caster_.amax_bits(source, tasks[task]));
-    });
+    for_each_task(range, kStateBlock,
+                  [&](Range task) { raise_atomically(*amax_bits, caster_.amax_bits(source, task)); });
   }
 
   void arranged_amax(const TensorRef& source, Arrangement arrangement, std::uint32_t* amax_bits) override {
-    const Tasks tasks(source.all(), panel_granule(source, arrangement));
-    processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) {
-      raise_atomically(*amax_bits, caster_.arranged_amax_bits(source, tasks[task], arrangement));
+    for_each_task(source.all(), panel_granule(source, arrangement), [&](Range task) {
+      raise_atomically(*amax_bits, caster_.arranged_amax_bits(source, task, arrangement));
     });
   }
 
@@ -92,17 +89,14 @@ class CpuDevice final : public Device {
   void cast(const TensorRef& source, const TensorRef& destination, Range range,
             const CastSettings& settings) override {
     const Arrangement arrangement = settings.arrangement;
-    const Tasks tasks(range,
-                      arrangement.any() ? panel_granule(source, arrangement) : granule_of(destination));
-    processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) {
-      caster_.cast(source, destination, tasks[task], settings);
-    });
+    const std::int64_t granule =
+        arrangement.any() ? panel_granule(source, arrangement) : granule_of(destination);
+    for_each_task(range, granule, [&](Range task) { caster_.cast(source, destination, task, settings); });
   }
 
   void follow_weight(const TensorRef& weight, const TensorRef& master, Range range) override {
-    const Tasks tasks(range, kStateBlock);
-    processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) {
-      for_each_tile(tasks[task], [&](TileSpan span) {
+    for_each_task(range, kStateBlock, [&](Range task) {
+      for_each_tile(task, [&](TileSpan span) {
         if (rounds_to(master, weight, span)) return;
         for (int i = 0; i < span.count; ++i) follow_element(weight, master, span.begin + i);
       });
@@ -110,6 +104,12 @@ class CpuDevice final : public Device {
   }
 
  private:
+  template <class Body>
+  void for_each_task(Range range, std::int64_t granule, const Body& body) const {
+    const Tasks tasks(range, granule);
+    processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) { body(tasks[task]); });
+  }
+
   // Most tiles of a written weight are as they were, which vectors find out much sooner.
   bool rounds_to(const TensorRef& master, const TensorRef& weight, TileSpan span) const {
     alignas(64) float values[kTile];

@@ -93,15 +93,13 @@ FP8OPT_LANE Half to_half_toward_zero(Float value) {
 #endif
 
 #include "fp8opt/detail/tensor/codec-inl.h"
+#include "fp8opt/detail/tensor/recipe_codec-inl.h"
 
 FP8OPT_LANE Bits lane_numbers() { return hn::Iota(BitsTag(), 0); }
 FP8OPT_LANE std::uint32_t first_lane(Bits bits) { return hn::GetLane(bits); }
 FP8OPT_LANE Bits max_across_lanes(Bits bits) { return hn::MaxOfLanes(BitsTag(), bits); }
-
-// The sums of neighbouring lanes: those of `low`, then those of `high`.
-FP8OPT_LANE Float add_neighbours(Float low, Float high) {
-  return add(hn::ConcatEven(FloatTag(), high, low), hn::ConcatOdd(FloatTag(), high, low));
-}
+FP8OPT_LANE Float even_lanes(Float low, Float high) { return hn::ConcatEven(FloatTag(), high, low); }
+FP8OPT_LANE Float odd_lanes(Float low, Float high) { return hn::ConcatOdd(FloatTag(), high, low); }
 
 FP8OPT_LANE Float load_floats(const void* from) {
   return hn::LoadU(FloatTag(), static_cast<const float*>(from));
@@ -142,7 +140,8 @@ inline constexpr int kLanes = 1;
 FP8OPT_LANE Bits lane_numbers() { return 0; }
 FP8OPT_LANE std::uint32_t first_lane(Bits bits) { return bits; }
 FP8OPT_LANE Bits max_across_lanes(Bits bits) { return bits; }
-FP8OPT_LANE Float add_neighbours(Float low, Float high) { return add(low, high); }
+FP8OPT_LANE Float even_lanes(Float low, Float /*high*/) { return low; }
+FP8OPT_LANE Float odd_lanes(Float /*low*/, Float high) { return high; }
 
 template <class Lane>
 FP8OPT_LANE Lane load_lane(const void* from) {
@@ -160,6 +159,15 @@ FP8OPT_LANE Half narrow(Bits bits) { return static_cast<Half>(bits); }
 FP8OPT_LANE void store_bytes(Bits bits, std::uint8_t* to) { *to = static_cast<std::uint8_t>(bits); }
 
 #endif
+
+// The sum, or the larger, of each two neighbouring lanes: those of `low`, then those of `high`.
+FP8OPT_LANE Float add_neighbours(Float low, Float high) {
+  return add(even_lanes(low, high), odd_lanes(low, high));
+}
+FP8OPT_LANE Bits max_of_neighbours(Bits low, Bits high) {
+  return max_bits(to_bits(even_lanes(to_float(low), to_float(high))),
+                  to_bits(odd_lanes(to_float(low), to_float(high))));
+}
 
 template <DType Type>
 inline constexpr std::ptrdiff_t kCodeBytes = format_of(Type).bits / 8;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
 #include "tensor/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -11,7 +10,6 @@
 #include <hwy/foreach_target.h>
 
 #include "tensor/cpu/pairs-inl.h"
-#include "tensor/cpu/recipe_lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {

@@ -4,18 +4,19 @@
 #include <bit>
 #include <cstring>
 
-#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
 #include "tensor/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tensor/cpu/strips.cpp"
 #include <hwy/foreach_target.h>
 
-#include "tensor/cpu/recipe_lanes-inl.h"
+#include "tensor/cpu/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
 namespace {
+
+constexpr StorageSet kNarrow = kRecipeStorages | set_of(DType::e4m3, DType::e5m2);
 
 // Loading
 
@@ -74,12 +75,8 @@ void scale_blocks(const TensorRef& source, TileSpan span, float scale_inv, float
 void load(const TensorRef& source, TileSpan span, float factor, float* values) {
   alignas(64) std::uint8_t copy[kTile + 2 + kLanes];
   const std::uint8_t* codes = readable_codes(source, span, copy);
-  switch (source.dtype) {
-    case DType::e4m3: decode_codes<DType::e4m3>(codes, span.count, values); break;
-    case DType::e5m2: decode_codes<DType::e5m2>(codes, span.count, values); break;
-    case DType::e2m1: decode_codes<DType::e2m1>(codes, span.count, values); break;
-    default: decode_codes<DType::hif8>(codes, span.count, values); break;
-  }
+  const auto decode_all = [](auto form) { return &decode_codes<decltype(form)::kCode>; };
+  visit<kNarrow>(set_of(source.dtype), decode_all)(codes, span.count, values);
   const float scale_inv = source.scale_inv != nullptr ? *source.scale_inv : 1;
   if (has_blocks(source.scaling)) {
     scale_blocks(source, span, scale_inv, factor, values);
@@ -120,29 +117,18 @@ HWY_INLINE Bits block_maxima(const float* values, int begin, int end) {
   }
 }
 
-template <DType Type, int Cols>
-HWY_INLINE BlockScale block_scale(Bits amax, float tensor_scale) {
-  if constexpr (Type == DType::e2m1) {
-    return nvfp4_scale(amax, tensor_scale);
-  } else if constexpr (Cols == 32) {
-    return mxfp8_scale<Type>(amax);
-  } else {
-    return blockwise_scale<Type>(amax);
-  }
-}
-
-template <DType Type, int Cols>
+template <DType Type, Scaling Blocks>
 bool fit_blocks(std::uint8_t* scales, int count, const float* values, float tensor_scale,
                 float* multipliers) {
-  // Blockwise scales are floats, and the others bytes.
-  constexpr DType kStored = Cols == kBlockwise ? DType::f32 : DType::e4m3;
-  constexpr int kBlocks = kTile / Cols;
+  constexpr int kCols = block_of(Blocks).cols;
+  constexpr DType kStored = block_of(Blocks).scale_bytes == sizeof(float) ? DType::f32 : DType::e4m3;
+  constexpr int kBlocks = kTile / kCols;
   alignas(64) std::uint8_t stored[std::max(kBlocks, kLanes) * kCodeBytes<kStored>];
-  const int blocks = (count + Cols - 1) / Cols;
+  const int blocks = (count + kCols - 1) / kCols;
   Bits largest = splat_bits(0);
   for (int block = 0; block < blocks; block += kLanes) {
-    const Bits amax = block_maxima<Cols, kLanes>(values, block * Cols, count);
-    const BlockScale scale = block_scale<Type, Cols>(amax, tensor_scale);
+    const Bits amax = block_maxima<kCols, kLanes>(values, block * kCols, count);
+    const BlockScale scale = fit_block(Blocks, Type, amax, tensor_scale);
     store_codes<kStored>(scale.stored, stored, block);
     store_floats(scale.multiplier, multipliers + block);
     largest = max_bits(largest, amax);
@@ -157,11 +143,12 @@ bool fit_blocks(std::uint8_t* scales, int count, const float* values, float tens
 
 bool fit_scales(const TensorRef& destination, Strip strip, const float* values, float tensor_scale,
                 Multipliers& multipliers) {
-  const bool is_e4m3 = destination.dtype == DType::e4m3;
-  auto fit = is_e4m3 ? fit_blocks<DType::e4m3, kBlockwise> : fit_blocks<DType::e5m2, kBlockwise>;
-  if (destination.scaling == Scaling::mxfp8)
-    fit = is_e4m3 ? fit_blocks<DType::e4m3, 32> : fit_blocks<DType::e5m2, 32>;
-  if (is_nvfp4(destination.scaling)) fit = fit_blocks<DType::e2m1, 16>;
+  using enum DType;
+  using enum Scaling;
+  const bool is_e4m3 = destination.dtype == e4m3;
+  auto fit = is_e4m3 ? fit_blocks<e4m3, block_1x128> : fit_blocks<e5m2, block_1x128>;
+  if (destination.scaling == mxfp8) fit = is_e4m3 ? fit_blocks<e4m3, mxfp8> : fit_blocks<e5m2, mxfp8>;
+  if (is_nvfp4(destination.scaling)) fit = fit_blocks<e2m1, nvfp4_1x16>;
   return fit(destination.block_scale_at(strip.row, strip.col), strip.count, values, tensor_scale,
              multipliers.values);
 }
@@ -220,12 +207,8 @@ void encode(const TensorRef& destination, TileSpan span, const TileRounding& rou
   const unsigned run = has_blocks(destination.scaling) ? block_of(destination.scaling).cols : kTile;
   const Encoding job{values, multipliers.values, std::countr_zero(run),
                      static_cast<int>(round_up(span.count, kLanes)), in_place ? codes : copy};
-  switch (destination.dtype) {
-    case DType::e4m3: encode_as<DType::e4m3>(job, rounding, span.begin, in_range); break;
-    case DType::e5m2: encode_as<DType::e5m2>(job, rounding, span.begin, in_range); break;
-    case DType::e2m1: encode_as<DType::e2m1>(job, rounding, span.begin, in_range); break;
-    default: encode_as<DType::hif8>(job, rounding, span.begin, in_range); break;
-  }
+  const auto encode_all = [](auto form) { return &encode_as<decltype(form)::kCode>; };
+  visit<kNarrow>(set_of(destination.dtype), encode_all)(job, rounding, span.begin, in_range);
   if (destination.dtype == DType::e2m1) {
     pack_pairs(copy, span.count, codes);
   } else if (!in_place) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 
 #include "fp8opt/detail/tensor/tensor_ref.h"
@@ -26,12 +25,5 @@ class Tasks {
   Range range_;
   std::int64_t length_;
 };
-
-inline void raise_atomically(std::uint32_t& maximum, std::uint32_t value) {
-  std::atomic_ref<std::uint32_t> shared(maximum);
-  std::uint32_t seen = shared.load(std::memory_order_relaxed);
-  while (seen < value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
-  }
-}
 
 }  // namespace fp8opt::detail

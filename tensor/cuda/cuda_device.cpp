@@ -85,11 +85,7 @@ class CudaDevice final : public Device {
   }
 
   void arranged_amax(const TensorRef& source, Arrangement arrangement, std::uint32_t* amax_bits) override {
-    if (!arrangement.hadamard) {
-      amax(source, source.all(), amax_bits);
-    } else if (source.size() != 0) {
-      launch_panel_amax(stream_, source, arrangement, amax_bits);
-    }
+    if (source.size() != 0) launch_panel_amax(stream_, source, arrangement, amax_bits);
   }
 
   void run(const ScaleTask& task) override { launch_scale_task(stream_, task); }

@@ -11,7 +11,6 @@ namespace gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kWarps = kThreads / kWarp;
 constexpr int kResidentBlocks = 5;
 constexpr int kResidentFollowers = 12;  // each of their threads has only one element in flight
 
@@ -25,15 +24,10 @@ __global__ void small_upload_kernel(std::uint8_t* destination, const __grid_cons
 
 __global__ void scale_task_kernel(const __grid_constant__ ScaleTask task) { run_scale_task(task); }
 
-template <class Body>
-FP8OPT_DEVICE void for_each_strip_of_grid(Range range, const Body& body) {
-  for_each_strip(range, blockIdx.x * kWarps + threadIdx.x / kWarp, gridDim.x * kWarps, body);
-}
-
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     amax_kernel(const __grid_constant__ TensorRef source, Range range, std::uint32_t* amax_bits) {
   std::uint32_t amax = 0;
-  for_each_strip_of_grid(range, [&](Run run) {
+  for_each_strip_of_grid<kThreads>(range, [&](Run run) {
     Strip values;
     load<SourceForms>(source, run, values);
     amax = scalar::max_bits(amax, scalar::to_bits(amax_of(values)));
@@ -45,7 +39,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     cast_kernel(const __grid_constant__ TensorRef source, const __grid_constant__ TensorRef destination,
                 Range range, CastSettings settings) {
   const Rounding rounding = rounding_of(settings);
-  for_each_strip_of_grid(range, [&](Run run) {
+  for_each_strip_of_grid<kThreads>(range, [&](Run run) {
     Strip values;
     load<SourceForms>(source, run, values);
     store<FormSet<kWritableStorages>>(destination, run, rounding.from(run.begin), values);

@@ -37,9 +37,7 @@ class Panels {
                             Arrangement arrangement)
       : arrangement_(arrangement), range_(range) {
     // Where rows do not matter, any shape becomes rows that fill a panel.
-    const BlockShape block = block_of(destination.scaling);
-    const bool is_one_row = block.rows == 0 || (block.rows == 1 && destination.cols % block.cols == 0);
-    cols_ = arrangement.any() ? source.cols : is_one_row ? kPanelRows : destination.cols;
+    cols_ = arrangement.any() ? source.cols : destination.reads_as_one_row() ? kPanelRows : destination.cols;
     rows_.begin = range.begin / cols_;
     rows_.end = rows_.begin + ceil_div(range.size(), cols_);
     matrix_rows_ = arrangement.any() ? arrangement.rows_of_each(source) : rows_.end;

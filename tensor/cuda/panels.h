@@ -120,15 +120,6 @@ FP8OPT_DEVICE void store_codes(const PanelCast& cast, Run run, const Rounding& r
   }
 }
 
-FP8OPT_DEVICE scalar::BlockScale fit_block(const PanelCast& cast, std::uint32_t amax) {
-  const bool is_e4m3 = cast.dtype == DType::e4m3;
-  if (is_nvfp4(cast.scaling)) return scalar::nvfp4_scale(amax, cast.rounding.scale);
-  if (cast.scaling == Scaling::mxfp8) {
-    return is_e4m3 ? scalar::mxfp8_scale<DType::e4m3>(amax) : scalar::mxfp8_scale<DType::e5m2>(amax);
-  }
-  return is_e4m3 ? scalar::blockwise_scale<DType::e4m3>(amax) : scalar::blockwise_scale<DType::e5m2>(amax);
-}
-
 FP8OPT_DEVICE std::uint32_t& square_amax(const PanelCast& cast, const SlabStrip& strip, PanelMemory& memory) {
   const int shift = cast.scales.row_shift();
   return memory.square_amax[(strip.row >> shift) * PanelMemory::kSquares + (strip.col >> shift)];
@@ -143,7 +134,7 @@ FP8OPT_DEVICE std::uint32_t max_along_block(const PanelCast& cast, std::uint32_t
 // Fits and writes the scale of the strip's block, and returns the multiplier of its values.
 FP8OPT_DEVICE float scale_block(const PanelCast& cast, const Panel& panel, const SlabStrip& strip,
                                 std::uint32_t amax) {
-  const scalar::BlockScale scale = fit_block(cast, amax);
+  const scalar::BlockScale scale = scalar::fit_block(cast.scaling, cast.dtype, amax, cast.rounding.scale);
   const bool is_corner = (strip.row & (cast.block.rows - 1)) == 0 && (strip.col & (cast.block.cols - 1)) == 0;
   if (is_corner && strip.run.count != 0) {
     cast.scales.write(panel.corner.row + strip.row, panel.corner.col + strip.col, scale.stored);

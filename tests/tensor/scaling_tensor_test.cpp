@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "fp8opt/communicator.h"
-#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
+#include "fp8opt/detail/tensor/scalar_lanes.h"
 #include "tests/support/backend.h"
 #include "tests/support/errors.h"
 #include "tests/support/model.h"

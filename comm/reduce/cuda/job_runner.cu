@@ -9,7 +9,6 @@ namespace gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kWarps = kThreads / kWarp;
 constexpr int kResidentBlocks = 6;
 constexpr int kResidentAveragingBlocks = 3;  // more would leave too few registers
 constexpr int kMaxRows = 65535;
@@ -20,18 +19,13 @@ using WireForms =
 FP8OPT_DEVICE std::int64_t thread_in_row() { return std::int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 FP8OPT_DEVICE std::int64_t threads_in_row() { return std::int64_t{gridDim.x} * kThreads; }
 
-template <class Body>
-FP8OPT_DEVICE void for_each_strip_of_row(Range range, const Body& body) {
-  for_each_strip(range, thread_in_row() / kWarp, std::int64_t{gridDim.x} * kWarps, body);
-}
-
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     pack_kernel(const __grid_constant__ PackJob job) {
   for (auto peer = static_cast<int>(blockIdx.y); peer < job.bucket.peers;
        peer += static_cast<int>(gridDim.y)) {
     const Range part = job.bucket.part_of(peer);
     const TensorRef message = wire_ref(job.wire, job.slots[peer], part);
-    for_each_strip_of_row(part, [&](Run run) {
+    for_each_strip_of_grid<kThreads>(part, [&](Run run) {
       const LineEntry& entry = job.entries[entry_at(job.entries, job.entry_count, run.begin)];
       const TensorRef& gradient = job.gradients[entry.parameter];
       Strip values = {};
@@ -46,7 +40,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 __global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
     average_kernel(const __grid_constant__ AverageJob job) {
-  for_each_strip_of_row(job.bucket.part_of(job.bucket.self), [&](Run run) {
+  for_each_strip_of_grid<kThreads>(job.bucket.part_of(job.bucket.self), [&](Run run) {
     Strip sums;
     load<FormSet<kCommonStorages, kScaledStorages>>(job.term(0), run, sums);
     for (int peer = 1; peer < job.bucket.peers; ++peer) {

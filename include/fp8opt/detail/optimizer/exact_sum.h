@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "fp8opt/detail/tensor/format.h"
+#include "fp8opt/detail/tensor/scalar_lanes.h"
 
 namespace fp8opt::detail {
 
@@ -18,6 +18,11 @@ inline constexpr float kSmallPrescale = 0x1p90F;
 inline constexpr int kSmallSumExponent = -180;
 inline constexpr float kLargePrescale = 0x1p-70F;
 inline constexpr int kLargeSumExponent = 140;
+
+// Whether the bits of a sum lie in that range. Below it, the unsigned difference wraps to a large number.
+FP8OPT_HOST_DEVICE inline bool is_ordinary_sum(std::uint32_t bits) {
+  return bits - scalar::to_bits(kSmallBlockSum) < scalar::kInfinityBits - scalar::to_bits(kSmallBlockSum);
+}
 
 // Each word gathers 24-bit digits and carries nothing, so words add independently, across threads and ranks,
 // for up to 2^40 blocks.

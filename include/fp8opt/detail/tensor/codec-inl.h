@@ -154,15 +154,21 @@ FP8OPT_LANE Bits encode_stochastic(Float x, Float scale, Bits noise) {
 // Scales stop at 2^-100, so that no stored value is an fp32 subnormal: those are slow on some processors.
 inline constexpr std::uint32_t kMinScaleCode = 27;
 
-// The E8M0 code of the smallest scale at which `amax` fits the format, or of NaN if it is not finite. Such
-// a block's codes are all ones, a NaN in every format, since processors differ in the NaNs that they make.
+// The E8M0 code of the smallest scale at which `amax` fits the format: the difference of the two exponents,
+// and one more if the mantissa is above that of the format's largest number, for then the addition carries.
 template <DType Type>
-FP8OPT_LANE Bits block_scale_code(Bits amax) {
+FP8OPT_LANE Bits fitting_scale_code(Bits amax) {
   const Bits max = to_bits(splat(Minifloat<Type>::kMax));
   const Bits carry_above_max = splat_bits(0x7FFFFF) - (max & splat_bits(0x7FFFFF));
-  const Bits code = shift_right<23>(amax + carry_above_max) + splat_bits(127) - shift_right<23>(max);
-  return if_above(splat_bits(kInfinityBits), amax, max_bits(code, splat_bits(kMinScaleCode)),
-                  splat_bits(255));
+  return shift_right<23>(amax + carry_above_max) + splat_bits(127) - shift_right<23>(max);
+}
+
+// The code of NaN if `amax` is not finite. Such a block's codes are all ones, a NaN in every format, since
+// processors differ in the NaNs that they make.
+template <DType Type>
+FP8OPT_LANE Bits block_scale_code(Bits amax) {
+  const Bits code = max_bits(fitting_scale_code<Type>(amax), splat_bits(kMinScaleCode));
+  return if_above(splat_bits(kInfinityBits), amax, code, splat_bits(255));
 }
 
 FP8OPT_LANE Float e8m0_value(Bits code) {

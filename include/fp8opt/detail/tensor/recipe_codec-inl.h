@@ -1,6 +1,5 @@
 // E2M1, HiF8, the scales of blocks and the Hadamard transform, written once for every backend.
-//
-// This text follows codec-inl.h in the same namespace: see fp8opt/detail/tensor/scalar_recipe_codec.h.
+// This text follows codec-inl.h in the same namespace.
 
 // HiF8. A prefix code gives exponents near zero more mantissa bits: 3 up to +-3, 2 up to +-7, 1 up to +-15,
 // and none from -16 to -22.
@@ -120,9 +119,7 @@ struct BlockScale {
 // The largest power of two that keeps amax within the format, or 1 for an amax that is zero or not finite.
 template <DType Type>
 FP8OPT_LANE BlockScale blockwise_scale(Bits amax) {
-  const Bits max = to_bits(splat(Minifloat<Type>::kMax));
-  const Bits binades = amax + splat_bits(0x7FFFFF) - (max & splat_bits(0x7FFFFF));
-  Bits code = max_bits(shift_right<23>(binades) + splat_bits(127) - shift_right<23>(max), splat_bits(0));
+  Bits code = max_bits(fitting_scale_code<Type>(amax), splat_bits(0));
   code = if_over(amax, kInfinityBits - 1, splat_bits(127), if_over(amax, 0, code, splat_bits(127)));
   return {to_bits(e8m0_value(code)), e8m0_inverse(code)};
 }
@@ -145,6 +142,14 @@ FP8OPT_LANE BlockScale nvfp4_scale(Bits amax, float tensor_scale) {
   const Float multiplier = splat(1) / mul(stored, splat(1 / tensor_scale));
   return {if_over(amax, kInfinityBits - 1, splat_bits(Minifloat<kScale>::kNan), code),
           to_float(min_bits(to_bits(multiplier), splat_bits(kInfinityBits - 1)))};
+}
+
+FP8OPT_LANE BlockScale fit_block(Scaling scaling, DType dtype, Bits amax, float tensor_scale) {
+  const bool is_e4m3 = dtype == DType::e4m3;
+  if (is_nvfp4(scaling)) return nvfp4_scale(amax, tensor_scale);
+  if (scaling == Scaling::mxfp8)
+    return is_e4m3 ? mxfp8_scale<DType::e4m3>(amax) : mxfp8_scale<DType::e5m2>(amax);
+  return is_e4m3 ? blockwise_scale<DType::e4m3>(amax) : blockwise_scale<DType::e5m2>(amax);
 }
 
 // The Hadamard transform

@@ -101,6 +101,14 @@ FP8OPT_LANE Half to_half_toward_zero(Float value) {
 #endif
 
 #include "fp8opt/detail/tensor/codec-inl.h"
+#include "fp8opt/detail/tensor/recipe_codec-inl.h"
+
+// The factor that a matrix block's stored scale stands for: a value is (code * factor) * scale_inv.
+FP8OPT_LANE float block_scale_value(Scaling scaling, const std::uint8_t* stored) {
+  if (scaling == Scaling::mxfp8) return e8m0_value(*stored);
+  if (is_nvfp4(scaling)) return decode<DType::e4m3>(Half{*stored});
+  return *reinterpret_cast<const float*>(stored);
+}
 
 }  // namespace fp8opt::detail::scalar
 

@@ -1,6 +1,7 @@
 // The one description of a tensor that every kernel takes, on the CPU and on a GPU.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,8 @@ struct Range {
   FP8OPT_HOST_DEVICE std::int64_t size() const { return end - begin; }
   FP8OPT_HOST_DEVICE bool empty() const { return end <= begin; }
 };
+
+inline Range overlap(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
 
 // A TensorView with its shape. Elements go by their row-major index in the rows x cols matrix.
 struct TensorRef {
@@ -57,6 +60,11 @@ struct TensorRef {
   }
   FP8OPT_HOST_DEVICE std::uint8_t* remainder_at(std::int64_t element) const {
     return static_cast<std::uint8_t*>(remainder) + (element - first) * traits_of(kept).remainder_bytes;
+  }
+  // Whether the blocks are the same when all rows are laid end to end.
+  FP8OPT_HOST_DEVICE bool reads_as_one_row() const {
+    const BlockShape block = block_of(scaling);
+    return !has_matrix_blocks(scaling) || (block.rows == 1 && cols % block.cols == 0);
   }
   // With matrix blocks.
   FP8OPT_HOST_DEVICE std::uint8_t* block_scale_at(std::int64_t row, std::int64_t col) const {
@@ -115,6 +123,9 @@ TensorRef make_transposed_ref(const TensorView& view, const TensorView& weight,
 inline TensorRef float_ref(const float* values, const TensorRef& like, Range range) {
   return {.data = const_cast<float*>(values), .first = range.begin, .rows = like.rows, .cols = like.cols};
 }
+
+// The bytes of the whole tensor's block scales that belong to a range, which is cut on granules.
+Range scale_span(const TensorRef& layout, Range range);
 
 // Work may be cut at multiples of this many elements without splitting a state block or a row of scale
 // blocks.

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "fp8opt/detail/tensor/cuda/words.h"
-#include "fp8opt/detail/tensor/scalar_recipe_codec.h"
+#include "fp8opt/detail/tensor/scalar_lanes.h"
 
 namespace fp8opt::detail::gpu {
 

@@ -27,6 +27,13 @@ FP8OPT_DEVICE void for_each_strip(Range range, std::int64_t warp, std::int64_t w
   }
 }
 
+// The same, with the warps of a row of the grid, whose blocks have this many threads.
+template <int Threads, class Body>
+FP8OPT_DEVICE void for_each_strip_of_grid(Range range, const Body& body) {
+  for_each_strip(range, blockIdx.x * (Threads / kWarp) + threadIdx.x / kWarp, gridDim.x * (Threads / kWarp),
+                 body);
+}
+
 struct Rounding {
   float scale = 1;  // of a tensor without block scales
   bool stochastic = false;
