@@ -3,7 +3,7 @@
 function(fp8opt_sanitize target)
   if(FP8OPT_SANITIZE)
     target_compile_options(${target} PRIVATE
-      -fsanitize=${FP8OPT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -Og)
+      -fsanitize=${FP8OPT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -Og -DFP8OPT_DEBUG_CHECKS)
   endif()
 endfunction()
 

@@ -113,6 +113,7 @@ class Buffer {
   std::size_t size() const { return size_; }
 
   void write(const std::vector<T>& values) {
+    FP8OPT_CHECK(values.size() <= size_);
     if (!values.empty()) device().upload(data(), values.data(), values.size() * sizeof(T));
   }
   void write(std::size_t index, const T& value) { device().upload(data() + index, &value, sizeof(T)); }

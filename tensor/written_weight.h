@@ -30,6 +30,7 @@ FP8OPT_HOST_DEVICE void follow_code(const TensorRef& master, std::int64_t index,
 // One element of Device::follow_weight.
 FP8OPT_HOST_DEVICE inline void follow_element(const TensorRef& weight, const TensorRef& master,
                                               std::int64_t element) {
+  FP8OPT_CHECK(master.storage() == kFloatStorage || is_among(master.kept, kSplitStorages));
   const std::uint16_t code = static_cast<const std::uint16_t*>(weight.data)[element - weight.first];
   visit<kSplitStorages | set_of(DType::f16, DType::bf16)>(
       is_among(master.kept, kSplitStorages) ? set_of(master.kept) : set_of(weight.dtype),

@@ -93,6 +93,7 @@ class CpuJobRunner final : public JobRunner {
   }
 
   static void copy(const CopyJob& job, std::uint8_t* staged, Range range) {
+    FP8OPT_CHECK(range.begin % kCopyAlignment == 0);
     for (std::int64_t index = entry_at(job.spans, job.span_count, range.begin);
          index < job.span_count && job.spans[index].start < range.end; ++index) {
       const CopySpan& span = job.spans[index];

@@ -11,6 +11,7 @@ namespace fp8opt::detail {
 // The last entry that starts at or before `position`.
 template <class Entry>
 FP8OPT_HOST_DEVICE std::int64_t entry_at(const Entry* entries, std::int64_t count, std::int64_t position) {
+  FP8OPT_CHECK(count > 0 && entries[0].start <= position);
   Range candidates{0, count};
   while (candidates.size() > 1) {
     const std::int64_t middle = candidates.begin + candidates.size() / 2;
@@ -52,8 +53,8 @@ FP8OPT_HOST_DEVICE constexpr bool wire_has_scales(DType wire) {
   return wire != DType::f32 && wire != DType::bf16;
 }
 
-// `count` is a whole number of blocks.
 FP8OPT_HOST_DEVICE constexpr std::int64_t wire_bytes(DType wire, std::int64_t count) {
+  FP8OPT_CHECK(count % kWireBlock == 0);
   return code_bytes(wire, count) + (wire_has_scales(wire) ? count / kWireBlock : 0);
 }
 

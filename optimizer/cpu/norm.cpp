@@ -137,6 +137,7 @@ bool add_decoded_batch(const Caster& caster, const TensorRef& grad, Range batch,
 }
 
 bool add_squares(const Caster& caster, const TensorRef& grad, Range range, ExactSum& total) {
+  FP8OPT_CHECK(range.begin % kNormBlock == 0);
   for (std::int64_t begin = range.begin; begin < range.end; begin += kBatch) {
     const Range batch{begin, std::min(begin + kBatch, range.end)};
     const int blocks = static_cast<int>(batch.size() / kNormBlock);

@@ -261,6 +261,7 @@ UpdateRoute RangeUpdate::route(const ParameterPlan& parameter, const UpdateScala
 
 RangeUpdate::Result RangeUpdate::run(const ParameterPlan& parameter, const UpdateScalars& scalars,
                                      Range range) const {
+  FP8OPT_CHECK(range.begin % granule_of(parameter.weight) == 0);
   Result result;
   // The kernels take whole blocks only, so a tensor's last few elements have the empty route.
   const std::int64_t tail = range.end - range.size() % kStateBlock;

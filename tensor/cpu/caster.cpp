@@ -160,6 +160,7 @@ void Caster::cast(const TensorRef& source, const TensorRef& destination, Range r
                               .stochastic = settings.stochastic,
                               .noise = settings.noise};
   if (settings.arrangement.any()) {
+    FP8OPT_CHECK(range.begin % source.cols == 0 && destination.scaling != Scaling::flat_128);
     for_each_panel(source, range, settings.arrangement, [&](Panel& panel, Window window) {
       store(destination, window, rounding, [&](int row) {
         if (row + kRowsAhead < window.rows) prefetch(destination, window.strip(row + kRowsAhead));
@@ -169,6 +170,7 @@ void Caster::cast(const TensorRef& source, const TensorRef& destination, Range r
     return;
   }
 
+  FP8OPT_CHECK(!has_blocks(destination.scaling) || range.begin % granule_of(destination) == 0);
   if (!settings.stochastic) range.begin = master_cast_(source, destination, range);
   alignas(64) float values[kTile];
   if (destination.reads_as_one_row()) {

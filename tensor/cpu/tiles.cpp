@@ -33,6 +33,7 @@ struct Blocks {
 
 template <class F>
 HWY_INLINE Blocks blocks_of(const TensorRef& tensor, TileSpan span) {
+  FP8OPT_CHECK(span.count <= kTile && !has_matrix_blocks(tensor.scaling));
   static_assert(!F::kSplit || F::kRemainderBytes == F::kBytes, "this file moves remainders as it does codes");
   return {tensor.codes_at(span.begin), F::kScaled ? tensor.flat_scale_at(span.begin) : nullptr,
           F::kSplit ? tensor.remainder_at(span.begin) : nullptr, span.padded()};

@@ -72,6 +72,7 @@ void preload_tensor_kernels(const CudaStream& stream) {
 }
 
 void launch_small_upload(const CudaStream& stream, void* destination, const void* host, std::size_t bytes) {
+  FP8OPT_CHECK(bytes <= Device::kSmallUpload);
   gpu::SmallBytes copy{};
   std::memcpy(copy.values, host, bytes);
   stream.launch("writing to device memory", gpu::small_upload_kernel, 1, bytes,

@@ -38,8 +38,9 @@ struct ExactSum {
     std::uint64_t digits;
   };
 
-  // `bits` is a finite float that is not negative, and stands for itself times 2^exponent.
+  // `bits` is a float that stands for itself times 2^exponent.
   FP8OPT_HOST_DEVICE static Term term(std::uint32_t bits, int exponent) {
+    FP8OPT_CHECK(bits < scalar::kInfinityBits);
     const std::uint32_t field = bits >> 23;
     const std::uint64_t significand = (bits & 0x7FFFFF) | (field != 0 ? 0x800000 : 0);
     const std::uint32_t position = (field != 0 ? field : 1) + (exponent - 150 - kLowestExponent);

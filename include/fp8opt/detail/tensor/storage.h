@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "fp8opt/detail/base/check.h"
 #include "fp8opt/detail/tensor/format.h"
 
 namespace fp8opt::detail {
@@ -152,7 +153,7 @@ FP8OPT_HOST_DEVICE constexpr Storage first_in(StorageSet set) {
 // every member, and a set of one costs no branch. A caller that applies scales by itself may allow storages
 // of Unscaled too, which then come as their plain codes.
 template <StorageSet Set, StorageSet Unscaled = 0, class Use>
-FP8OPT_INLINE auto visit([[maybe_unused]] StorageSet one, const Use& use) {
+FP8OPT_INLINE auto visit(StorageSet one, const Use& use) {
   using First = Form<first_in(Set)>;
   constexpr StorageSet kRest = Set & ~set_of(First::kStorage);
   constexpr StorageSet kMatches =
@@ -160,6 +161,7 @@ FP8OPT_INLINE auto visit([[maybe_unused]] StorageSet one, const Use& use) {
   if constexpr (kRest != 0) {
     if ((one & kMatches) == 0) return visit<kRest, Unscaled>(one, use);
   }
+  FP8OPT_CHECK((one & kMatches) != 0);
   return use(First{});
 }
 

@@ -56,6 +56,7 @@ struct TensorRef {
     return static_cast<std::uint8_t*>(data) + (element - first) * format_of(dtype).bits / 8;
   }
   FP8OPT_HOST_DEVICE std::uint8_t* flat_scale_at(std::int64_t element) const {
+    FP8OPT_CHECK(scaling == Scaling::flat_128 && element % kStateBlock == 0 && first % kStateBlock == 0);
     return static_cast<std::uint8_t*>(block_scales) + (element - first) / kStateBlock;
   }
   FP8OPT_HOST_DEVICE std::uint8_t* remainder_at(std::int64_t element) const {
@@ -66,8 +67,8 @@ struct TensorRef {
     const BlockShape block = block_of(scaling);
     return !has_matrix_blocks(scaling) || (block.rows == 1 && cols % block.cols == 0);
   }
-  // With matrix blocks.
   FP8OPT_HOST_DEVICE std::uint8_t* block_scale_at(std::int64_t row, std::int64_t col) const {
+    FP8OPT_CHECK(has_matrix_blocks(scaling));
     const BlockShape block = block_of(scaling);
     const std::int64_t index = row / block.rows * ceil_div(cols, block.cols) + col / block.cols;
     return static_cast<std::uint8_t*>(block_scales) + index * block.scale_bytes;

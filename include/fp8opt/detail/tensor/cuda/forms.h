@@ -16,7 +16,6 @@ struct Array {
 
 static_assert((kScaledStorages & kSplitStorages) == 0, "Array::extra holds one or the other");
 
-// `origin` is a multiple of kStateBlock.
 FP8OPT_DEVICE Array array_of(const TensorRef& tensor, std::int64_t origin = 0) {
   const Storage storage = tensor.storage();
   std::uint8_t* extra = nullptr;
