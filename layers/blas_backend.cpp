@@ -1,4 +1,4 @@
-// Products on the CPU: panels of the operands are decoded to fp32, which is exact or nearly so, for sgemm.
+// Products on the CPU: bands of the operands are decoded to fp32, which is exact or nearly so, for sgemm.
 #include <cblas.h>
 #include <omp.h>
 
@@ -15,13 +15,13 @@ extern "C" int openblas_get_num_threads();  // NOLINT(readability-redundant-decl
 namespace fp8opt::detail {
 namespace {
 
-constexpr std::int64_t kPanelElements = std::int64_t{1} << 21;
+constexpr std::int64_t kBandElements = std::int64_t{1} << 21;
 
-// Threads share out tiles of one size, so their number does not change the order of any sum.
-constexpr std::int64_t kTile = 256;
+// Threads share out patches of one size, so their number does not change the order of any sum.
+constexpr std::int64_t kPatch = 256;
 
 // Some stored rows of an operand, as floats.
-struct Panel {
+struct Band {
   const float* values;
   Range rows;
   std::int64_t cols;
@@ -36,20 +36,20 @@ struct Panel {
   }
 };
 
-class PanelReader {
+class BandReader {
  public:
-  PanelReader(const Operand& operand, Device& device, Scratch& scratch)
+  BandReader(const Operand& operand, Device& device, Scratch& scratch)
       : operand_(operand), device_(device), height_(operand.tensor.rows) {
     const TensorRef& tensor = operand.tensor;
     if (tensor.dtype == DType::f32 && tensor.scale_inv == nullptr && tensor.block_scales == nullptr) return;
     // A multiple of kPanelRows rows never splits a block of scales.
-    height_ = std::min(height_, round_up(ceil_div(kPanelElements, tensor.cols), kPanelRows));
+    height_ = std::min(height_, round_up(ceil_div(kBandElements, tensor.cols), kPanelRows));
     decoded_ = static_cast<float*>(scratch.take(height_, tensor.cols, {}).data);
   }
 
-  std::int64_t panels() const { return ceil_div(operand_.tensor.rows, height_); }
+  std::int64_t bands() const { return ceil_div(operand_.tensor.rows, height_); }
 
-  Panel read(std::int64_t index) {
+  Band read(std::int64_t index) {
     const TensorRef& tensor = operand_.tensor;
     const Range rows{index * height_, std::min((index + 1) * height_, tensor.rows)};
     if (decoded_ == nullptr)
@@ -61,7 +61,7 @@ class PanelReader {
     return {decoded_, rows, tensor.cols, operand_.transposed};
   }
 
-  // The part of the depth that a panel covers.
+  // The part of the depth that a band covers.
   Range depth(std::int64_t index) const {
     const Range all{0, operand_.depth()};
     return operand_.transposed ? overlap(all, {index * height_, (index + 1) * height_}) : all;
@@ -75,9 +75,9 @@ class PanelReader {
   std::int64_t decoded_index_ = -1;
 };
 
-void multiply_tile(const Panel& left, const Panel& right, Range rows, Range cols, const Product& product) {
+void multiply_patch(const Band& left, const Band& right, Range rows, Range cols, const Product& product) {
   const Range depth = overlap(left.depth(), right.depth());
-  // Panels come in order, so the one at the start of the depth is the first to touch its part of the result.
+  // Bands come in order, so the one at the start of the depth is the first to touch its part of the result.
   const float beta = product.accumulate || depth.begin > 0 ? 1 : 0;
   float* result = static_cast<float*>(product.result.data) + rows.begin * product.result.cols + cols.begin;
   cblas_sgemm(CblasRowMajor, left.transposed ? CblasTrans : CblasNoTrans,
@@ -86,8 +86,8 @@ void multiply_tile(const Panel& left, const Panel& right, Range rows, Range cols
               beta, result, product.result.cols);
 }
 
-Range tile_of(Range whole, std::int64_t index) {
-  return overlap(whole, {whole.begin + index * kTile, whole.begin + (index + 1) * kTile});
+Range patch_of(Range whole, std::int64_t index) {
+  return overlap(whole, {whole.begin + index * kPatch, whole.begin + (index + 1) * kPatch});
 }
 
 class BlasBackend final : public ProductBackend {
@@ -103,33 +103,33 @@ class BlasBackend final : public ProductBackend {
 
   bool multiply(const Product& product, Scratch& scratch) override {
     const Scratch::Scope scope(scratch);
-    PanelReader left(product.left, *device_, scratch);
-    PanelReader right(product.right, *device_, scratch);
-    for (std::int64_t j = 0; j < right.panels(); ++j) {
-      for (std::int64_t i = 0; i < left.panels(); ++i) {
+    BandReader left(product.left, *device_, scratch);
+    BandReader right(product.right, *device_, scratch);
+    for (std::int64_t j = 0; j < right.bands(); ++j) {
+      for (std::int64_t i = 0; i < left.bands(); ++i) {
         if (overlap(left.depth(i), right.depth(j)).empty()) continue;
-        const Panel left_panel = left.read(i);
-        const Panel right_panel = right.read(j);
+        const Band left_band = left.read(i);
+        const Band right_band = right.read(j);
         // A BLAS that has threads of its own may take them from OpenMP too.
-        with_live_threads([&] { multiply_panels(left_panel, right_panel, product); });
+        with_live_threads([&] { multiply_bands(left_band, right_band, product); });
       }
     }
     return true;
   }
 
  private:
-  void multiply_panels(const Panel& left, const Panel& right, const Product& product) const {
-    // Two pools of threads would fight for the cores, so a BLAS that has its own gets the whole panels.
+  void multiply_bands(const Band& left, const Band& right, const Product& product) const {
+    // Two pools of threads would fight for the cores, so a BLAS that has its own gets the whole bands.
     if (openblas_get_num_threads != nullptr && openblas_get_num_threads() > 1) {
-      multiply_tile(left, right, left.outer(), right.outer(), product);
+      multiply_patch(left, right, left.outer(), right.outer(), product);
       return;
     }
-    const std::int64_t across = ceil_div(right.outer().size(), kTile);
-    const std::int64_t tiles = ceil_div(left.outer().size(), kTile) * across;
-#pragma omp parallel for num_threads(threads_) schedule(dynamic) if (tiles > 1)
-    for (std::int64_t tile = 0; tile < tiles; ++tile) {
-      multiply_tile(left, right, tile_of(left.outer(), tile / across), tile_of(right.outer(), tile % across),
-                    product);
+    const std::int64_t across = ceil_div(right.outer().size(), kPatch);
+    const std::int64_t patches = ceil_div(left.outer().size(), kPatch) * across;
+#pragma omp parallel for num_threads(threads_) schedule(dynamic) if (patches > 1)
+    for (std::int64_t patch = 0; patch < patches; ++patch) {
+      multiply_patch(left, right, patch_of(left.outer(), patch / across),
+                     patch_of(right.outer(), patch % across), product);
     }
   }
 

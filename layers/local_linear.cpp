@@ -38,7 +38,7 @@ CasterSettings settings_for(const LinearOptions& options, Role role, void* strea
 }
 
 // Ranks that hold different parts of a gradient must not round them with the same noise.
-std::uint64_t noise_stream_for(const LinearOptions& options) {
+std::uint64_t noise_id_for(const LinearOptions& options) {
   std::uint64_t stream = options.parallel.split == Split::column ? options.parallel.ranks->rank() : 0;
   for (const unsigned char byte : options.name) stream = mix64(stream) ^ byte;
   return stream;
@@ -51,7 +51,7 @@ LocalLinear::LocalLinear(Workspace& workspace, const LinearOptions& options, std
     : workspace_(workspace),
       what_(std::move(what)),
       seed_(options.seed),
-      noise_stream_(noise_stream_for(options)),
+      noise_id_(noise_id_for(options)),
       input_(workspace, settings_for(options, Role::input, workspace.context().stream), what_),
       weight_(workspace, settings_for(options, Role::weight, workspace.context().stream), what_),
       grad_(workspace, settings_for(options, Role::gradient, workspace.context().stream), what_),
@@ -132,7 +132,7 @@ void LocalLinear::count_product(const LinearCall& call) {
 
 std::optional<NoiseKey> LocalLinear::noise(int use) const {
   if (!is_fp4_) return std::nullopt;
-  return noise_key(seed_, noise_stream_, 2 * backward_passes_ + use);
+  return noise_key(seed_, noise_id_, 2 * backward_passes_ + use);
 }
 
 std::string LocalLinear::save_state() const {

@@ -52,7 +52,7 @@ class LocalLinear {
   Workspace& workspace_;
   std::string what_;
   std::uint64_t seed_;
-  std::uint64_t noise_stream_;
+  std::uint64_t noise_id_;
   std::int64_t backward_passes_ = 0;
 
   OperandCaster input_;

@@ -47,10 +47,10 @@ Placement box_placement(const std::vector<std::int64_t>& shape, const Place& pla
          shape_text(whole));
   }
   if (axes.size() > 1) {
-    placement.run = axes[0].extent;
-    placement.run_stride = axes[1].stride;
-    placement.runs_per_slab = axes[1].extent;
-    placement.slab_stride = axes.size() > 2 ? axes[2].stride : 0;
+    placement.width = axes[0].extent;
+    placement.row_stride = axes[1].stride;
+    placement.rows_per_plane = axes[1].extent;
+    placement.plane_stride = axes.size() > 2 ? axes[2].stride : 0;
   }
   return placement;
 }

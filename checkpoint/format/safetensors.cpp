@@ -118,7 +118,7 @@ std::string read_header(const InputFile& file) {
   return file.read_string(kLengthBytes, length);
 }
 
-void check_tiling(const std::vector<SafetensorsEntry>& entries, std::int64_t data_bytes) {
+void check_cover(const std::vector<SafetensorsEntry>& entries, std::int64_t data_bytes) {
   std::vector<std::pair<std::int64_t, std::int64_t>> spans;
   spans.reserve(entries.size());
   for (const auto& entry : entries) spans.emplace_back(entry.offset, entry.bytes);
@@ -205,7 +205,7 @@ SafetensorsReader::SafetensorsReader(std::shared_ptr<const InputFile> file, cons
       }
     }
     const std::int64_t data_start = kLengthBytes + static_cast<std::int64_t>(text.size());
-    check_tiling(entries_, file_->size() - data_start);
+    check_cover(entries_, file_->size() - data_start);
     for (auto& entry : entries_) entry.offset += data_start;
   } catch (const ArgumentError& error) {
     fail<CheckpointError>("{} is not a valid safetensors file: {}", quote(path), error.what());

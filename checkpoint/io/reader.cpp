@@ -19,7 +19,7 @@ constexpr std::size_t kKeptFiles = 128;
 constexpr std::size_t kPassingFiles = 32;
 constexpr std::int64_t kVerifyBytes = std::int64_t{256} << 10;
 
-// Gives the checksums of neighbouring stretches of bytes, which it reads a buffer at a time.
+// Gives the checksums of neighbouring ranges of bytes, which it reads a buffer at a time.
 template <class Read>
 class Hasher {
  public:

@@ -19,7 +19,7 @@
 
 namespace fp8opt::detail {
 
-// Told of each stretch of bytes that is done, from any thread.
+// Told of each range of bytes that is done, from any thread.
 using OnProgress = std::function<void(std::int64_t)>;
 
 // Arrays whose checksums are to be checked.

@@ -42,15 +42,15 @@ struct Region {
   }
 
   // How many elements from `index` on are neighbours in the whole tensor too.
-  std::int64_t run_from(std::int64_t index) const {
+  std::int64_t neighbours_from(std::int64_t index) const {
     const std::int64_t left = range.end - index;
-    return placement.run == 0 ? left : std::min(left, placement.run - index % placement.run);
+    return placement.width == 0 ? left : std::min(left, placement.width - index % placement.width);
   }
 };
 
 inline Region region_of(const Cut& cut) { return {cut.placement, cut.range}; }
 
-// Calls visit(index in a, index in b, count) for each run of shared elements.
+// Calls visit(index in a, index in b, count) for each range of shared elements.
 template <class Visit>
 void for_each_overlap(const Region& a, const Region& b, const Visit& visit) {
   const Range near_b = a.within(b).range;
@@ -60,11 +60,11 @@ void for_each_overlap(const Region& a, const Region& b, const Visit& visit) {
   while (in_a < near_b.end && in_b < near_a.end) {
     const std::int64_t lead = a.placement.whole_index(in_a) - b.placement.whole_index(in_b);
     if (lead < 0) {
-      in_a += std::min(-lead, a.run_from(in_a));
+      in_a += std::min(-lead, a.neighbours_from(in_a));
     } else if (lead > 0) {
-      in_b += std::min(lead, b.run_from(in_b));
+      in_b += std::min(lead, b.neighbours_from(in_b));
     } else {
-      const std::int64_t count = std::min(a.run_from(in_a), b.run_from(in_b));
+      const std::int64_t count = std::min(a.neighbours_from(in_a), b.neighbours_from(in_b));
       visit(in_a, in_b, count);
       in_a += count;
       in_b += count;

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "base/text.h"
-#include "comm/layout/tiling.h"
+#include "comm/layout/cover.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -49,14 +49,14 @@ void check_replicas(const Holding& a, const Holding& b) {
       tensor_text(a.piece->name, a.piece->expert), a.rank, b.rank);
 }
 
-void check_tiling(const Tensor& tensor) {
+void check_cover(const Tensor& tensor) {
   std::vector<const Declaration*> pieces;
   std::vector<int> ranks;
   for (const auto& [key, replicas] : tensor.pieces) {
     pieces.push_back(replicas.front().piece);
     ranks.push_back(replicas.front().rank);
   }
-  const std::optional<TilingFlaw> flaw = find_tiling_flaw(pieces);
+  const std::optional<CoverFlaw> flaw = find_cover_flaw(pieces);
   if (!flaw) return;
   const Declaration& any = *tensor.first.piece;
   const std::string where =
@@ -197,7 +197,7 @@ Layout make_layout(const std::vector<Roster>& rosters, int rank,
                    const std::vector<int>& data_parallel_ranks) {
   LayoutBuilder builder(rosters, rank, data_parallel_ranks);
   for (const Tensor& tensor : collect_tensors(rosters)) {
-    check_tiling(tensor);
+    check_cover(tensor);
     builder.add(tensor);
   }
   return builder.take();

@@ -46,7 +46,7 @@ Range ShardMap::share(std::size_t tensor, int peer) const {
 }
 
 Range ShardMap::tensors_of(int peer) const {
-  const Range line = stretch(peer);
+  const Range line = shard(peer);
   if (line.empty()) return {};
   return {static_cast<std::int64_t>(tensor_at(line.begin)),
           static_cast<std::int64_t>(tensor_at(line.end - 1)) + 1};
@@ -56,7 +56,7 @@ std::size_t ShardMap::tensor_at(std::int64_t position) const {
   return std::ranges::upper_bound(starts_, position) - starts_.begin() - 1;
 }
 
-std::int64_t longest_stretch(const std::vector<std::int64_t>& cuts) {
+std::int64_t longest_shard(const std::vector<std::int64_t>& cuts) {
   std::int64_t longest = 0;
   for (std::size_t peer = 1; peer < cuts.size(); ++peer)
     longest = std::max(longest, cuts[peer] - cuts[peer - 1]);

@@ -9,7 +9,7 @@
 
 namespace fp8opt::detail {
 
-// The tensors lie end to end, each padded to whole blocks, and each peer takes one stretch of that line. So a
+// The tensors lie end to end, each padded to whole blocks, and each peer takes one shard of that line. So a
 // peer has one range of any tensor, and only the tensors at the cuts are split.
 class ShardMap {
  public:
@@ -20,13 +20,13 @@ class ShardMap {
 
   // Cuts at the granule nearest to each equal share.
   static ShardMap on_granules(const std::vector<Tensor>& tensors, int peers);
-  // Stretches of one length, but for those that the end of the line cuts short.
+  // Shards of one length, but for those that the end of the line cuts short.
   static ShardMap in_equal_parts(const std::vector<Tensor>& tensors, int peers);
 
-  Range stretch(int peer) const { return {cuts_[peer], cuts_[peer + 1]}; }
-  // The tensor's own elements in that stretch.
+  Range shard(int peer) const { return {cuts_[peer], cuts_[peer + 1]}; }
+  // The tensor's own elements in that shard.
   Range share(std::size_t tensor, int peer) const;
-  // The tensors that reach into that stretch.
+  // The tensors that reach into that shard.
   Range tensors_of(int peer) const;
 
   // Each ends with the length of the line.
@@ -51,7 +51,7 @@ struct ShardGroup {
   ShardMap map;
 };
 
-// The longest stretch between two neighbouring cuts.
-std::int64_t longest_stretch(const std::vector<std::int64_t>& cuts);
+// The longest shard between two neighbouring cuts.
+std::int64_t longest_shard(const std::vector<std::int64_t>& cuts);
 
 }  // namespace fp8opt::detail

@@ -63,15 +63,15 @@ GradientReducer::Line GradientReducer::make_line(const ShardGroup& group,
             .host_cuts = group.map.cuts(),
             .cuts = Buffer(link_.device, group.map.cuts(), kPurpose),
             .entries = Buffer(link_.device, entries, kPurpose),
-            .stretch = longest_stretch(group.map.cuts())};
+            .shard_length = longest_shard(group.map.cuts())};
 
   const std::int64_t blocks = link_.bucket_bytes / group.peers.size() / wire_bytes(group.wire, kWireBlock);
-  line.bucket_length = std::min(std::max<std::int64_t>(blocks, 1) * kWireBlock, line.stretch);
+  line.bucket_length = std::min(std::max<std::int64_t>(blocks, 1) * kWireBlock, line.shard_length);
   line.slot_bytes = round_up(wire_bytes(group.wire, line.bucket_length), kSlotAlignment);
 
   const DType kept_as = sharded_ ? DType::f32 : group.wire;
   const Range kept =
-      sharded_ ? group.map.stretch(group.peers.self) : Range{0, line.stretch * group.peers.size()};
+      sharded_ ? group.map.shard(group.peers.self) : Range{0, line.shard_length * group.peers.size()};
   const std::int64_t bytes = wire_bytes(kept_as, std::max<std::int64_t>(kept.size(), kWireBlock));
   line.memory = Buffer<std::uint8_t>(link_.device, bytes, "the reduced gradients");
   line.mean = wire_ref(kept_as, line.memory.data(), kept);
@@ -83,7 +83,7 @@ void GradientReducer::reduce(const BucketMemory& staging) {
   link_.device->zero(status_.data(), status_.size() * sizeof(std::uint32_t));
   link_.jobs->run(MarkPresent{tables_}, parameter_count);
   for (const Line& line : lines_) {
-    for (std::int64_t offset = 0; offset < line.stretch; offset += line.bucket_length) {
+    for (std::int64_t offset = 0; offset < line.shard_length; offset += line.bucket_length) {
       reduce_bucket(line, offset, staging);
     }
     if (!sharded_) gather_means(line);
@@ -119,9 +119,11 @@ void GradientReducer::reduce_bucket(const Line& line, std::int64_t offset, const
 
 void GradientReducer::gather_means(const Line& line) {
   Communicator& communicator = *link_.communicator;
-  gather_among(communicator, line.peers, line.mean.data, code_bytes(line.wire, line.stretch), link_.stream);
+  gather_among(communicator, line.peers, line.mean.data, code_bytes(line.wire, line.shard_length),
+               link_.stream);
   if (wire_has_scales(line.wire)) {
-    gather_among(communicator, line.peers, line.mean.block_scales, line.stretch / kWireBlock, link_.stream);
+    gather_among(communicator, line.peers, line.mean.block_scales, line.shard_length / kWireBlock,
+                 link_.stream);
   }
 }
 

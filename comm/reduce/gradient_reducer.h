@@ -46,7 +46,7 @@ class GradientReducer {
     std::vector<std::int64_t> host_cuts;
     Buffer<std::int64_t> cuts;
     Buffer<LineEntry> entries;
-    std::int64_t stretch;  // the longest
+    std::int64_t shard_length;  // the longest
     std::int64_t bucket_length;
     std::int64_t slot_bytes;
     Buffer<std::uint8_t> memory;

@@ -30,7 +30,7 @@ struct GradientTable {
   }
 };
 
-// One round of a line that is cut into a stretch for each peer: up to `length` of every stretch.
+// One round of a line that is cut into a shard for each peer: up to `length` of every shard.
 struct Bucket {
   const std::int64_t* cuts;
   int peers;

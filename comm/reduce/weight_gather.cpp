@@ -82,12 +82,12 @@ WeightGather::WeightGather(Link link, const std::vector<ShardGroup>& groups,
 WeightGather::Line WeightGather::make_line(const ShardGroup& group,
                                            const std::vector<WorkingWeight>& weights) const {
   const SpanList list = list_spans(group, weights);
-  const std::int64_t stretch = longest_stretch(list.cuts);
+  const std::int64_t shard = longest_shard(list.cuts);
   const std::int64_t units =
       std::max<std::int64_t>(link_.bucket_bytes / group.peers.size() / kCopyAlignment, 1);
   constexpr std::string_view kPurpose = "the weight gather's bookkeeping";
   return {group.peers, Buffer(link_.device, list.cuts, kPurpose), Buffer(link_.device, list.spans, kPurpose),
-          stretch, std::min(units * kCopyAlignment, stretch)};
+          shard, std::min(units * kCopyAlignment, shard)};
 }
 
 void WeightGather::follow(const std::vector<ShardGroup>& groups, const std::vector<WorkingWeight>& weights) {
@@ -97,8 +97,8 @@ void WeightGather::follow(const std::vector<ShardGroup>& groups, const std::vect
 
 void WeightGather::gather(const BucketMemory& staging) const {
   for (const Line& line : lines_) {
-    for (std::int64_t offset = 0; offset < line.stretch; offset += line.bucket_length) {
-      const std::int64_t length = std::min(line.bucket_length, line.stretch - offset);
+    for (std::int64_t offset = 0; offset < line.shard_length; offset += line.bucket_length) {
+      const std::int64_t length = std::min(line.bucket_length, line.shard_length - offset);
       CopyJob job{.bucket = {line.cuts.data(), line.peers.size(), line.peers.self, offset, length},
                   .spans = line.spans.data(),
                   .span_count = static_cast<std::int64_t>(line.spans.size()),

@@ -30,7 +30,7 @@ class WeightGather {
     Peers peers;
     Buffer<std::int64_t> cuts;
     Buffer<CopySpan> spans;
-    std::int64_t stretch;  // the longest
+    std::int64_t shard_length;  // the longest
     std::int64_t bucket_length;
   };
 

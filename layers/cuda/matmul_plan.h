@@ -26,21 +26,21 @@ struct ScaleLayout {
   // cuBLASLt has no 16x16 blocks, so each of their scales stands for this many rows.
   std::int64_t repeat = 1;
 
-  FP8OPT_HOST_DEVICE bool is_tiled() const {
+  FP8OPT_HOST_DEVICE bool is_swizzled() const {
     return mode == ScaleMode::vec16_e4m3 || mode == ScaleMode::vec32_e8m0;
   }
 
   // With the zeros that pad it.
   FP8OPT_HOST_DEVICE std::int64_t bytes() const {
-    if (is_tiled()) return round_up(rows, 128) * round_up(cols, 4);
+    if (is_swizzled()) return round_up(rows, 128) * round_up(cols, 4);
     return 4 * rows * (mode == ScaleMode::block_128x128 ? round_up(cols, 4) : cols);
   }
 
   FP8OPT_HOST_DEVICE std::int64_t index(std::int64_t row, std::int64_t col) const {
     if (mode == ScaleMode::vec128) return col * rows + row;
     if (mode == ScaleMode::block_128x128) return row * round_up(cols, 4) + col;
-    const std::int64_t tile = row / 128 * ceil_div(cols, 4) + col / 4;
-    return tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + col % 4;
+    const std::int64_t group = row / 128 * ceil_div(cols, 4) + col / 4;
+    return group * 512 + row % 32 * 16 + row % 128 / 32 * 4 + col % 4;
   }
 
   // Moves the scale at a row-major position into cuBLASLt's array.
@@ -48,7 +48,7 @@ struct ScaleLayout {
     const std::int64_t row = position / cols;
     const std::int64_t col = position % cols;
     const std::int64_t source = row / repeat * cols + col;
-    if (is_tiled()) {
+    if (is_swizzled()) {
       static_cast<std::uint8_t*>(theirs)[index(row, col)] = static_cast<const std::uint8_t*>(ours)[source];
     } else {
       static_cast<float*>(theirs)[index(row, col)] = static_cast<const float*>(ours)[source];

@@ -123,12 +123,12 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
     // In one loop, the root and the division make a chain too long for a processor to overlap.
     alignas(64) float roots[kStateBlock];
 #pragma GCC unroll 1
-    for (std::ptrdiff_t quad = 0; quad < kStateBlock; quad += kQuadLanes) {
-      prefetch_ahead<Grad::kCode, kQuadLanes>(grad, start + quad);
-      if constexpr (!V::kScaled) prefetch_ahead<V::kCode, kQuadLanes>(v.codes, start + quad);
+    for (std::ptrdiff_t run = 0; run < kStateBlock; run += kRunLanes) {
+      prefetch_ahead<Grad::kCode, kRunLanes>(grad, start + run);
+      if constexpr (!V::kScaled) prefetch_ahead<V::kCode, kRunLanes>(v.codes, start + run);
 #pragma GCC unroll 4
-      for (int lane = 0; lane < kQuadLanes; lane += kLanes) {
-        const std::ptrdiff_t i = quad + lane;
+      for (int lane = 0; lane < kRunLanes; lane += kLanes) {
+        const std::ptrdiff_t i = run + lane;
         Number state[] = {number(momenta.unscaled(i)), number(variances.unscaled(i))};
         AdamW::advance_moments(step, number(mul(load_values<Grad::kCode>(grad, start + i), grad_factor)),
                                state);
@@ -142,12 +142,12 @@ __attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scal
     }
     if constexpr (M::kScaled) prefetch_ahead<M::kCode>(m.codes, start);
 #pragma GCC unroll 1
-    for (std::ptrdiff_t quad = 0; quad < kStateBlock; quad += kQuadLanes) {
-      if constexpr (!Master::kScaled) prefetch_ahead<Master::kCode, kQuadLanes>(master.codes, start + quad);
-      if constexpr (!M::kScaled) prefetch_ahead<M::kCode, kQuadLanes>(m.codes, start + quad);
+    for (std::ptrdiff_t run = 0; run < kStateBlock; run += kRunLanes) {
+      if constexpr (!Master::kScaled) prefetch_ahead<Master::kCode, kRunLanes>(master.codes, start + run);
+      if constexpr (!M::kScaled) prefetch_ahead<M::kCode, kRunLanes>(m.codes, start + run);
 #pragma GCC unroll 4
-      for (int lane = 0; lane < kQuadLanes; lane += kLanes) {
-        const std::ptrdiff_t i = quad + lane;
+      for (int lane = 0; lane < kRunLanes; lane += kLanes) {
+        const std::ptrdiff_t i = run + lane;
         Number weight = number(masters.value(i));
         AdamW::advance_weight(step, weight, number(load_floats(m.values + start + i)),
                               number(load_floats(roots + i)));

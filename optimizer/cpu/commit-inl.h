@@ -17,11 +17,11 @@ struct TwoPairs {
   Pair of[2];
 };
 
-struct QuadNoise {
+struct RunNoise {
   Bits of[4];
 
   // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
-  HWY_INLINE QuadNoise() {}
+  HWY_INLINE RunNoise() {}
 };
 
 // One array of a tile, stored as encode_dithered defines it.
@@ -60,7 +60,7 @@ class ArrayWriter {
     if constexpr (F::kScaled) prefetch_ahead<F::kCode>(codes_, start);
   }
 
-  HWY_INLINE TwoPairs halves(std::ptrdiff_t index, const QuadNoise& noise) const {
+  HWY_INLINE TwoPairs halves(std::ptrdiff_t index, const RunNoise& noise) const {
     if constexpr (!F::kScaled) return {};
     const auto half = [&](int i) HWY_ATTR {
       const Float scaled = mul(load_floats(values_ + index + i * kLanes), multiplier_);
@@ -157,9 +157,9 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
     v.begin(block);
     NoiseSequence sequence(key, tile.whole_index[block]);
 #pragma GCC unroll 1
-    for (int offset = 0; offset < kStateBlock; offset += kQuadLanes) {
+    for (int offset = 0; offset < kStateBlock; offset += kRunLanes) {
       const std::ptrdiff_t index = start + offset;
-      QuadNoise noise;
+      RunNoise noise;
 #pragma GCC unroll 4
       for (Bits& lanes : noise.of) lanes = sequence.next();
       const TwoPairs masters = master.halves(index, noise);

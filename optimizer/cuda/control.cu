@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
   const auto is_marked = [&](int index) { return pass.plan.states[index].change != Change::none; };
   for_each_wanted_chunk(pass.chunks, is_marked, [&](int index, std::int64_t chunk) {
     const TensorRef destination{.data = destinations[index]};
-    for_each_strip(elements_of(pass, index, chunk, chunk + 1), 0, 1, [&](Run run) {
-      Strip values;
+    for_each_run(elements_of(pass, index, chunk, chunk + 1), 0, 1, [&](Run run) {
+      RunValues values;
       load<ViewForms>(pass.plan.parameters[index].grad, run, values);
       store<FormsOf<DType::f32>>(destination, run, {pass.plan.scalars->grad_factor}, values);
     });
@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
 FP8OPT_DEVICE void zero_bytes(void* memory, Range bytes) {
   std::uint8_t* start = static_cast<std::uint8_t*>(memory) + bytes.begin;
   const auto skew = static_cast<int>(reinterpret_cast<std::uintptr_t>(start) % kVectorBytes);
-  for_each_strip({-skew, bytes.size()}, 0, 1, [&](Run run) {
-    const std::uint32_t zeros[kStrip / 4] = {};
+  for_each_run({-skew, bytes.size()}, 0, 1, [&](Run run) {
+    const std::uint32_t zeros[kRunLength / 4] = {};
     if (run.begin < 0) run = {0, run.count > skew ? run.count - skew : 0};
     store_words<1>(start, run, zeros);
   });

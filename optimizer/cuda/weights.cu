@@ -24,9 +24,9 @@ __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
     const float scale = pass.plan.states[index].scale;
     const Array master = array_of(parameter.master);
     const Array weight = array_of(parameter.weight);
-    for_each_strip(elements_of(pass, index, chunk, chunk + 1), 0, 1, [&](Run run) {
+    for_each_run(elements_of(pass, index, chunk, chunk + 1), 0, 1, [&](Run run) {
       using Masters = FormSet<set_of(DType::f32) | (kMasterStorages & kScaledStorages)>;
-      Strip values;
+      RunValues values;
       decode<Masters>(master, fetch<Masters>(master, run), values);
       clear_tail(values, run);
       store<CommonForms>(weight, run, {scale}, values, amax_of(values));

@@ -61,7 +61,7 @@ Sharding::Sharding(const Ranks& ranks, const ParameterTable& table, const Algori
   require_saveable(table);
 }
 
-// A group's tensors cost the same per element, so equal stretches balance state, work and messages at once.
+// A group's tensors cost the same per element, so equal shards balance state, work and messages at once.
 // Going by id puts the groups, and the tensors in each, in the same order on every rank.
 void Sharding::form_groups(const ParameterTable& table, const Config& config) {
   std::vector<const Entry*> by_id = table.trained();

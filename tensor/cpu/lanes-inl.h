@@ -212,9 +212,9 @@ FP8OPT_LANE Bits amax_lanes(const float* values) {
   }
 }
 
-// Kernels work on four vectors at a time: their bytes fill a register, and their chains of dependent
+// A run is four vectors: their bytes fill a register, and their chains of dependent
 // instructions overlap. Unrolling further is slower.
-inline constexpr int kQuadLanes = 4 * kLanes;
+inline constexpr int kRunLanes = 4 * kLanes;
 
 // Stores code(0) to code(3), which are no wider than the format, one after the other.
 template <DType Type, class Code>

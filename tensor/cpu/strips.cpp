@@ -46,7 +46,7 @@ void decode_codes(const std::uint8_t* codes, int count, float* HWY_RESTRICT valu
     store_floats(decode_narrow<Type>(load_bytes(codes + i)), values + i);
 }
 
-HWY_INLINE void scale_run(float* values, int count, float block_scale, float scale_inv, float factor) {
+HWY_INLINE void scale_values(float* values, int count, float block_scale, float scale_inv, float factor) {
   int i = 0;
   for (; i + kLanes <= count; i += kLanes) {
     const Float value = mul(load_floats(values + i), splat(block_scale));
@@ -63,9 +63,9 @@ void scale_blocks(const TensorRef& source, TileSpan span, float scale_inv, float
   for (int done = 0; done < span.count; ++row, col = 0) {
     const int row_end = static_cast<int>(std::min<std::int64_t>(span.count, done + source.cols - col));
     const std::uint8_t* stored = source.block_scale_at(row, col);
-    for (int run = block.cols - static_cast<int>(col % block.cols); done < row_end; run = block.cols) {
-      const int count = std::min(run, row_end - done);
-      scale_run(values + done, count, scalar::block_scale_value(scaling, stored), scale_inv, factor);
+    for (int width = block.cols - static_cast<int>(col % block.cols); done < row_end; width = block.cols) {
+      const int count = std::min(width, row_end - done);
+      scale_values(values + done, count, scalar::block_scale_value(scaling, stored), scale_inv, factor);
       stored += block.scale_bytes;
       done += count;
     }
@@ -81,7 +81,7 @@ void load(const TensorRef& source, TileSpan span, float factor, float* values) {
   if (has_blocks(source.scaling)) {
     scale_blocks(source, span, scale_inv, factor, values);
   } else {
-    scale_run(values, span.count, 1, scale_inv, factor);
+    scale_values(values, span.count, 1, scale_inv, factor);
   }
   std::fill(values + span.count, values + span.padded(), 0.0F);
 }
@@ -192,7 +192,7 @@ void encode_as(const Encoding& job, const TileRounding& rounding, std::int64_t f
   encode(job, rounding.noise, first_index);
 }
 
-void pack_pairs(const std::uint8_t* codes, int count, std::uint8_t* HWY_RESTRICT packed) {
+void pack_nibbles(const std::uint8_t* codes, int count, std::uint8_t* HWY_RESTRICT packed) {
 #pragma omp simd
   for (std::ptrdiff_t i = 0; i < count / 2; ++i) {
     packed[i] = static_cast<std::uint8_t>(codes[2 * i] | codes[2 * i + 1] << 4);
@@ -204,13 +204,13 @@ void encode(const TensorRef& destination, TileSpan span, const TileRounding& rou
   alignas(64) std::uint8_t copy[kTile];
   std::uint8_t* codes = destination.codes_at(span.begin);
   const bool in_place = destination.dtype != DType::e2m1 && span.count % kLanes == 0;
-  const unsigned run = has_blocks(destination.scaling) ? block_of(destination.scaling).cols : kTile;
-  const Encoding job{values, multipliers.values, std::countr_zero(run),
+  const unsigned width = has_blocks(destination.scaling) ? block_of(destination.scaling).cols : kTile;
+  const Encoding job{values, multipliers.values, std::countr_zero(width),
                      static_cast<int>(round_up(span.count, kLanes)), in_place ? codes : copy};
   const auto encode_all = [](auto form) { return &encode_as<decltype(form)::kCode>; };
   visit<kNarrow>(set_of(destination.dtype), encode_all)(job, rounding, span.begin, in_range);
   if (destination.dtype == DType::e2m1) {
-    pack_pairs(copy, span.count, codes);
+    pack_nibbles(copy, span.count, codes);
   } else if (!in_place) {
     std::memcpy(codes, copy, span.count);
   }

@@ -164,7 +164,7 @@ void store_with_block_scales(Blocks blocks, std::int64_t begin, const TileRoundi
 
 template <class F, bool Finite>
 void store_with_remainder(Blocks blocks, const float* HWY_RESTRICT values) {
-  for (int run = 0; run < blocks.count; run += kQuadLanes) {
+  for (int run = 0; run < blocks.count; run += kRunLanes) {
     const auto at = [&](int i)
                         HWY_ATTR { return split_master<F, Finite>(load_floats(values + run + i * kLanes)); };
     const SplitMaster splits[] = {at(0), at(1), at(2), at(3)};
@@ -182,7 +182,7 @@ __attribute__((flatten)) void store_with_one_scale(Blocks blocks, std::int64_t b
   for (int start = 0; start < blocks.count; start += kStateBlock) {
     blocks.prefetch<F>(start);
     const auto store_block = [&](const auto& encode) HWY_ATTR {
-      for (int run = start; run < start + kStateBlock; run += kQuadLanes) {
+      for (int run = start; run < start + kStateBlock; run += kRunLanes) {
         store_four_codes<F::kCode>([&](int i)
                                        HWY_ATTR { return encode(load_floats(values + run + i * kLanes)); },
                                    blocks.codes, run);

@@ -1,4 +1,4 @@
-// Moves tiles, short runs that fit the L1 cache, between any element-wise format and floats.
+// Moves tiles, which fit the L1 cache, between any element-wise format and floats.
 #pragma once
 
 #include <cstdint>

@@ -27,8 +27,8 @@ __global__ void scale_task_kernel(const __grid_constant__ ScaleTask task) { run_
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     amax_kernel(const __grid_constant__ TensorRef source, Range range, std::uint32_t* amax_bits) {
   std::uint32_t amax = 0;
-  for_each_strip_of_grid<kThreads>(range, [&](Run run) {
-    Strip values;
+  for_each_run_of_grid<kThreads>(range, [&](Run run) {
+    RunValues values;
     load<SourceForms>(source, run, values);
     amax = scalar::max_bits(amax, scalar::to_bits(amax_of(values)));
   });
@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     cast_kernel(const __grid_constant__ TensorRef source, const __grid_constant__ TensorRef destination,
                 Range range, CastSettings settings) {
   const Rounding rounding = rounding_of(settings);
-  for_each_strip_of_grid<kThreads>(range, [&](Run run) {
-    Strip values;
+  for_each_run_of_grid<kThreads>(range, [&](Run run) {
+    RunValues values;
     load<SourceForms>(source, run, values);
     store<FormSet<kWritableStorages>>(destination, run, rounding.from(run.begin), values);
   });
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, kResidentFollowers)
 }
 
 unsigned grid_for(const CudaStream& stream, Range range) {
-  return stream.grid_for(ceil_div(range.size(), kThreads * kStrip), kResidentBlocks);
+  return stream.grid_for(ceil_div(range.size(), kThreads * kRunLength), kResidentBlocks);
 }
 
 }  // namespace

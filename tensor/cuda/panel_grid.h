@@ -22,10 +22,10 @@ struct Extent {
   int cols;
   int last_cols;  // in the last row, where a range that is not cut into rows may end
 
-  // The strip at a row and a column of the window, as far as the window reaches.
+  // The run at a row and a column of the window, as far as the window reaches.
   FP8OPT_DEVICE Run run_at(int row, int col) const {
     const int left = (row < rows - 1 ? cols : row < rows ? last_cols : 0) - col;
-    return {first + row * stride + col, left >= kStrip ? kStrip : left > 0 ? left : 0};
+    return {first + row * stride + col, left >= kRunLength ? kRunLength : left > 0 ? left : 0};
   }
 };
 

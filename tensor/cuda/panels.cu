@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kPanelThreads, kResidentPanels)
     const Panel& panel = memory.panel.make([&] { return Panel(cast.panels, index); });
 #pragma unroll 1
     for (int first_row = 0; first_row < panel.to.rows; first_row += kSlabRows) {
-      const SlabStrip strip = load_slab(cast, panel, first_row, memory);
-      amax = scalar::max_bits(amax, scalar::to_bits(amax_of(strip.values)));
+      const SlabRun own = load_slab(cast, panel, first_row, memory);
+      amax = scalar::max_bits(amax, scalar::to_bits(amax_of(own.values)));
     }
   }
   raise_from_warp(amax_bits, amax);

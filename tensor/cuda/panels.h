@@ -1,6 +1,6 @@
 // Casts in squares of 128 x 128, with the bits of Caster::cast: to blocks that follow rows and columns, to
 // HiF8, and with a transposition or a Hadamard transform. A block of threads takes a panel in four slabs of
-// 32 destination rows, with a strip for each thread.
+// 32 destination rows, with a run for each thread.
 #pragma once
 
 #include <cstdint>
@@ -52,92 +52,93 @@ struct PanelCast {
 };
 
 struct PanelMemory {
-  static constexpr int kSquares = kPanelRows / kStrip;  // the most that fit along a side
+  static constexpr int kSquares = kPanelRows / kRunLength;  // the most that fit along a side
 
   Shared<PanelCast> cast;
   Shared<Panel> panel;
-  // Transposed. The padding keeps the strips of a warp in different banks.
-  float slab[kSlabRows][kBlockLanes][kStrip + 1];
+  // Transposed. The padding keeps the runs of a warp in different banks.
+  float slab[kSlabRows][kBlockLanes][kRunLength + 1];
   std::uint32_t square_amax[kSquares * kSquares];
 };
 
-// This thread's strip of a slab.
-struct SlabStrip {
+// This thread's run of a slab.
+struct SlabRun {
   int row;  // in the destination's window
   int col;
   Run run;
-  Strip values;
+  RunValues values;
 };
 
 // The whole block of threads takes part.
-FP8OPT_DEVICE SlabStrip load_slab(const PanelCast& cast, const Panel& panel, int first_row,
-                                  PanelMemory& memory) {
-  constexpr int kStripsAcross = kSlabRows / kStrip;
+FP8OPT_DEVICE SlabRun load_slab(const PanelCast& cast, const Panel& panel, int first_row,
+                                PanelMemory& memory) {
+  constexpr int kRunsAcross = kSlabRows / kRunLength;
   const int thread = static_cast<int>(threadIdx.x);
   const Arrangement arrangement = cast.panels.arrangement();
-  SlabStrip strip{first_row + thread / kBlockLanes, thread % kBlockLanes * kStrip, {}, {}};
-  strip.run = panel.to.run_at(strip.row, strip.col);
+  SlabRun own{first_row + thread / kBlockLanes, thread % kBlockLanes * kRunLength, {}, {}};
+  own.run = panel.to.run_at(own.row, own.col);
 
-  const int row = arrangement.transpose ? thread / kStripsAcross : strip.row;
-  const int col = arrangement.transpose ? thread % kStripsAcross * kStrip : strip.col;
-  const Run run = arrangement.transpose ? panel.from.run_at(row, first_row + col) : strip.run;
-  load<SourceForms>(cast.source, cast.source_array, run, strip.values);
+  const int row = arrangement.transpose ? thread / kRunsAcross : own.row;
+  const int col = arrangement.transpose ? thread % kRunsAcross * kRunLength : own.col;
+  const Run run = arrangement.transpose ? panel.from.run_at(row, first_row + col) : own.run;
+  load<SourceForms>(cast.source, cast.source_array, run, own.values);
   if (arrangement.transpose) {
     __syncthreads();  // the last slab has been read
 #pragma unroll
-    for (int i = 0; i < kStrip; ++i) memory.slab[col + i][row / kStrip][row % kStrip] = strip.values[i];
+    for (int i = 0; i < kRunLength; ++i)
+      memory.slab[col + i][row / kRunLength][row % kRunLength] = own.values[i];
     __syncthreads();  // this slab has been written
 #pragma unroll
-    for (int i = 0; i < kStrip; ++i)
-      strip.values[i] = memory.slab[thread / kBlockLanes][thread % kBlockLanes][i];
+    for (int i = 0; i < kRunLength; ++i)
+      own.values[i] = memory.slab[thread / kBlockLanes][thread % kBlockLanes][i];
   }
-  if (arrangement.hadamard && strip.run.count == kHadamardRun) scalar::hadamard(strip.values);
-  return strip;
+  if (arrangement.hadamard && own.run.count == kHadamardRun) scalar::hadamard(own.values);
+  return own;
 }
 
 // HiF8 and E2M1, which no GPU before sm_100 converts.
 template <DType Type>
-FP8OPT_DEVICE std::uint32_t recipe_code(const Strip& values, int i, const Rounding& rounding) {
+FP8OPT_DEVICE std::uint32_t recipe_code(const RunValues& values, int i, const Rounding& rounding) {
   return rounding.stochastic
              ? scalar::encode_narrow<Type, true>(values[i], rounding.scale, rounding.noise_at(i))
              : scalar::encode_narrow<Type, false>(values[i], rounding.scale, 0);
 }
 
-FP8OPT_DEVICE void store_codes(const PanelCast& cast, Run run, const Rounding& rounding, const Strip& values,
-                               float amax) {
-  std::uint32_t words[kStrip / 4];
+FP8OPT_DEVICE void store_codes(const PanelCast& cast, Run run, const Rounding& rounding,
+                               const RunValues& values, float amax) {
+  std::uint32_t words[kRunLength / 4];
   if (cast.dtype == DType::e2m1) {
-    pack<1, kStrip / 2>(words, [&](int pair) {
+    pack<1, kRunLength / 2>(words, [&](int pair) {
       return recipe_code<DType::e2m1>(values, 2 * pair, rounding) |
              recipe_code<DType::e2m1>(values, 2 * pair + 1, rounding) << 4;
     });
-    store_words<1>(cast.destination.codes, RunOf<kStrip / 2>{run.begin / 2, run.count / 2}, words);
+    store_words<1>(cast.destination.codes, RunOf<kRunLength / 2>{run.begin / 2, run.count / 2}, words);
   } else if (cast.dtype == DType::hif8) {
-    pack<1, kStrip>(words, [&](int i) { return recipe_code<DType::hif8>(values, i, rounding); });
+    pack<1, kRunLength>(words, [&](int i) { return recipe_code<DType::hif8>(values, i, rounding); });
     store_words<1>(cast.destination.codes, run, words);
   } else {
     store<CommonForms>(cast.destination, run, rounding, values, amax);
   }
 }
 
-FP8OPT_DEVICE std::uint32_t& square_amax(const PanelCast& cast, const SlabStrip& strip, PanelMemory& memory) {
+FP8OPT_DEVICE std::uint32_t& square_amax(const PanelCast& cast, const SlabRun& own, PanelMemory& memory) {
   const int shift = cast.scales.row_shift();
-  return memory.square_amax[(strip.row >> shift) * PanelMemory::kSquares + (strip.col >> shift)];
+  return memory.square_amax[(own.row >> shift) * PanelMemory::kSquares + (own.col >> shift)];
 }
 
-// The largest of the bits in the lanes whose strips lie side by side in one block.
+// The largest of the bits in the lanes whose runs lie side by side in one block.
 FP8OPT_DEVICE std::uint32_t max_along_block(const PanelCast& cast, std::uint32_t bits) {
   if (cast.block.cols == kBlockwise) return max_across<kBlockLanes>(bits);
-  return cast.block.cols == 2 * kStrip ? max_across<2>(bits) : bits;
+  return cast.block.cols == 2 * kRunLength ? max_across<2>(bits) : bits;
 }
 
-// Fits and writes the scale of the strip's block, and returns the multiplier of its values.
-FP8OPT_DEVICE float scale_block(const PanelCast& cast, const Panel& panel, const SlabStrip& strip,
+// Fits and writes the scale of the run's block, and returns the multiplier of its values.
+FP8OPT_DEVICE float scale_block(const PanelCast& cast, const Panel& panel, const SlabRun& own,
                                 std::uint32_t amax) {
   const scalar::BlockScale scale = scalar::fit_block(cast.scaling, cast.dtype, amax, cast.rounding.scale);
-  const bool is_corner = (strip.row & (cast.block.rows - 1)) == 0 && (strip.col & (cast.block.cols - 1)) == 0;
-  if (is_corner && strip.run.count != 0) {
-    cast.scales.write(panel.corner.row + strip.row, panel.corner.col + strip.col, scale.stored);
+  const bool is_corner = (own.row & (cast.block.rows - 1)) == 0 && (own.col & (cast.block.cols - 1)) == 0;
+  if (is_corner && own.run.count != 0) {
+    cast.scales.write(panel.corner.row + own.row, panel.corner.col + own.col, scale.stored);
   }
   return scale.multiplier;
 }
@@ -153,19 +154,18 @@ FP8OPT_DEVICE void cast_panel(const PanelCast& cast, std::int64_t index, PanelMe
     if (has_squares) __syncthreads();  // the amaxes are cleared, or complete
 #pragma unroll 1
     for (int first_row = 0; first_row < panel.to.rows; first_row += kSlabRows) {
-      const SlabStrip strip = load_slab(cast, panel, first_row, memory);
-      const float amax = amax_of(strip.values);
+      const SlabRun own = load_slab(cast, panel, first_row, memory);
+      const float amax = amax_of(own.values);
       const bool is_complete = has_squares && round == 1;
       const std::uint32_t block_amax =
-          is_complete ? square_amax(cast, strip, memory) : max_along_block(cast, scalar::to_bits(amax));
+          is_complete ? square_amax(cast, own, memory) : max_along_block(cast, scalar::to_bits(amax));
       if (round == 0) {
-        if ((strip.col & (cast.block.cols - 1)) == 0)
-          atomicMax(&square_amax(cast, strip, memory), block_amax);
+        if ((own.col & (cast.block.cols - 1)) == 0) atomicMax(&square_amax(cast, own, memory), block_amax);
         continue;
       }
-      Rounding rounding = cast.rounding.from(strip.run.begin);
-      if (cast.block.rows != 0) rounding.scale = scale_block(cast, panel, strip, block_amax);
-      store_codes(cast, strip.run, rounding, strip.values, amax);
+      Rounding rounding = cast.rounding.from(own.run.begin);
+      if (cast.block.rows != 0) rounding.scale = scale_block(cast, panel, own, block_amax);
+      store_codes(cast, own.run, rounding, own.values, amax);
     }
   }
 }

@@ -1,12 +1,12 @@
-// Layouts, tilings and shards as pure functions, at sizes that no test could start.
+// Layouts, covers and shards as pure functions, at sizes that no test could start.
 #include "comm/layout/layout.h"
 
 #include <gmock/gmock.h>
 
 #include <random>
 
+#include "comm/layout/cover.h"
 #include "comm/layout/shard_map.h"
-#include "comm/layout/tiling.h"
 #include "fp8opt/detail/tensor/placement.h"
 
 namespace fp8opt::detail {
@@ -88,7 +88,7 @@ void split_at_random(std::vector<Declaration>& pieces, std::mt19937& random) {
   Declaration& first = pieces[random() % pieces.size()];
   if (element_count(first.shape, "") == 0) return;
   const Placement placement = make_placement(first.shape, first.place, "");
-  if (placement.run == 0 && random() % 3 == 0) {
+  if (placement.width == 0 && random() % 3 == 0) {
     first.shape = {element_count(first.shape, "")};
     first.place = {first.place.whole_shape, {}, placement.base};
   }
@@ -101,7 +101,7 @@ void split_at_random(std::vector<Declaration>& pieces, std::mt19937& random) {
   pieces.push_back(second);
 }
 
-TEST(Tiling, FindsTheFirstElementThatCountingFinds) {
+TEST(Cover, FindsTheFirstElementThatCountingFinds) {
   const std::vector<std::int64_t> whole = {3, 4, 5};
   std::mt19937 random(1);
   int flawed = 0;
@@ -124,7 +124,7 @@ TEST(Tiling, FindsTheFirstElementThatCountingFinds) {
     }
     const auto first =
         std::ranges::find_if(covers, [](const std::vector<int>& cover) { return cover.size() != 1; });
-    const std::optional<TilingFlaw> flaw = find_tiling_flaw(pointers);
+    const std::optional<CoverFlaw> flaw = find_cover_flaw(pointers);
     ASSERT_EQ(flaw.has_value(), first != covers.end()) << trial;
     if (!flaw) continue;
     ++flawed;

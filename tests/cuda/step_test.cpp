@@ -104,7 +104,7 @@ TEST(CudaStep, TheStraightLoopsGiveTheReferenceBits) {
   }
 }
 
-// Sizes on both sides of a strip, a block, a warp's share and a chunk.
+// Sizes on both sides of a run, a block, a warp's share and a chunk.
 TEST(CudaStep, EveryTailIsUpdatedAndNothingBeyondIt) {
   std::vector<TensorSpec> specs;
   for (const int edge : {16, 128, 512, 4096 + 16, 4096 + 128, 8192}) {

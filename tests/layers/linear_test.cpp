@@ -100,7 +100,7 @@ TEST_F(Layers, Fp16OperandsOverflowToInfinity) {
   EXPECT_FALSE(std::isfinite(run(layer, showing({4, 32, 65520})).dx.at(0, 0)));
 }
 
-TEST_F(Layers, OperandsLargerThanAPanelAddUp) {
+TEST_F(Layers, OperandsLargerThanABandAddUp) {
   CPU_ONLY();
   const auto whole_numbers = [](std::int64_t rows, std::int64_t cols) {
     Dense matrix(rows, cols);

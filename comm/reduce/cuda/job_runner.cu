@@ -25,12 +25,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
        peer += static_cast<int>(gridDim.y)) {
     const Range part = job.bucket.part_of(peer);
     const TensorRef message = wire_ref(job.wire, job.slots[peer], part);
-    for_each_strip_of_grid<kThreads>(part, [&](Run run) {
+    for_each_run_of_grid<kThreads>(part, [&](Run run) {
       const LineEntry& entry = job.entries[entry_at(job.entries, job.entry_count, run.begin)];
       const TensorRef& gradient = job.gradients[entry.parameter];
-      Strip values = {};
+      RunValues values = {};
       if (run.count != 0 && !gradient.empty()) {
-        load<ViewForms>(gradient, run_before<kStrip>(run.begin - entry.start, gradient.size()), values);
+        load<ViewForms>(gradient, run_before<kRunLength>(run.begin - entry.start, gradient.size()), values);
       }
       if (scalar::magnitude_bits(amax_of(values)) >= scalar::kInfinityBits) job.note_nonfinite(entry);
       store<WireForms>(message, run, {}, values);
@@ -40,14 +40,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 __global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
     average_kernel(const __grid_constant__ AverageJob job) {
-  for_each_strip_of_grid<kThreads>(job.bucket.part_of(job.bucket.self), [&](Run run) {
-    Strip sums;
+  for_each_run_of_grid<kThreads>(job.bucket.part_of(job.bucket.self), [&](Run run) {
+    RunValues sums;
     load<FormSet<kCommonStorages, kScaledStorages>>(job.term(0), run, sums);
     for (int peer = 1; peer < job.bucket.peers; ++peer) {
-      Strip term;
+      RunValues term;
       load<FormSet<kCommonStorages, kScaledStorages>>(job.term(peer), run, term);
 #pragma unroll
-      for (int i = 0; i < kStrip; ++i) sums[i] += term[i];
+      for (int i = 0; i < kRunLength; ++i) sums[i] += term[i];
     }
 #pragma unroll
     for (float& sum : sums) sum /= job.divisor;
@@ -105,13 +105,13 @@ class CudaJobRunner final : public JobRunner {
   }
 
   void run(const PackJob& job) override {
-    const dim3 grid = grid_for(job.bucket.peers, job.bucket.length / kStrip);
+    const dim3 grid = grid_for(job.bucket.peers, job.bucket.length / kRunLength);
     stream_.launch("packing gradients", pack_kernel, grid, kThreads, job);
   }
 
   void run(const AverageJob& job) override {
-    stream_.launch("averaging gradients", average_kernel, grid_for(1, job.bucket.length / kStrip), kThreads,
-                   job);
+    stream_.launch("averaging gradients", average_kernel, grid_for(1, job.bucket.length / kRunLength),
+                   kThreads, job);
   }
 
   void run(const CopyJob& job) override {

@@ -16,17 +16,17 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 using Tag = hn::ScalableTag<std::uint8_t>;
 using Vector = hn::Vec<Tag>;
-using Stream = StreamingLimit::Stream;
+using Array = StreamingLimit::Array;
 
 constexpr std::int64_t kLine = 64;
-constexpr std::int64_t kStep = 128;  // elements of one stream, before the next has its turn
+constexpr std::int64_t kStep = 128;  // elements of one array, before the next has its turn
 constexpr std::int64_t kPrefetchDistance = 1024;
 
 template <class Visit>
-HWY_INLINE void for_each_vector(Stream stream, std::int64_t begin, std::int64_t count, const Visit& visit) {
-  const std::int64_t ahead = kPrefetchDistance * stream.bits / 8;
-  std::uint8_t* const end = stream.data + (begin + count) * stream.bits / 8;
-  for (std::uint8_t* line = stream.data + begin * stream.bits / 8; line < end; line += kLine) {
+HWY_INLINE void for_each_vector(Array array, std::int64_t begin, std::int64_t count, const Visit& visit) {
+  const std::int64_t ahead = kPrefetchDistance * array.bits / 8;
+  std::uint8_t* const end = array.data + (begin + count) * array.bits / 8;
+  for (std::uint8_t* line = array.data + begin * array.bits / 8; line < end; line += kLine) {
     __builtin_prefetch(line + ahead);
     for (std::size_t offset = 0; offset < kLine; offset += hn::Lanes(Tag())) visit(line + offset);
   }
@@ -70,9 +70,9 @@ StreamingLimit::StreamingLimit(const std::vector<detail::ParameterPlan>& plans, 
     for (std::int64_t index = 0; index < ranges.count(); ++index) {
       const detail::Range range = ranges[index];
       const auto codes = [&](const detail::TensorRef& tensor) {
-        return Stream{tensor.codes_at(range.begin), detail::format_of(tensor.dtype).bits};
+        return Array{tensor.codes_at(range.begin), detail::format_of(tensor.dtype).bits};
       };
-      Task task{range.size(), codes(plan.grad), plan.weight_is_master() ? Stream{} : codes(plan.weight)};
+      Task task{range.size(), codes(plan.grad), plan.weight_is_master() ? Array{} : codes(plan.weight)};
       task.rewritten[task.rewritten_count++] = codes(plan.master);
       if (const int bytes = detail::traits_of(plan.master.storage()).remainder_bytes; bytes != 0) {
         task.rewritten[task.rewritten_count++] = {plan.master.remainder_at(range.begin), 8 * bytes};

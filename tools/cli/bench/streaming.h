@@ -21,17 +21,17 @@ class StreamingLimit {
   // Moved by one run, and so by one step.
   std::int64_t bytes() const { return bytes_; }
 
-  struct Stream {
+  struct Array {
     std::uint8_t* data;
     int bits;  // for each element
   };
 
   struct Task {
     std::int64_t elements;
-    Stream read;
-    Stream written;
+    Array read;
+    Array written;
     int rewritten_count;
-    Stream rewritten[2 + kMaxSlots];
+    Array rewritten[2 + kMaxSlots];
   };
 
  private:

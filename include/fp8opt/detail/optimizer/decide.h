@@ -139,7 +139,7 @@ FP8OPT_HOST_DEVICE inline UpdateScalars update_scalars(const StepPlan& plan, int
   RuleStep<float> step = rule_step(group, state.updates, settings.bias_correction);
   step.beta1 *= state.momentum_kept;
   return {step, plan.scalars->grad_factor, state.next_scale,
-          noise_key(settings.seed, parameter.noise_stream, state.updates),
+          noise_key(settings.seed, parameter.noise_id, state.updates),
           feedback_gain(state.feedback_lr, group, parameter.policy.feeds_back_error)};
 }
 

@@ -36,7 +36,7 @@ struct ParameterPlan {
 
   Range owned;  // the elements that this rank measures, updates and keeps state for
   Placement placement;
-  std::uint64_t noise_stream = 0;
+  std::uint64_t noise_id = 0;
   float* amax_history = nullptr;  // a ring indexed by the update count, for Scaling::delayed
 
   std::uint32_t id = 0;         // the tensor's number on every rank

@@ -20,10 +20,10 @@ FP8OPT_HOST_DEVICE constexpr std::uint64_t mix64(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
-// `stream` tells tensors apart, and `step` the roundings of one tensor.
-FP8OPT_HOST_DEVICE constexpr NoiseKey noise_key(std::uint64_t seed, std::uint64_t stream, std::int64_t step) {
+// `id` tells tensors apart, and `step` the roundings of one tensor.
+FP8OPT_HOST_DEVICE constexpr NoiseKey noise_key(std::uint64_t seed, std::uint64_t id, std::int64_t step) {
   constexpr std::uint64_t kGolden = 0x9E3779B97F4A7C15;
-  const std::uint64_t key = mix64(mix64(mix64(seed + kGolden) ^ stream) + kGolden * step);
+  const std::uint64_t key = mix64(mix64(mix64(seed + kGolden) ^ id) + kGolden * step);
   return {static_cast<std::uint32_t>(key) | 1U, static_cast<std::uint32_t>(key >> 32)};
 }
 

@@ -10,18 +10,18 @@
 
 namespace fp8opt::detail {
 
-// Slabs of `runs_per_slab` runs of `run` consecutive elements. A run of 0 stands for one unbroken range.
+// Planes of `rows_per_plane` rows of `width` consecutive elements. A width of 0 means one unbroken range.
 struct Placement {
   std::int64_t base = 0;
-  std::int64_t run = 0;
-  std::int64_t run_stride = 0;
-  std::int64_t runs_per_slab = 1;
-  std::int64_t slab_stride = 0;
+  std::int64_t width = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t rows_per_plane = 1;
+  std::int64_t plane_stride = 0;
 
   FP8OPT_HOST_DEVICE std::int64_t whole_index(std::int64_t local) const {
-    if (run == 0) return base + local;
-    const std::int64_t runs = local / run;
-    return base + runs / runs_per_slab * slab_stride + runs % runs_per_slab * run_stride + local % run;
+    if (width == 0) return base + local;
+    const std::int64_t rows = local / width;
+    return base + rows / rows_per_plane * plane_stride + rows % rows_per_plane * row_stride + local % width;
   }
 };
 

@@ -8,30 +8,30 @@
 
 namespace fp8opt::detail::gpu {
 
-// Casts give each thread a strip of consecutive elements.
-inline constexpr int kStrip = 16;
-inline constexpr int kBlockLanes = kStateBlock / kStrip;
-inline constexpr int kWarpElements = kWarp * kStrip;
+// Casts give each thread a run of consecutive elements.
+inline constexpr int kRunLength = 16;
+inline constexpr int kBlockLanes = kStateBlock / kRunLength;
+inline constexpr int kWarpElements = kWarp * kRunLength;
 
-using Strip = float[kStrip];
-using Run = RunOf<kStrip>;
+using RunValues = float[kRunLength];
+using Run = RunOf<kRunLength>;
 
-// Calls body(run) with this thread's strips of the range, which `warps` warps share. All lanes of a warp make
+// Calls body(run) with this thread's runs of the range, which `warps` warps share. All lanes of a warp make
 // the same number of calls.
 template <class Body>
-FP8OPT_DEVICE void for_each_strip(Range range, std::int64_t warp, std::int64_t warps, const Body& body) {
+FP8OPT_DEVICE void for_each_run(Range range, std::int64_t warp, std::int64_t warps, const Body& body) {
 #pragma unroll 1
   for (std::int64_t begin = range.begin + warp * kWarpElements; begin < range.end;
        begin += warps * kWarpElements) {
-    body(run_before<kStrip>(begin + threadIdx.x % kWarp * kStrip, range.end));
+    body(run_before<kRunLength>(begin + threadIdx.x % kWarp * kRunLength, range.end));
   }
 }
 
 // The same, with the warps of a row of the grid, whose blocks have this many threads.
 template <int Threads, class Body>
-FP8OPT_DEVICE void for_each_strip_of_grid(Range range, const Body& body) {
-  for_each_strip(range, blockIdx.x * (Threads / kWarp) + threadIdx.x / kWarp, gridDim.x * (Threads / kWarp),
-                 body);
+FP8OPT_DEVICE void for_each_run_of_grid(Range range, const Body& body) {
+  for_each_run(range, blockIdx.x * (Threads / kWarp) + threadIdx.x / kWarp, gridDim.x * (Threads / kWarp),
+               body);
 }
 
 struct Rounding {
@@ -206,7 +206,8 @@ FP8OPT_DEVICE Codes<N> store(const Array& array, RunOf<N, Piece> run, const Roun
 }
 
 template <class Set>
-FP8OPT_DEVICE void store(const TensorRef& tensor, Run run, const Rounding& rounding, const Strip& values) {
+FP8OPT_DEVICE void store(const TensorRef& tensor, Run run, const Rounding& rounding,
+                         const RunValues& values) {
   store<Set>(array_of(tensor), run, rounding, values, amax_of(values));
 }
 

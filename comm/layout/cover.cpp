@@ -1,4 +1,4 @@
-#include "comm/layout/tiling.h"
+#include "comm/layout/cover.h"
 
 #include <algorithm>
 #include <map>
@@ -33,7 +33,7 @@ std::int64_t size_of(const Index& shape) { return element_count(shape, "a piece"
 // Empty unless the piece's elements are consecutive in the whole tensor.
 std::optional<Range> range_of(const Declaration& piece) {
   const Placement placement = make_placement(piece.shape, piece.place, "a piece");
-  if (placement.run != 0) return std::nullopt;
+  if (placement.width != 0) return std::nullopt;
   return Range{placement.base, placement.base + size_of(piece.shape)};
 }
 
@@ -73,13 +73,13 @@ void add_corners(const Box& box, const Index& shape, std::map<Index, std::int64_
   for (const auto& [corner, sign] : corners) signs[corner] += sign;
 }
 
-// An exact tiling leaves only the sign at the origin.
-std::optional<TilingFlaw> find_flaw(const std::vector<Box>& boxes, const Index& shape) {
+// An exact cover leaves only the sign at the origin.
+std::optional<CoverFlaw> find_flaw(const std::vector<Box>& boxes, const Index& shape) {
   std::map<Index, std::int64_t> signs{{Index(shape.size()), -1}};
   for (const Box& box : boxes) add_corners(box, shape, signs);
   const auto first = std::ranges::find_if(signs, [](const auto& entry) { return entry.second != 0; });
   if (first == signs.end()) return std::nullopt;
-  TilingFlaw flaw{.element = first->first};
+  CoverFlaw flaw{.element = first->first};
   for (const Box& box : boxes) {
     if (box.contains(flaw.element)) flaw.covered_by.push_back(box.piece);
   }
@@ -88,7 +88,7 @@ std::optional<TilingFlaw> find_flaw(const std::vector<Box>& boxes, const Index& 
 
 }  // namespace
 
-std::optional<TilingFlaw> find_tiling_flaw(const std::vector<const Declaration*>& pieces) {
+std::optional<CoverFlaw> find_cover_flaw(const std::vector<const Declaration*>& pieces) {
   const Index& whole = pieces.front()->whole_shape();
   if (size_of(whole) == 0) return std::nullopt;
   const bool flat =
@@ -109,7 +109,7 @@ std::optional<TilingFlaw> find_tiling_flaw(const std::vector<const Declaration*>
       for (std::size_t dim = 0; dim < shape.size(); ++dim) box.end[dim] += piece.shape[dim];
     }
   }
-  std::optional<TilingFlaw> flaw = find_flaw(boxes, shape);
+  std::optional<CoverFlaw> flaw = find_flaw(boxes, shape);
   if (flaw && flat) flaw->element = index_of(flaw->element[0], whole);
   return flaw;
 }
