@@ -21,8 +21,7 @@ struct CastSettings {
   NoiseKey noise{};  // follows an element's index in the destination
 
   // With one, the range is of the source's elements: whole rows, which split none of the destination's
-  // blocks,
-  // runs or bytes. Not for flat_128.
+  // blocks, runs or bytes. Not for flat_128.
   Arrangement arrangement{};
 };
 

@@ -1,7 +1,6 @@
 // The fused kernels that decode a tile, apply AdamW and find the new amax. This text is part of fused.cpp.
 
-// Vectors whose lanes are still to be reduced, in the order of FusedTile::amax. Reducing them all together
-// keeps every vector full.
+// Vectors still to be reduced, in the order of FusedTile::amax. Reducing all together keeps each one full.
 struct BlockMaxima {
   Bits lanes[4 * kTileBlocks];
 
@@ -70,7 +69,7 @@ class BlockReader {
   HWY_INLINE BlockReader(const TileArray& array, int block)
       : codes_(array.codes + block * kStateBlock * kCodeBytes<F::kCode>) {
     if constexpr (F::kScaled) {
-      // A code of 0 comes only with values of zero, and 255 is NaN.
+      // A code of 0 comes only with zeros. Only 255 carries into bit 8, and so sets the mantissa of a NaN.
       const std::uint32_t code = array.scales[block];
       scale = scalar::to_float(code << 23 | (code + 1) >> 8 << 22) / kHalfAlignment<F::kCode>;
     }

@@ -121,7 +121,7 @@ HWY_INLINE bool is_ordinary(const FusedTile& tile, float weight_scale) {
   const Bits largest = hn::Max(masters, hn::Max(amax_of(tile, 1), amax_of(tile, 2)));
   auto unusual = hn::Gt(largest, to_bits(splat(0x1p100F)));
   if constexpr (Master::kScaled)
-    unusual = hn::Or(unusual, hn::Lt(masters - splat_bits(1), to_bits(splat(0x1p-85F))));
+    unusual = hn::Or(unusual, hn::Lt(masters - splat_bits(1), to_bits(splat(0x1p-85F))));  // a zero wraps
   if constexpr (WritesWeight) {
     unusual =
         hn::Or(unusual, hn::Gt(to_bits(mul(to_float(masters), splat(weight_scale))), to_bits(splat(448))));
@@ -138,9 +138,8 @@ bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& mas
   PerBlock master_scales;
   master_scales.set(shift_left<23>(master.scale_codes));
   PerBlock last_subnormals;
-  const Bits binades =
-      splat_bits(254 + 8 - (scalar::to_bits(scalars.weight_scale) >> 23)) - master.scale_codes;
-  last_subnormals.set(last_subnormal_after(binades));
+  const Bits exponent = encoding_exponent(splat(scalars.weight_scale));
+  last_subnormals.set(last_subnormal_after(exponent - master.scale_codes));
 
   const NoiseKey key = scalars.noise;
   std::uint8_t* const weights = tile.weight;

@@ -41,8 +41,7 @@ using AdvanceKernel = void (*)(FusedTile& tile, const UpdateScalars& scalars);
 using TileKernel = void (*)(FusedTile& tile);
 
 // Stores the arrays that are not fp32, and raises master_amax to the stored masters if they are among them.
-// Returns false, having written nothing, for a tile with values that are not finite or that the weight's
-// scale does not suit.
+// Returns false, having written nothing, if values are not finite or do not suit the weight's scale.
 using CommitKernel = bool (*)(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& master_amax);
 
 // What the kernels decode and store by themselves, besides fp32.

@@ -201,8 +201,7 @@ FP8OPT_LANE void store_codes(Codes lanes, std::uint8_t* codes, std::ptrdiff_t in
   }
 }
 
-// The largest magnitudes of Count floats, spread over the lanes. A tree, as compilers may leave a loop
-// rolled.
+// The largest magnitudes of Count floats, spread over the lanes. A tree, as a loop may not be unrolled.
 template <int Count = kStateBlock>
 FP8OPT_LANE Bits amax_lanes(const float* values) {
   if constexpr (Count == kLanes) {
@@ -221,7 +220,7 @@ template <DType Type, class Code>
 FP8OPT_LANE void store_four_codes(const Code& code, std::uint8_t* codes, std::ptrdiff_t index) {
   const Bits four[] = {code(0), code(1), code(2), code(3)};
 #if HWY_TARGET == HWY_AVX2
-  // Narrowing them together takes a third of the shuffles.
+  // Narrowing them together takes a third of the shuffles. Packs work in 128-bit halves, hence the permutes.
   auto* const to = reinterpret_cast<__m256i*>(codes + index * kCodeBytes<Type>);
   const __m256i low = _mm256_packus_epi32(four[0].raw, four[1].raw);
   const __m256i high = _mm256_packus_epi32(four[2].raw, four[3].raw);

@@ -44,11 +44,9 @@ HWY_NOINLINE void encode_as_floats(const std::uint8_t* halves, const std::uint8_
   }
 }
 
-// Less the code of a master's scale, the binades by which its exponent falls: those of the weight's scale,
-// plus the difference of the formats' biases.
-HWY_INLINE Bits encoding_exponent(Bits amax, Float multiplier) {
-  const Bits exponent = splat_bits(254 + 15 - 7) - shift_right<23>(to_bits(multiplier));
-  return if_above(splat_bits(kInfinityBits), amax, exponent, splat_bits(0xFFFF));
+// The encoding_exponent of a block. If that is not finite, one so large that all of it goes through floats.
+HWY_INLINE Bits block_exponent(Bits amax, Float multiplier) {
+  return if_above(splat_bits(kInfinityBits), amax, encoding_exponent(multiplier), splat_bits(0xFFFF));
 }
 
 // The argument of cast_halves_to_e4m3. Masters that might be subnormal as floats go through floats.
@@ -77,7 +75,7 @@ HWY_INLINE Pair mx_maxima(const std::uint8_t* halves) {
   }
 }
 
-// The scale code of the master for each of kLanes blocks.
+// The master's scale code for each of kLanes blocks. Four share one, so lane i shifts byte i / 4 down.
 HWY_INLINE Bits mx_master_scale_codes(Cursor at) {
   static_assert(kStateBlock == 4 * kMxBlock && kLanes <= 16);
   std::uint32_t codes = 0;
@@ -104,7 +102,7 @@ std::int64_t cast_mx(Cursor at, std::uint8_t* scales, std::int64_t count) {
       const BlockScale scale = mxfp8_scale<kType>(amax);
       store_bytes(scale.stored, scales + block);
       store_floats(scale.multiplier, multipliers + block);
-      hn::Store(last_subnormal_of(encoding_exponent(amax, scale.multiplier), master_codes), BitsTag(),
+      hn::Store(last_subnormal_of(block_exponent(amax, scale.multiplier), master_codes), BitsTag(),
                 last_subnormals + block);
     }
 #pragma GCC unroll 4
@@ -138,7 +136,7 @@ void cast_squares(Cursor corner, std::int64_t rows, std::int64_t cols, std::ptrd
     const BlockScale scale = blockwise_scale<kType>(amax);
     scales[block] = scalar::to_float(first_lane(scale.stored));
     multipliers[block] = hn::GetLane(scale.multiplier);
-    exponents[block] = first_lane(encoding_exponent(amax, scale.multiplier));
+    exponents[block] = first_lane(block_exponent(amax, scale.multiplier));
   }
   for (std::int64_t row = 0; row < rows; ++row) {
     Cursor at = corner.after(row * cols);

@@ -37,7 +37,7 @@ HWY_INLINE Float folded_maxima(Pair magnitudes) {
 }
 
 // The E4M3 codes that FP16 below 2 truncates to, when it is 2^8 too small. The minimum moves the sign into
-// the exponent's unused top bit.
+// the exponent's unused top bit: 0x8000 ^ 0xC000 is the smaller 0x4000, while 0 ^ 0xC000 is larger than 0.
 HWY_INLINE Pair e4m3_of_halves(Pair halves) {
   return hn::ShiftRight<7>(hn::Min(halves, halves ^ splat_pair(0xC000)));
 }
@@ -65,8 +65,7 @@ HWY_INLINE Pair with_e4m3_nans(Pair halves) {
   return halves | ((halves + splat_pair(0x80)) & splat_pair(0x4000));
 }
 
-// Highway 1.0 lacks these, or takes several instructions for them. The lanes given to store_pair_bytes are
-// below 256.
+// Highway 1.0 lacks these, or takes several instructions. store_pair_bytes takes lanes below 256.
 
 #if HWY_TARGET == HWY_AVX3
 
@@ -93,12 +92,18 @@ HWY_INLINE Bits raise_amax(Bits amax, Float x) { return max_bits(amax, magnitude
 
 HWY_INLINE void store_two_pairs_bytes(Pair first, Pair second, std::uint8_t* to) {
 #if HWY_TARGET == HWY_AVX2
-  const __m256i interleaved = _mm256_packus_epi16(first.raw, second.raw);
+  const __m256i interleaved = _mm256_packus_epi16(first.raw, second.raw);  // as quarters 0, 2, 1, 3
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(interleaved, 0xD8));
 #else
   store_pair_bytes(first, to);
   store_pair_bytes(second, to + kPairLanes);
 #endif
+}
+
+// Less the code of a master's scale, the binades by which an FP16 code's exponent falls on its way to E4M3:
+// 127 - code for each of the two scales, and 15 - 7 for the formats' biases. With both scales 1, that is 8.
+HWY_INLINE Bits encoding_exponent(Float weight_scale) {
+  return splat_bits(2 * 127 + 15 - 7) - shift_right<23>(to_bits(weight_scale));
 }
 
 // The largest FP16 magnitude that becomes subnormal when its exponent is lowered by `binades`, in both halves
@@ -116,6 +121,7 @@ HWY_INLINE void cast_halves_to_e4m3(const std::uint8_t* halves, std::uint32_t la
   constexpr int kRun = Count < 2 * kPairLanes ? kPairLanes : 2 * kPairLanes;
   const hn::RebindToSigned<PairTag> tag;
   const Pair limit = hn::BitCast(PairTag(), splat_bits(last_subnormal));
+  // 0x3FF - limit lowers the exponent, and 0x3F is just under half of the 7 bits that E4M3 drops.
   const Pair addend = splat_pair(0x3FF + 0x3F) - limit;
 #pragma GCC unroll 4
   for (int i = 0; i < Count; i += kRun) {

@@ -43,8 +43,7 @@ struct StripOps {
   bool (*fit_scales)(const TensorRef& destination, Strip strip, const float* values, float tensor_scale,
                      Multipliers& multipliers);
 
-  // For HiF8, which takes the first multiplier, and for matrix blocks. `in_range` promises that fit_scales
-  // returned true.
+  // For HiF8, which takes the first multiplier, and for matrix blocks. `in_range` is fit_scales's result.
   void (*encode)(const TensorRef& destination, TileSpan span, const TileRounding& rounding,
                  const Multipliers& multipliers, bool in_range, const float* values);
 

@@ -13,8 +13,7 @@ namespace fp8opt::detail {
 inline constexpr int kTile = 4 * kStateBlock;
 inline constexpr int kPrefetchDistance = 3 * kTile;  // in elements
 
-// The elements [begin, begin + count) of a tensor, at most kTile. With flat_128, begin is a multiple of
-// kStateBlock.
+// The elements [begin, begin + count) of a tensor, at most kTile. With flat_128, it starts on a block.
 struct TileSpan {
   std::int64_t begin;
   int count;
@@ -30,8 +29,7 @@ struct TileRounding {
   bool read_back = false;  // of a scaled storage: replace the values with those stored
 };
 
-// A tile's floats are padded with zeros to a whole number of blocks. Of the block scalings, these functions
-// know flat_128 alone.
+// A tile's floats are padded with zeros to whole blocks. Of the block scalings, these know only flat_128.
 struct TileOps {
   // (code * scale) * factor
   void (*load)(const TensorRef& source, TileSpan span, float factor, float* values);

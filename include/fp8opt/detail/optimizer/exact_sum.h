@@ -43,6 +43,7 @@ struct ExactSum {
     FP8OPT_CHECK(bits < scalar::kInfinityBits);
     const std::uint32_t field = bits >> 23;
     const std::uint64_t significand = (bits & 0x7FFFFF) | (field != 0 ? 0x800000 : 0);
+    // The significand is an integer in units of 2^(field - 127 - 23), and a subnormal's field counts as 1.
     const std::uint32_t position = (field != 0 ? field : 1) + (exponent - 150 - kLowestExponent);
     return {static_cast<int>(position / kDigitBits), significand << (position % kDigitBits)};
   }

@@ -1,5 +1,4 @@
-// Learning-rate schedules, computed alike on the host and on a GPU: only + - * / on doubles, in a fixed
-// order.
+// Learning-rate schedules, alike on the host and on a GPU: only + - * / on doubles, in a fixed order.
 #pragma once
 
 #include <cstdint>
@@ -103,8 +102,7 @@ FP8OPT_HOST_DEVICE inline Hyperparameters scheduled(const ScheduleConfig& schedu
                                                     const Hyperparameters& group,
                                                     std::int64_t applied_steps) {
   if (schedule.type == ScheduleType::constant) return group;
-  // A reference of 0 gives no ratio. A group then follows the schedule's own peak, or takes its rate as the
-  // peak.
+  // A reference of 0 gives no ratio. A group then follows the schedule's peak, or else its own rate.
   const double reference = reference_lr != 0 ? reference_lr : group.lr;
   const double peak = schedule.max_lr != 0 ? schedule.max_lr : reference;
   const std::int64_t in_stage =

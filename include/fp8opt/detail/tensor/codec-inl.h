@@ -35,8 +35,9 @@ FP8OPT_LANE Float decode(Half code) {
   } else {
     static_assert(Type == DType::e4m3);
     Half half = shift_left<7>(Half(code + (code & splat_half(0x80))));  // the addition moves the sign up
+    // Only NaN, here 0x3F80, carries into bit 14, which then completes an exponent of all ones.
     if constexpr (MayBeNan) half = Half(half | ((half + splat_half(0x80)) & splat_half(0x4000)));
-    return mul(from_half(half), splat(256));
+    return mul(from_half(half), splat(256));  // FP16's bias is larger by 8
   }
 }
 
@@ -48,7 +49,7 @@ FP8OPT_LANE Bits noise_at(NoiseKey key, Bits index) {
   return index * splat_bits(key.multiplier) + splat_bits(key.offset);
 }
 
-// For the rare key under which neighbours would round alike, which a matrix product would add up.
+// An integer hash, for the rare key under which neighbours would round alike, which a product would add up.
 FP8OPT_LANE Bits scrambled(Bits noise) {
   noise = (noise ^ shift_right<16>(noise)) * splat_bits(0x7FEB352D);
   return (noise ^ shift_right<15>(noise)) * splat_bits(0x846CA68B);
@@ -78,8 +79,7 @@ FP8OPT_LANE Bits with_sign(Bits magnitude_code, Float x) {
 }
 
 // To nearest, ties to even, for a magnitude within the format. Adding a power of two whose last place is the
-// format's step does the rounding, subnormals included; the low bits of that anchor cancel the exponent's
-// bias.
+// format's step does the rounding, subnormals included. That anchor's low bits cancel the exponent's bias.
 template <DType Type>
 FP8OPT_LANE Bits round_nearest(Bits magnitude) {
   using F = Minifloat<Type>;
@@ -128,7 +128,7 @@ FP8OPT_LANE Bits encode_nearest(Float x, Float scale) {
     return to_bits(scaled);
   } else if constexpr (Type == DType::bf16) {
     const Bits bits = to_bits(scaled);
-    const Bits odd = shift_right<16>(bits) & splat_bits(1);
+    const Bits odd = shift_right<16>(bits) & splat_bits(1);  // lifts a tie past 0x7FFF, to the even side
     return if_nan<Finite>(scaled, 0x7FFF, shift_right<16>(bits + splat_bits(0x7FFF) + odd));
   } else if constexpr (Type == DType::f16) {
     return if_nan<Finite>(scaled, 0x7FFF, widen(to_half(scaled)));
@@ -171,13 +171,14 @@ FP8OPT_LANE Bits block_scale_code(Bits amax) {
   return if_above(splat_bits(kInfinityBits), amax, code, splat_bits(255));
 }
 
+// The code is an exponent field. Bit 22 turns 0 into the subnormal 2^-127, and 255 from Inf into NaN.
 FP8OPT_LANE Float e8m0_value(Bits code) {
   const Bits is_normal = (code + splat_bits(1)) & splat_bits(0xFE);  // zero for 2^-127 and NaN
   return to_float(shift_left<23>(code) |
                   if_above(is_normal, splat_bits(0), splat_bits(0), splat_bits(1U << 22)));
 }
 
-FP8OPT_LANE Float e8m0_inverse(Bits code) { return to_float(shift_left<23>(splat_bits(254) - code)); }
+FP8OPT_LANE Float e8m0_inverse(Bits code) { return to_float(shift_left<23>(splat_bits(2 * 127) - code)); }
 
 // The least that a raised block stores, in scaled units. A block of zeros stays so.
 template <DType Type>
@@ -202,8 +203,7 @@ FP8OPT_LANE Bits dither_for(Bits noise) {
 FP8OPT_LANE Float dithered(Float x, Bits dither) { return to_float(to_bits(x) + dither); }
 
 // Rounds a value that its block's scale has brought within the format. The dither shrinks with the value, so
-// normal numbers are rounded stochastically and subnormals are truncated. An 8-bit code is the top of an
-// FP16.
+// normal numbers round stochastically and subnormals are truncated. An 8-bit code is the top of an FP16.
 template <DType Type>
 FP8OPT_LANE auto encode_dithered(Float scaled, Bits noise) {
   const Float aligned = Type == DType::e4m3 ? mul(scaled, splat(kHalfAlignment<Type>)) : scaled;
@@ -250,13 +250,13 @@ struct SplitMaster {
 
 inline constexpr float kRemainderAnchor = 0x1p23F + 0x1p15F;
 
-// The exponent field of an FP16 remainder's unit: 2^-15 of the weight's last place.
+// The exponent field of an FP16 remainder's unit: 2^-15 of the weight's last place, which is 2^-10 of it.
 FP8OPT_LANE Bits remainder_unit_code(Float weight) {
   return max_bits(shift_right<23>(magnitude_bits(weight)), splat_bits(127 - 14)) - splat_bits(25);
 }
 
-// Exact for bf16, whose weight therefore rounds ties away from zero. Exact for FP16 down to 2^-16, and in
-// steps of 2^-39 below.
+// Exact for bf16, whose weight therefore rounds ties away from zero. Exact for FP16 down to 2^-16; below, the
+// anchor rounds to steps of 2^-39. Adding 2^23 leaves the count of units, as an integer, in the low bits.
 template <class F, bool Finite = false>
 FP8OPT_LANE SplitMaster split_master(Float x) {
   if constexpr (F::kStorage == Storage::split_bf16) {

@@ -24,6 +24,7 @@ FP8OPT_HOST_DEVICE constexpr std::uint64_t mix64(std::uint64_t x) {
 FP8OPT_HOST_DEVICE constexpr NoiseKey noise_key(std::uint64_t seed, std::uint64_t id, std::int64_t step) {
   constexpr std::uint64_t kGolden = 0x9E3779B97F4A7C15;
   const std::uint64_t key = mix64(mix64(mix64(seed + kGolden) ^ id) + kGolden * step);
+  // An odd multiplier gives each of 2^32 elements its own noise.
   return {static_cast<std::uint32_t>(key) | 1U, static_cast<std::uint32_t>(key >> 32)};
 }
 

@@ -25,6 +25,7 @@ FP8OPT_LANE Float decode_hif8(Bits code) {
   fields = if_over(low, 0x3F, shift_left<21>(payload | splat_bits(0x10)), fields);
   fields = if_over(low, 0x5F, shift_left<22>(payload | splat_bits(0x10)), fields);
 
+  // Where the exponent's sign is set, subtracting its magnitude twice negates it and keeps the mantissa.
   const Bits exponent_sign = code & if_over(low, 0x1F, splat_bits(0x10), splat_bits(8));
   const Bits exponent = fields & splat_bits(kInfinityBits);
   Bits magnitude = to_bits(splat(1)) + if_over(exponent_sign, 0, fields - exponent - exponent, fields);
@@ -47,7 +48,7 @@ FP8OPT_LANE Bits hif8_step(Bits magnitude) {
   return if_over(distance, 15, splat_bits(1U << 23), step);
 }
 
-// The code of a magnitude that HiF8 holds exactly.
+// The code of a magnitude that HiF8 holds exactly. Each sum undoes one of the forms in decode_hif8.
 FP8OPT_LANE Bits hif8_code(Bits magnitude) {
   const Bits distance = exponent_distance(magnitude);
   const Bits fields = shift_left<23>(distance) | (magnitude & splat_bits(0x7FFFFF));
@@ -65,7 +66,7 @@ FP8OPT_LANE Bits round_to_hif8(Bits magnitude, Bits noise) {
   const Bits step = hif8_step(magnitude);
   const Bits fraction = shift_right<9>(noise);
   const Bits increment = Stochastic ? fraction & (step - splat_bits(1)) : shift_right<1>(step);
-  const Bits rounded = (magnitude + increment) & (splat_bits(0) - step);
+  const Bits rounded = (magnitude + increment) & (splat_bits(0) - step);  // -step masks the lower bits
 
   // Below the smallest value the step no longer shrinks.
   const Bits lifted = to_bits(add(to_float(magnitude), to_float(smallest))) + fraction;
@@ -81,6 +82,7 @@ FP8OPT_LANE Float decode_narrow(Half code) {
   if constexpr (Type == DType::hif8) {
     return decode_hif8(widen(code));
   } else if constexpr (Type == DType::e2m1) {
+    // As FP16, whose bias is larger by 14: the sign moves from bit 3 to 15, and the mantissa from 0 to 9.
     const Half sign = shift_left<12>(Half(code & splat_half(8)));
     return mul(from_half(Half(sign | shift_left<9>(Half(code & splat_half(7))))), splat(0x1p14F));
   } else {
@@ -124,7 +126,8 @@ FP8OPT_LANE BlockScale blockwise_scale(Bits amax) {
   return {to_bits(e8m0_value(code)), e8m0_inverse(code)};
 }
 
-// amax / max, rounded up to a power of two. An amax that is not finite takes the largest finite scale.
+// amax / max, rounded up to a power of two: any mantissa carries. Up to 2^-127, whose bits are 1 << 22, the
+// code is 0. An amax that is not finite takes the largest finite scale.
 template <DType Type>
 FP8OPT_LANE BlockScale mxfp8_scale(Bits amax) {
   const Bits ratio = to_bits(mul(to_float(amax), splat(1 / Minifloat<Type>::kMax)));

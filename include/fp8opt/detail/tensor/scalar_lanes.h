@@ -77,7 +77,7 @@ FP8OPT_LANE Float from_half(Half half) {
   const Bits magnitude = half & 0x7FFFU;
   if (magnitude >= 0x7C00) return to_float(sign | 0x7F800000 | magnitude << 13);
   if (magnitude < 0x400) return to_float(sign | to_bits(mul(static_cast<float>(magnitude), 0x1p-24F)));
-  return to_float(sign | ((magnitude << 13) + (112U << 23)));
+  return to_float(sign | ((magnitude << 13) + (112U << 23)));  // the biases are 127 and 15
 }
 
 // Rounds to nearest, ties to even.
@@ -89,7 +89,7 @@ FP8OPT_LANE Half to_half(Float value) {
   } else if (magnitude < to_bits(0x1p-14F)) {
     code = to_bits(add(to_float(magnitude), 0.5F)) - to_bits(0.5F);  // the sum's last place is 2^-24
   } else {
-    code = (magnitude - (112U << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+    code = (magnitude - (112U << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;  // a tie carries only if odd
   }
   return static_cast<Half>(code | (to_bits(value) >> 16 & 0x8000));
 }

@@ -1,5 +1,4 @@
-// How a tensor's amax becomes its scale. A scale multiplies values before a cast; scale_inv is its
-// reciprocal.
+// How a tensor's amax becomes its scale, which multiplies values before a cast. scale_inv is 1 / scale.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +13,7 @@ FP8OPT_HOST_DEVICE inline bool is_finite(float value) {
   return scalar::magnitude_bits(value) < scalar::kInfinityBits;
 }
 
-// Maps amax to `target`. An amax that is zero or not finite gives `fallback`. The scale and its reciprocal
-// are finite.
+// Maps amax to `target`, with a finite scale and reciprocal. A zero or non-finite amax gives `fallback`.
 FP8OPT_HOST_DEVICE inline float fitted_scale(float amax, float target, float fallback = 1) {
   if (amax == 0 || !is_finite(amax)) return fallback;
   const float scale = target / amax;
@@ -24,7 +22,7 @@ FP8OPT_HOST_DEVICE inline float fitted_scale(float amax, float target, float fal
 }
 
 FP8OPT_HOST_DEVICE inline float round_down_to_pow2(float scale) {
-  return scalar::to_float(scalar::to_bits(scale) & scalar::kInfinityBits);
+  return scalar::to_float(scalar::to_bits(scale) & scalar::kInfinityBits);  // keeps only the exponent
 }
 
 // Where a tensor's scale puts its amax. HiF8 has three mantissa bits only up to 15, and two up to 224.
@@ -50,7 +48,7 @@ FP8OPT_HOST_DEVICE inline float advance_delayed_scale(const DelayedScaling& sett
     amax = 0;
     for (int i = 0; i < settings.history_length; ++i) amax = history[i] > amax ? history[i] : amax;
   }
-  const float headroom = scalar::to_float(static_cast<std::uint32_t>(127 - settings.margin) << 23);
+  const float headroom = scalar::e8m0_value(127 - settings.margin);  // 2^-margin
   return fitted_scale(amax, target * headroom, scale);
 }
 

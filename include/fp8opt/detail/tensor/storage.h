@@ -1,5 +1,4 @@
-// How an array is kept: as a value, which state_layout chooses, and as a type, which kernels are compiled
-// for.
+// How an array is kept: as a value that state_layout chooses, and as a type that kernels are compiled for.
 #pragma once
 
 #include <cstdint>

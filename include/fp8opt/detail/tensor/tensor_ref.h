@@ -115,8 +115,7 @@ void check_format(DType dtype, Scaling scaling, const std::vector<std::int64_t>&
 std::vector<std::int64_t> transposed_shape(std::vector<std::int64_t> shape, Scaling scaling,
                                            std::string_view what);
 
-// The transposed copy of a weight. Throws ArgumentError, starting with `what`, unless it has the weight's
-// format.
+// A weight's transposed copy. Throws ArgumentError, starting with `what`, unless it has the weight's format.
 TensorRef make_transposed_ref(const TensorView& view, const TensorView& weight,
                               const std::vector<std::int64_t>& shape, std::string_view what);
 
@@ -128,8 +127,7 @@ inline TensorRef float_ref(const float* values, const TensorRef& like, Range ran
 // The bytes of the whole tensor's block scales that belong to a range, which is cut on granules.
 Range scale_span(const TensorRef& layout, Range range);
 
-// Work may be cut at multiples of this many elements without splitting a state block or a row of scale
-// blocks.
+// Work may be cut at multiples of this without splitting a block of the state or a row of a matrix's blocks.
 std::int64_t granule_of(const TensorRef& tensor);
 
 // The same for the source of a cast with an Arrangement.

@@ -167,7 +167,7 @@ class Encoder {
       };
       return ptx::halves_toward_zero(dithered(2 * pair), dithered(2 * pair + 1));
     };
-    // Each code in the high byte of a half. Doubling moves the first sign into a low byte, which is dropped.
+    // Each code in a half's high byte, which 0x7531 picks. Doubling moves the first sign into a dropped byte.
     const auto high_bytes = [&](int pair) {
       const std::uint32_t doubled = 2 * halves(pair);
       return Type == DType::e4m3 ? doubled | (halves(pair) & 0x80008000) : doubled;

@@ -61,8 +61,7 @@ class FP8OPT_API CudaStream {
     check_cuda(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...), doing);
   }
 
-  // Loads a kernel now, since loading it at its first launch may wait. Throws DeviceError if the build has no
-  // code for this device.
+  // Loads a kernel now, as its first launch may wait for that. Throws DeviceError without code for this GPU.
   template <class... Parameters>
   void preload(void (*kernel)(Parameters...)) const {
     // Inline, because only the runtime that is linked with a kernel knows it.

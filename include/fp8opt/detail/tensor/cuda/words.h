@@ -58,7 +58,8 @@ FP8OPT_DEVICE Unsigned<Bytes> code_in(const std::uint32_t* words, int index) {
   return static_cast<Unsigned<Bytes>>(words[index * Bytes / 4] >> index * Bytes % 4 * 8);
 }
 
-// Packs the low Bytes of code(0) to code(N - 1).
+// Packs the low Bytes of code(0) to code(N - 1). A selector's digits name the result's bytes from the top:
+// 0 to 3 are the first operand's and 4 to 7 the second's, so 0x5410 joins the two low halves.
 template <int Bytes, int N, class Code>
 FP8OPT_DEVICE void pack(std::uint32_t* words, const Code& code) {
 #pragma unroll
