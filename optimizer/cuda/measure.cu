@@ -117,7 +117,7 @@ FP8OPT_DEVICE bool add_any_squares(const TensorRef& grad, Range range, bool coun
 FP8OPT_DEVICE bool add_squares(const ParameterPlan& parameter, Range range, TeamSums& sums) {
   const TensorRef& grad = parameter.grad;
   const bool counts = parameter.counts_in_norm;
-  const Array array = array_of(grad);
+  const Array array = unscaled_array_of(grad);
   const bool is_plain =
       !has_blocks(grad.scaling) && CommonForms::contains(array) && is_aligned(grad.codes_at(range.begin));
   bool finite = true;

@@ -31,8 +31,8 @@ struct PanelCast {
   FP8OPT_DEVICE PanelCast(const TensorRef& from, const TensorRef& to, Range range, Arrangement arrangement,
                           const Rounding& settings)
       : source(from),
-        source_array(array_of(from)),
-        destination(array_of(to)),
+        source_array(unscaled_array_of(from)),
+        destination(unscaled_array_of(to)),
         panels(from, to, range, arrangement),
         scales(to, panels.destination_cols()),
         block(block_of(to.scaling)),

@@ -40,18 +40,19 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 __global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
     average_kernel(const __grid_constant__ AverageJob job) {
+  const Array mean = array_of(job.mean);
   for_each_run_of_grid<kThreads>(job.bucket.part_of(job.bucket.self), [&](Run run) {
     RunValues sums;
-    load<FormSet<kCommonStorages, kScaledStorages>>(job.term(0), run, sums);
+    load<CommonForms>(job.term(0), run, sums);
     for (int peer = 1; peer < job.bucket.peers; ++peer) {
       RunValues term;
-      load<FormSet<kCommonStorages, kScaledStorages>>(job.term(peer), run, term);
+      load<CommonForms>(job.term(peer), run, term);
 #pragma unroll
       for (int i = 0; i < kRunLength; ++i) sums[i] += term[i];
     }
 #pragma unroll
     for (float& sum : sums) sum /= job.divisor;
-    store<WireForms>(job.mean, run, {}, sums);
+    store<WireForms>(mean, run, {}, sums, amax_of(sums));
   });
 }
 

@@ -48,7 +48,7 @@ FP8OPT_HOST_DEVICE inline float advance_delayed_scale(const DelayedScaling& sett
     amax = 0;
     for (int i = 0; i < settings.history_length; ++i) amax = history[i] > amax ? history[i] : amax;
   }
-  const float headroom = scalar::e8m0_value(127 - settings.margin);  // 2^-margin
+  const float headroom = scalar::to_float((127U - settings.margin) << 23);  // 2^-margin
   return fitted_scale(amax, target * headroom, scale);
 }
 

@@ -132,7 +132,6 @@ struct Form {
   static constexpr Floor kFloor = traits_of(Kept).floor;
   static constexpr int kRemainderBytes = traits_of(Kept).remainder_bytes;
   static constexpr bool kSplit = kRemainderBytes != 0;
-  static constexpr StorageSet kSameCode = storages_where([](auto of) { return of.code == kCode; });
 
   static_assert(static_cast<int>(kCode) < kDTypeCount, "traits_of lacks this storage");
   static_assert(!kScaled || traits_of(Kept).block == kStateBlock, "kernels and shards know one block");
@@ -149,19 +148,15 @@ FP8OPT_HOST_DEVICE constexpr Storage first_in(StorageSet set) {
 }
 
 // Returns use(Form<storage>{}), where `one` is set_of(storage) and a member of Set. `use` is compiled for
-// every member, and a set of one costs no branch. A caller that applies scales by itself may allow storages
-// of Unscaled too, which then come as their plain codes.
-template <StorageSet Set, StorageSet Unscaled = 0, class Use>
+// every member, and a set of one costs no branch.
+template <StorageSet Set, class Use>
 FP8OPT_INLINE auto visit(StorageSet one, const Use& use) {
-  using First = Form<first_in(Set)>;
-  constexpr StorageSet kRest = Set & ~set_of(First::kStorage);
-  constexpr StorageSet kMatches =
-      set_of(First::kStorage) | (is_among(First::kStorage, kPlainStorages) ? Unscaled & First::kSameCode : 0);
-  if constexpr (kRest != 0) {
-    if ((one & kMatches) == 0) return visit<kRest, Unscaled>(one, use);
+  constexpr Storage kFirst = first_in(Set);
+  if constexpr (Set != set_of(kFirst)) {
+    if (!is_among(kFirst, one)) return visit<Set & ~set_of(kFirst)>(one, use);
   }
-  FP8OPT_CHECK((one & kMatches) != 0);
-  return use(First{});
+  FP8OPT_CHECK(one == set_of(kFirst));
+  return use(Form<kFirst>{});
 }
 
 }  // namespace fp8opt::detail

@@ -60,7 +60,9 @@ struct TensorRef {
     return static_cast<std::uint8_t*>(block_scales) + (element - first) / kStateBlock;
   }
   FP8OPT_HOST_DEVICE std::uint8_t* remainder_at(std::int64_t element) const {
-    return static_cast<std::uint8_t*>(remainder) + (element - first) * traits_of(kept).remainder_bytes;
+    const int bytes =
+        visit<kSplitStorages>(set_of(kept), [](auto form) { return decltype(form)::kRemainderBytes; });
+    return static_cast<std::uint8_t*>(remainder) + (element - first) * bytes;
   }
   // Whether the blocks are the same when all rows are laid end to end.
   FP8OPT_HOST_DEVICE bool reads_as_one_row() const {

@@ -60,7 +60,9 @@ struct UpdateTask {
                                 : lane == kMaster ? parameter.master
                                 : lane == kWeight ? parameter.weight
                                                   : parameter.slots[lane - kFirstSlot];
-      if (!tensor.empty()) array = array_of(tensor, range.begin);
+      // A gradient's block scales are applied apart, through grad_with_blocks.
+      const Storage storage = tensor.kept != Storage::none ? tensor.kept : plain_storage(tensor.dtype);
+      if (!tensor.empty()) array = array_as(storage, tensor, range.begin);
       if (lane != kWeight && tensor.scale_inv != nullptr) scale_inv = __ldca(tensor.scale_inv);
     }
     const bool misaligned = __any_sync(kAllLanes, !gpu::is_aligned(array.codes));

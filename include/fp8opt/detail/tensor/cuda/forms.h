@@ -16,12 +16,17 @@ struct Array {
 
 static_assert((kScaledStorages & kSplitStorages) == 0, "Array::extra holds one or the other");
 
-FP8OPT_DEVICE Array array_of(const TensorRef& tensor, std::int64_t origin = 0) {
-  const Storage storage = tensor.storage();
-  std::uint8_t* extra = nullptr;
+FP8OPT_DEVICE Array array_as(Storage storage, const TensorRef& tensor, std::int64_t origin = 0) {
+  std::uint8_t* extra = tensor.scaling == Scaling::flat_128 ? tensor.flat_scale_at(origin) : nullptr;
   if (is_among(storage, kSplitStorages)) extra = tensor.remainder_at(origin);
-  if (is_among(storage, kScaledStorages)) extra = tensor.flat_scale_at(origin);
   return {tensor.codes_at(origin), extra, set_of(storage)};
+}
+
+FP8OPT_DEVICE Array array_of(const TensorRef& tensor) { return array_as(tensor.storage(), tensor); }
+
+// For code that applies block scales by itself, and so takes a scaled storage for its plain codes.
+FP8OPT_DEVICE Array unscaled_array_of(const TensorRef& tensor) {
+  return array_as(is_among(tensor.kept, kSplitStorages) ? tensor.kept : plain_storage(tensor.dtype), tensor);
 }
 
 template <int Bytes>
@@ -29,8 +34,7 @@ inline constexpr StorageSet kOfWidth = storages_where([](auto of) {
   return code_bytes(of.code, 1) == Bytes;
 });
 
-// The parameters are those of `visit`.
-template <StorageSet Set, StorageSet Unscaled = 0>
+template <StorageSet Set>
 struct FormSet {
   static constexpr StorageSet kSet = Set;
 
@@ -39,7 +43,7 @@ struct FormSet {
   // These four look at the array only where the set leaves a doubt.
   template <int Bytes>
   FP8OPT_DEVICE static bool has_width(const Array& array) {
-    return is_in<kOfWidth<Bytes>, Unscaled>(array);
+    return is_in<kOfWidth<Bytes>>(array);
   }
   FP8OPT_DEVICE static bool is_scaled(const Array& array) { return is_in<kScaledStorages>(array); }
   FP8OPT_DEVICE static bool is_split(const Array& array) { return is_in<kSplitStorages>(array); }
@@ -47,13 +51,13 @@ struct FormSet {
 
   template <class Use>
   FP8OPT_DEVICE static void visit(const Array& array, const Use& use) {
-    detail::visit<Set, Unscaled>(array.storage, use);
+    detail::visit<Set>(array.storage, use);
   }
 
  private:
-  template <StorageSet Kind, StorageSet Others = 0>
+  template <StorageSet Kind>
   FP8OPT_DEVICE static bool is_in(const Array& array) {
-    return (Set & ~Kind) == 0 || (array.storage & Kind & (Set | Others)) != 0;
+    return (Set & ~Kind) == 0 || (array.storage & Kind & Set) != 0;
   }
 };
 
@@ -63,7 +67,7 @@ using FormsOf = FormSet<set_of(Members...)>;
 using CommonForms = FormSet<kCommonStorages>;
 
 // To read with `load`, which applies block scales of any kind by itself.
-using ViewForms = FormSet<kPlainStorages, kScaledStorages>;
-using SourceForms = FormSet<kPlainStorages | kSplitStorages, kScaledStorages>;
+using ViewForms = FormSet<kPlainStorages>;
+using SourceForms = FormSet<kPlainStorages | kSplitStorages>;
 
 }  // namespace fp8opt::detail::gpu

@@ -95,7 +95,7 @@ FP8OPT_DEVICE void load(const TensorRef& tensor, const Array& array, RunOf<N> ru
 
 template <class Set, int N>
 FP8OPT_DEVICE void load(const TensorRef& tensor, RunOf<N> run, float (&values)[N]) {
-  load<Set>(tensor, array_of(tensor), run, values);
+  load<Set>(tensor, unscaled_array_of(tensor), run, values);
 }
 
 }  // namespace fp8opt::detail::gpu
