@@ -121,6 +121,13 @@ TEST(Limits, AHugeManifestOrAPipeIsRefusedUnread) {
               testing::ThrowsMessage<IoError>(HasSubstr("not a regular file")));
 }
 
+TEST(HostChunk, GivesTheValuesOfFourBitCodesWithoutTheirScales) {
+  detail::HostChunk chunk;
+  chunk.reset({.rows = 1, .cols = 4, .dtype = DType::e2m1, .scaling = Scaling::nvfp4_1x16}, {0, 4});
+  chunk.codes = {0x71, 0xF2};
+  EXPECT_THAT(chunk.decode_codes(), testing::ElementsAre(0.5F, 6.0F, 1.0F, -6.0F));
+}
+
 // A random box or flat range of a 4 x 5 x 6 tensor, and the whole index of each of its elements.
 std::pair<detail::Region, std::vector<std::int64_t>> random_region(std::mt19937& random) {
   const std::vector<std::int64_t> whole{4, 5, 6};

@@ -78,13 +78,14 @@ class PlannedMatrix {
   detail::StateArena arena_;
 };
 
-class CpuRoute : public testing::Test {
+class Route : public testing::Test {
   void SetUp() override {
+    CPU_ONLY();
     if (PlannedMatrix::Cpu().instruction_set() == InstructionSet::portable) GTEST_SKIP() << "no vectors";
   }
 };
 
-TEST_F(CpuRoute, AdamWIsFusedInEveryState) {
+TEST_F(Route, AdamWIsFusedInEveryState) {
   struct Mix {
     StatePrecision state;
     DType weight;
@@ -110,14 +111,14 @@ TEST_F(CpuRoute, AdamWIsFusedInEveryState) {
   }
 }
 
-TEST_F(CpuRoute, AnotherRuleHasItsStateDecodedAndStoredByTheKernels) {
+TEST_F(Route, AnotherRuleHasItsStateDecodedAndStoredByTheKernels) {
   PlannedMatrix matrix(fp8, e4m3, OptimizerType::lion);
   EXPECT_EQ(matrix.route().kernels.advance, nullptr);
   EXPECT_EQ(matrix.route().fused, kMasterArray | kFirstSlot | kWeightArray);
   EXPECT_EQ(matrix.declined_tiles(), 0);
 }
 
-TEST_F(CpuRoute, FollowsTheGradientFromStepToStep) {
+TEST_F(Route, FollowsTheGradientFromStepToStep) {
   PlannedMatrix matrix(fp8, e4m3);
   for (const DType grad : {bf16, e4m3, f32, e5m2, f16}) {
     matrix.set_grad(grad);
@@ -126,13 +127,13 @@ TEST_F(CpuRoute, FollowsTheGradientFromStepToStep) {
   }
 }
 
-TEST_F(CpuRoute, OnlyTheTileWithAHugeValueFallsBack) {
+TEST_F(Route, OnlyTheTileWithAHugeValueFallsBack) {
   PlannedMatrix matrix(fp8, e4m3);
   matrix.set_grad(f32, 0x1p58F);
   EXPECT_EQ(matrix.declined_tiles(), 1);
 }
 
-TEST(CpuPolicy, SaysWhoWritesEachKindOfWeight) {
+TEST(UpdatePolicy, SaysWhoWritesEachKindOfWeight) {
   const auto write = [](StatePrecision state, DType weight, Scaling scaling) {
     return PlannedMatrix(state, weight, OptimizerType::adamw, scaling).plan().policy.weight;
   };
@@ -146,7 +147,7 @@ TEST(CpuPolicy, SaysWhoWritesEachKindOfWeight) {
   EXPECT_EQ(write(fp8, hif8, Scaling::tensor_pow2), WeightWrite::in_recast);
 }
 
-TEST(CpuPolicy, OnlyAdamFeedsBackTheErrorOfAWeightThatIsItsWholeMaster) {
+TEST(UpdatePolicy, OnlyAdamFeedsBackTheErrorOfAWeightThatIsItsWholeMaster) {
   EXPECT_TRUE(PlannedMatrix(minimal, bf16).plan().policy.feeds_back_error);
   EXPECT_FALSE(PlannedMatrix(minimal, bf16, OptimizerType::lion).plan().policy.feeds_back_error);
   EXPECT_FALSE(PlannedMatrix(minimal, f32).plan().policy.feeds_back_error);

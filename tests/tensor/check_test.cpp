@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "tensor/cpu/tiles.h"
+#include "tests/support/backend.h"
 
 namespace fp8opt::test {
 namespace {
@@ -11,14 +12,15 @@ namespace {
 // Tests are compiled as a user's code is, so they have to ask the program.
 bool library_is_sanitized() { return dlsym(RTLD_DEFAULT, "__asan_init") != nullptr; }
 
-TEST(CpuCheck, IsNeverEvaluatedInAUsersBuild) {
+TEST(DebugCheck, IsNeverEvaluatedInAUsersBuild) {
   int evaluations = 0;
   FP8OPT_CHECK(++evaluations < 0);
   EXPECT_EQ(evaluations, 0);
 }
 
 // All the memory is there, so no sanitizer has anything to object to.
-TEST(CpuCheck, StopsATileThatStartsInsideABlockOnlyUnderTheSanitizers) {
+TEST(DebugCheck, StopsATileThatStartsInsideABlockOnlyUnderTheSanitizers) {
+  CPU_ONLY();
   std::uint16_t codes[256] = {};
   std::uint8_t scales[2] = {};
   const detail::TensorRef tensor{.data = codes,
