@@ -91,7 +91,8 @@ void Workload::lay_out(const std::vector<TensorKind>& kinds) {
     elements_ += kind.count * detail::element_count(kind.shape, "a tensor");
     for (std::int64_t left = kind.count - 1; left >= 0; --left) {
       Parameter& parameter = parameters_.emplace_back();
-      parameter.name = std::to_string(&kind - kinds.data()) + "." + std::to_string(left);
+      parameter.name = "tensor." + std::to_string(&kind - kinds.data());
+      if (left > 0) parameter.name += "." + std::to_string(left);
       parameter.shape = kind.shape;
       const std::int64_t start = used_;
       parameter.weight = take_view(kind.shape, kind.weight, kind.scaling, kind.misaligned);

@@ -38,7 +38,7 @@ class Workload {
   explicit Workload(const std::vector<TensorKind>& kinds, const Context& context = {},
                     const WorkloadOptions& options = {});
 
-  // Named "KIND.N" after their kind's index, where the last of each kind has N = 0.
+  // The last of kind K is named "tensor.K", and those before it "tensor.K.N".
   const std::vector<Parameter>& parameters() const { return parameters_; }
   std::int64_t elements() const { return elements_; }
   // Of weights and gradients, with their scales and without padding.
