@@ -52,7 +52,8 @@ tidy() {
   ((${#units[@]} > 0)) || return $status
   # Assertions are linted too. Clang's own omp.h conflicts with its other versions, so GCC's stands in.
   "run-${clang_tidy##*/}" -clang-tidy-binary "$clang_tidy" -p build -quiet \
-    -extra-arg={-w,-UNDEBUG,"-idirafter$(g++ -print-file-name=include)"} "${units[@]}" || status=1
+    -extra-arg={-w,-UNDEBUG,"-idirafter$(g++ -print-file-name=include)"} "${units[@]}" |
+    sed '/^\[/d; /^$/d' || status=1  # drops the line of progress for each file
   return $status
 }
 
