@@ -30,7 +30,8 @@ bool scaling_suits(Scaling scaling, DType dtype) {
     default: return false;
   }
   // A value that outgrows a delayed scale has to saturate, which the wide formats do not.
-  return is_fp8 || dtype == DType::hif8 || (format_of(dtype).bits > 8 && scaling != Scaling::delayed);
+  return is_fp8 || dtype == DType::hif8 ||
+         (is_among(plain_storage(dtype), kCommonStorages) && scaling != Scaling::delayed);
 }
 
 }  // namespace

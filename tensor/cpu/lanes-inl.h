@@ -180,7 +180,7 @@ FP8OPT_LANE Float load_values(const std::uint8_t* codes, std::ptrdiff_t index) {
     return load_floats(from);
   } else if constexpr (Type == DType::bf16) {
     return decode<Type>(widen(load_halves(from)));
-  } else if constexpr (Type == DType::f16) {
+  } else if constexpr (kCodeBytes<Type> == 2) {
     return decode<Type>(load_halves(from));
   } else {
     return decode<Type, MayBeNan>(load_bytes(from));

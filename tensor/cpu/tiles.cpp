@@ -141,7 +141,6 @@ void store_with_block_scales(Blocks blocks, std::int64_t begin, const TileRoundi
   for (int block = 0; block < blocks.count; block += kStateBlock) {
     const Bits scale_code = block_scale_code<F::kCode>(amax[block / kStateBlock]);
     const Float multiplier = e8m0_inverse(scale_code);
-    const Bits floor = block_floor<F::kCode>(amax[block / kStateBlock]);
     blocks.scales[block / kStateBlock] = static_cast<std::uint8_t>(first_lane(scale_code));
     if (HWY_UNLIKELY(first_lane(amax[block / kStateBlock]) >= kInfinityBits)) {
       std::memset(blocks.codes + block * kCodeBytes<F::kCode>, 0xFF, kStateBlock * F::kBytes);
@@ -152,7 +151,8 @@ void store_with_block_scales(Blocks blocks, std::int64_t begin, const TileRoundi
 #pragma GCC unroll 8
     for (int i = block; i < block + kStateBlock; i += kLanes) {
       Float scaled = mul(load_floats(values + i), multiplier);
-      if constexpr (F::kFloor == Floor::raised) scaled = raised(scaled, floor);
+      if constexpr (F::kFloor == Floor::raised)
+        scaled = raised(scaled, block_floor<F::kCode>(amax[block / kStateBlock]));
       if (HWY_LIKELY(stochastic)) {
         store_codes<F::kCode>(stochastic_in_block<F>(scaled, noise.next()), blocks.codes, i);
       } else {

@@ -69,6 +69,7 @@ struct Minifloat {
   static constexpr std::uint32_t kNan = kMagnitudeMask;
   static constexpr bool kHasInfinity = Type != DType::e4m3 && Type != DType::e2m1;
   static constexpr std::uint32_t kInfinity = kHasInfinity ? kNan >> kMantissa << kMantissa : kNan;
+  static_assert(kMantissa + (kSigned ? 1 : 0) < kBits, "a code without an exponent needs its own encoder");
 };
 
 template <DType Type>
@@ -158,7 +159,8 @@ inline constexpr std::uint32_t kMinScaleCode = 27;
 // and one more if the mantissa is above that of the format's largest number, for then the addition carries.
 template <DType Type>
 FP8OPT_LANE Bits fitting_scale_code(Bits amax) {
-  const Bits max = to_bits(splat(Minifloat<Type>::kMax));
+  constexpr float kMax = format_of(Type).max;
+  const Bits max = to_bits(splat(kMax));
   const Bits carry_above_max = splat_bits(0x7FFFFF) - (max & splat_bits(0x7FFFFF));
   return shift_right<23>(amax + carry_above_max) + splat_bits(127) - shift_right<23>(max);
 }

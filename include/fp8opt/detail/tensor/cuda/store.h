@@ -116,7 +116,7 @@ class Encoder {
   template <DType Type, bool Finite>
   FP8OPT_DEVICE static void encode_nearest(const float (&values)[N], float scale, std::uint32_t* words) {
     constexpr int kBytes = PlainForm<Type>::kBytes;
-    if constexpr (Type != DType::f32) {
+    if constexpr (Type != DType::f32 && is_among(plain_storage(Type), kCommonStorages)) {
       if (kBytes == 2 || (Finite && ptx::has_fp8_conversion())) {
         pack<2 * kBytes, N / 2>(words, [&](int pair) {
           return ptx::encode_pair<Type>(scalar::mul(values[2 * pair], scale),
@@ -140,10 +140,11 @@ class Encoder {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       scaled[i] = scalar::mul(values_[i], multiplier);
-      if (F::kFloor == Floor::raised) scaled[i] = scalar::raised(scaled[i], scalar::block_floor<kType>(amax));
+      if constexpr (F::kFloor == Floor::raised)
+        scaled[i] = scalar::raised(scaled[i], scalar::block_floor<kType>(amax));
     }
     if (dithers) {
-      encode_dithered<kType>(scaled, codes.words);
+      if constexpr (scalar::kIsDithered<F>) encode_dithered<kType>(scaled, codes.words);
     } else if (rounding_.stochastic) {
       pack<F::kBytes, N>(codes.words,
                          [&](int i) { return scalar::stochastic_in_block<F>(scaled[i], noise(i)); });
