@@ -14,7 +14,7 @@ class ReplacedError : public IoError {
 };
 
 // Made in advance, so that throwing a copy needs no memory.
-const DeviceError& out_of_memory();
+inline const DeviceError kOutOfMemory("out of host memory");
 
 // For a public call, which throws nothing of its own but an Error.
 template <class Call>
@@ -22,7 +22,7 @@ auto naming_out_of_memory(const Call& call) {
   try {
     return call();
   } catch (const std::bad_alloc&) {
-    throw DeviceError(out_of_memory());
+    throw DeviceError(kOutOfMemory);
   }
 }
 

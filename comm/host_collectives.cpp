@@ -65,9 +65,9 @@ DeviceError starvation_of(const std::array<std::uint64_t, kVotes>& votes) {
   try {
     const std::string who = votes[kStarved] == 1 ? fmt::format("rank {}", votes[kStarvedRank])
                                                  : fmt::format("{} ranks", votes[kStarved]);
-    return DeviceError(fmt::format("{}: {}", who, out_of_memory().what()));
+    return DeviceError(fmt::format("{}: {}", who, kOutOfMemory.what()));
   } catch (const std::bad_alloc&) {
-    return out_of_memory();
+    return kOutOfMemory;
   }
 }
 

@@ -4,10 +4,18 @@
 
 #include "base/text.h"
 #include "fp8opt/detail/optimizer/rules.h"
+#include "fp8opt/rule.h"
 
 namespace fp8opt::detail {
 
-Algorithm::Algorithm(const OptimizerConfig& built_in) : Algorithm(built_in_rule(built_in)) {
+Hyperparameters hyperparameters_of(const OptimizerConfig& config) {
+  return {config.lr, config.weight_decay, config.type == OptimizerType::sgd ? config.momentum : config.beta1,
+          config.beta2, config.eps};
+}
+
+Algorithm::Algorithm(const OptimizerConfig& built_in)
+    : Algorithm(with_built_in_rule(
+          built_in, [&](auto functor) { return make_rule(functor, hyperparameters_of(built_in)); })) {
   built_in_ = built_in;
 }
 

@@ -11,6 +11,8 @@
 
 namespace fp8opt::detail {
 
+Hyperparameters hyperparameters_of(const OptimizerConfig& config);
+
 class Algorithm {
  public:
   // The last two throw ArgumentError for a name or slots that a checkpoint cannot hold.
@@ -48,7 +50,7 @@ class Algorithm {
  private:
   void check_names() const;
 
-  Rule rule_;  // of a subclass, nothing is compiled
+  Rule rule_;  // nothing is compiled for a subclass, and the CUDA engine has its own built-in ones
   std::vector<std::string> slot_names_;
   std::optional<OptimizerConfig> built_in_;
   std::shared_ptr<Optimizer> subclass_;

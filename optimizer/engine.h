@@ -1,4 +1,5 @@
 // The passes of a step on one backend. They are ordered like the Device's work; only times() waits.
+// The caller holds an IeeeMode.
 //
 //   clear_tally -> measure -> (sum the tally over ranks) -> decide
 //     -> each Updater -> (max weight_amax over ranks) -> finish_weights

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstring>
 #include <span>
@@ -15,10 +14,8 @@
 namespace fp8opt::detail {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 struct Task {
-  int parameter;
+  int index;  // of its parameter
   Range range;
 };
 
@@ -68,9 +65,7 @@ class CpuEngine final : public Engine {
 
   void measure(Range parameters) override {
     std::ranges::fill(tallies_, ThreadTally{});
-    for_each_task(parameters, [&](const ParameterPlan& parameter, const Task& task, int thread) {
-      if (!parameter.grad.empty()) measure(parameter, task, tallies_[thread]);
-    });
+    for_each(tasks_of(parameters), [&](const Task& task, int thread) { measure(task, tallies_[thread]); });
     Tally& total = *reinterpret_cast<Tally*>(plan_.tally);
     std::uint64_t& overflow = plan_.tally[kTallyHeaderWords + plan_.rank];
     for (const ThreadTally& tally : tallies_) {
@@ -82,7 +77,6 @@ class CpuEngine final : public Engine {
 
   void decide(bool veto) override {
     enter(Phase::update);
-    const IeeeMode ieee;
     detail::decide(plan_, veto);
     for (int index = 0; index < plan_.parameter_count; ++index) begin_update(plan_, index);
     std::fill_n(plan_.weight_amax, plan_.amax_count, 0);
@@ -93,60 +87,38 @@ class CpuEngine final : public Engine {
   }
 
   void finish_weights() override {
-    const IeeeMode ieee;
     bool any_recast = false;
     for (int index = 0; index < plan_.parameter_count; ++index) {
       settle_weight(plan_, index, WeightWrite::after_range);
       any_recast = any_recast || plan_.states[index].recast != 0;
     }
-    if (!any_recast) return;
-    for_each_task(
-        {0, plan_.parameter_count}, [&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
-          const ParameterState& state = plan_.states[task.parameter];
-          if ((state.recast & kRecastWeight) != 0) {
-            caster_.cast(parameter.master, parameter.weight, task.range, {.scale = &state.scale});
-          }
-          if ((state.recast & kRecastTransposed) != 0) {
-            caster_.cast(source_of_transposed(parameter), parameter.transposed, task.range,
-                         {.scale = &state.scale, .arrangement = transposing_into(parameter.transposed)});
-          }
-        });
+    if (any_recast) for_each(tasks_, [&](const Task& task, int /*thread*/) { recast(task); });
   }
 
   void unscale_gradients(Range parameters, float* const* destinations) override {
-    for_each_task(parameters, [&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
-      if (plan_.states[task.parameter].change == Change::none) return;
+    for_each(tasks_of(parameters), [&](const Task& task, int /*thread*/) {
+      if (plan_.states[task.index].change == Change::none) return;
       alignas(64) float values[kTile];
       for_each_tile(task.range, [&](TileSpan span) {
-        caster_.load(parameter.grad, span, plan_.scalars->grad_factor, values);
-        std::copy_n(values, span.count, destinations[task.parameter] + span.begin);
+        caster_.load(plan_.parameters[task.index].grad, span, plan_.scalars->grad_factor, values);
+        std::copy_n(values, span.count, destinations[task.index] + span.begin);
       });
     });
   }
 
   void zero_gradients() override {
-    processor_.for_each(std::ssize(whole_tasks_), [&](std::int64_t index, int /*thread*/) {
-      const Task& task = whole_tasks_[index];
-      zero(plan_.parameters[task.parameter].grad, task.range);
-    });
+    for_each(whole_tasks_,
+             [&](const Task& task, int /*thread*/) { zero(plan_.parameters[task.index].grad, task.range); });
   }
 
   bool fault_seen() override { return plan_.scalars->fault != 0; }
   void clear_fault() override { plan_.scalars->fault = 0; }
 
   void enter(Phase phase) override {
-    const Clock::time_point now = Clock::now();
-    elapsed_[static_cast<std::size_t>(phase_)] += now - phase_start_;
-    phase_ = phase;
-    phase_start_ = now;
+    clock_.enter(phase,
+                 std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count());
   }
-
-  PhaseTimes times() override {
-    const auto seconds = [&](Phase phase) {
-      return std::chrono::duration<double>(elapsed_[static_cast<std::size_t>(phase)]).count();
-    };
-    return {seconds(Phase::reduce), seconds(Phase::measure), seconds(Phase::update), seconds(Phase::gather)};
-  }
+  PhaseTimes times() override { return clock_.times(); }
 
  private:
   class RuleUpdater final : public Updater {
@@ -157,13 +129,13 @@ class CpuEngine final : public Engine {
     void update(Range parameters) override {
       const StepPlan& plan = engine_.plan_;
       if (plan.scalars->applying == 0) return;
-      engine_.for_each_task(
-          parameters, [&](const ParameterPlan& parameter, const Task& task, int /*thread*/) {
-            if (plan.states[task.parameter].change == Change::none) return;
-            const std::uint32_t amax =
-                pass_.run(parameter, update_scalars(plan, task.parameter), task.range).amax_bits;
-            if (has_tensor_scale(parameter)) raise_atomically(plan.weight_amax[parameter.amax_slot], amax);
-          });
+      engine_.for_each(engine_.tasks_of(parameters), [&](const Task& task, int /*thread*/) {
+        if (plan.states[task.index].change == Change::none) return;
+        const ParameterPlan& parameter = plan.parameters[task.index];
+        const std::uint32_t amax =
+            pass_.run(parameter, update_scalars(plan, task.index), task.range).amax_bits;
+        if (has_tensor_scale(parameter)) raise_atomically(plan.weight_amax[parameter.amax_slot], amax);
+      });
     }
 
    private:
@@ -171,20 +143,35 @@ class CpuEngine final : public Engine {
     RangeUpdate pass_;
   };
 
-  template <class Body>
-  void for_each_task(Range parameters, const Body& body) const {
-    const std::span tasks(std::ranges::lower_bound(tasks_, parameters.begin, {}, &Task::parameter),
-                          std::ranges::lower_bound(tasks_, parameters.end, {}, &Task::parameter));
-    processor_.for_each(std::ssize(tasks), [&](std::int64_t index, int thread) {
-      body(plan_.parameters[tasks[index].parameter], tasks[index], thread);
-    });
+  std::span<const Task> tasks_of(Range parameters) const {
+    return {std::ranges::lower_bound(tasks_, parameters.begin, {}, &Task::index),
+            std::ranges::lower_bound(tasks_, parameters.end, {}, &Task::index)};
   }
 
-  void measure(const ParameterPlan& parameter, const Task& task, ThreadTally& tally) const {
+  template <class Body>
+  void for_each(std::span<const Task> tasks, const Body& body) const {
+    processor_.for_each(std::ssize(tasks), [&](std::int64_t task, int thread) { body(tasks[task], thread); });
+  }
+
+  void recast(const Task& task) const {
+    const ParameterPlan& parameter = plan_.parameters[task.index];
+    const ParameterState& state = plan_.states[task.index];
+    if ((state.recast & kRecastWeight) != 0) {
+      caster_.cast(parameter.master, parameter.weight, task.range, {.scale = &state.scale});
+    }
+    if ((state.recast & kRecastTransposed) != 0) {
+      caster_.cast(source_of_transposed(parameter), parameter.transposed, task.range,
+                   {.scale = &state.scale, .arrangement = transposing_into(parameter.transposed)});
+    }
+  }
+
+  void measure(const Task& task, ThreadTally& tally) const {
+    const ParameterPlan& parameter = plan_.parameters[task.index];
+    if (parameter.grad.empty()) return;
     ExactSum uncounted;
     ExactSum& sum = parameter.is_expert ? tally.sums.expert : tally.sums.dense;
     if (add_squares_(caster_, parameter.grad, task.range, parameter.counts_in_norm ? sum : uncounted)) return;
-    raise_atomically(plan_.states[task.parameter].nonfinite, 1);
+    raise_atomically(plan_.states[task.index].nonfinite, 1);
     tally.overflow_id = std::min(tally.overflow_id, parameter.id);
   }
 
@@ -195,10 +182,7 @@ class CpuEngine final : public Engine {
   std::vector<Task> tasks_;
   std::vector<Task> whole_tasks_;
   std::vector<ThreadTally> tallies_;
-
-  Phase phase_ = Phase::idle;
-  Clock::time_point phase_start_ = Clock::now();
-  std::array<Clock::duration, static_cast<std::size_t>(Phase::gather) + 1> elapsed_{};
+  PhaseClock clock_;
 };
 
 }  // namespace

@@ -225,7 +225,7 @@ RangeUpdate::RangeUpdate(InstructionSet instruction_set, const Rule& rule)
       functor_(rule.compiled.functor),
       rule_kernel_(rule.compiled.cpu_kernel(instruction_set)),
       feedback_kernel_(cpu_rule_kernel<ErrorFeedback>(instruction_set)),
-      is_adamw_(is_built_in_adamw(rule)),
+      is_adamw_(rule.compiled.cpu_kernel == cpu_rule_kernel<AdamRule<true>>),
       array_count_(1 + static_cast<int>(rule.slots.size())),
       array_of_{kMaster, first_array_of(rule, SlotKind::momentum), first_array_of(rule, SlotKind::variance)} {
 }

@@ -10,7 +10,7 @@ __global__ void decide_kernel(const __grid_constant__ PassArguments pass, bool v
                               std::uint32_t* fault_flag) {
   const StepPlan& plan = pass.plan;
   if (threadIdx.x == 0) {
-    enter_phase(pass, Phase::update);
+    pass.clock->enter(Phase::update, ptx::nanoseconds());
     decide(plan, veto);
     if (plan.scalars->fault != 0) __stwb(fault_flag, 1U);
   }
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
 }
 
 __global__ void enter_phase_kernel(const __grid_constant__ PassArguments pass, Phase phase) {
-  enter_phase(pass, phase);
+  pass.clock->enter(phase, ptx::nanoseconds());
 }
 
 }  // namespace

@@ -84,12 +84,7 @@ class CudaEngine final : public Engine {
   }
 
   void enter(Phase phase) override { launch_enter_phase(launch_, phase); }
-
-  PhaseTimes times() override {
-    const PhaseClock clock = clock_.read(0);
-    const auto seconds = [&](Phase phase) { return 1e-9 * clock.nanoseconds[static_cast<int>(phase)]; };
-    return {seconds(Phase::reduce), seconds(Phase::measure), seconds(Phase::update), seconds(Phase::gather)};
-  }
+  PhaseTimes times() override { return clock_.read(0).times(); }
 
  private:
   class RuleUpdater final : public Updater {

@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 __global__ void clear_tally_kernel(const __grid_constant__ PassArguments pass) {
   const StepPlan& plan = pass.plan;
-  if (threadIdx.x == 0) enter_phase(pass, Phase::measure);
+  if (threadIdx.x == 0) pass.clock->enter(Phase::measure, ptx::nanoseconds());
   for (int i = threadIdx.x; i < plan.tally_words(); i += kThreads) plan.tally[i] = 0;
   for (int i = threadIdx.x; i < plan.parameter_count; i += kThreads) plan.states[i].nonfinite = 0;
 }

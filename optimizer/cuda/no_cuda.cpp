@@ -1,11 +1,14 @@
-// Stands in for the CUDA engine in a build without the CUDA Toolkit.
+// Stands in for the whole CUDA backend in a build without the CUDA Toolkit.
+#include "comm/reduce/job_runner.h"
 #include "fp8opt/error.h"
 #include "optimizer/engine.h"
 
 namespace fp8opt::detail {
 
-std::unique_ptr<Engine> make_cuda_engine(const EngineSetup& /*setup*/) {
-  throw DeviceError("the context asks for CUDA, but fp8opt was built without the CUDA Toolkit");
-}
+constexpr const char* kNoCuda = "the context asks for CUDA, but fp8opt was built without the CUDA Toolkit";
+
+std::shared_ptr<Device> make_cuda_device(const Context& /*context*/) { throw DeviceError(kNoCuda); }
+std::shared_ptr<JobRunner> make_cuda_job_runner(const Context& /*context*/) { throw DeviceError(kNoCuda); }
+std::unique_ptr<Engine> make_cuda_engine(const EngineSetup& /*setup*/) { throw DeviceError(kNoCuda); }
 
 }  // namespace fp8opt::detail

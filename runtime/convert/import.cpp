@@ -7,7 +7,7 @@
 #include "base/spelling.h"
 #include "base/text.h"
 #include "checkpoint/io/data_writer.h"
-#include "fp8opt/detail/optimizer/rules.h"
+#include "optimizer/algorithm.h"
 #include "runtime/convert/convert.h"
 
 namespace fp8opt::detail {
@@ -100,24 +100,21 @@ Manifest describe_run(const SafetensorsReader& file, const std::string& path, co
   Config config = options.config_path.empty() ? ResolvedConfig::from_json(file.metadata().at("config")).config
                                               : Config::from_file(options.config_path);
   config.state = StatePrecision::fp32;
-  const Rule rule = built_in_rule(config.optimizer);
-  Manifest manifest{.config = config.to_json(), .groups = {{"", rule.hyperparameters, rule.name}}};
-  std::vector<std::string> slots;
-  for (const Slot& slot : rule.slots) {
-    slots.emplace_back(slot.name);
-    manifest.groups[0].slots.push_back({slot.name, slot.kind});
-  }
-  sources = find_sources(file, slots);
+  const Algorithm algorithm(config.optimizer);
+  Manifest manifest{.config = config.to_json(),
+                    .groups = {{"", algorithm.hyperparameters(), algorithm.name()}}};
+  for (const Slot& slot : algorithm.slots()) manifest.groups[0].slots.push_back({slot.name, slot.kind});
+  sources = find_sources(file, algorithm.slot_names());
   const std::optional<std::int64_t> step = options.step ? options.step : count_at(file, "step");
   const bool has_moments = sources.size() != file.entries().size();
   if (has_moments && !step)
     fail("{} has moments but no step count, which they need; give it with --step", quote(path));
   if (const auto named = file.metadata().find("optimizer");
-      has_moments && named != file.metadata().end() && named->second != rule.name) {
+      has_moments && named != file.metadata().end() && named->second != algorithm.name()) {
     fail<CheckpointError>("{} has the moments of {}, and the settings are for {}", quote(path),
-                          quote(named->second), quote(rule.name));
+                          quote(named->second), quote(algorithm.name()));
   }
-  manifest.optimizer_state = has_moments || (slots.empty() && step);
+  manifest.optimizer_state = has_moments || (algorithm.slots().empty() && step);
   if (!manifest.optimizer_state) manifest.groups[0].slots.clear();
   manifest.counts.applied = step.value_or(0);
   manifest.scaler = {.scale = static_cast<float>(config.loss_scale.initial),

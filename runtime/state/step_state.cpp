@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "checkpoint/format/manifest.h"
 #include "fp8opt/detail/optimizer/decide.h"
-#include "fp8opt/detail/optimizer/rules.h"
 #include "fp8opt/detail/tensor/scales.h"
 
 namespace fp8opt::detail {

@@ -1,6 +1,7 @@
 // The fused kernels give the bits of the tile operations, so only these tests notice when they go unused.
 #include <gtest/gtest.h>
 
+#include "optimizer/algorithm.h"
 #include "optimizer/cpu/update.h"
 #include "optimizer/state_arena.h"
 #include "tensor/cpu/processor.h"
@@ -28,7 +29,7 @@ class PlannedMatrix {
 
   PlannedMatrix(StatePrecision state, DType weight, OptimizerType type = OptimizerType::adamw,
                 Scaling scaling = Scaling::tensor_pow2)
-      : rule_(detail::built_in_rule(OptimizerConfig{{}, type})), update_(Cpu().instruction_set(), rule_) {
+      : rule_(detail::Algorithm(OptimizerConfig{{}, type}).rule()), update_(Cpu().instruction_set(), rule_) {
     const bool has_scale = detail::takes_tensor_scale(weight, scaling) && weight != f16;
     plan().weight = {weights_.data(),
                      has_scale ? &scale_inv_ : nullptr,

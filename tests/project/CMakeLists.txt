@@ -7,7 +7,7 @@ add_test(NAME layering COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/
 
 # Only other builds compile these. The target puts them into compile_commands.json, where clang-tidy finds them.
 file(GLOB consumer CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/package/consumer/*.cpp)
-add_library(lint_only OBJECT EXCLUDE_FROM_ALL ${consumer} ${FP8OPT_CUDA_TWINS}
+add_library(lint_only OBJECT EXCLUDE_FROM_ALL ${consumer} ${FP8OPT_CUDA_TWIN}
   ${PROJECT_SOURCE_DIR}/layers/cuda/no_cuda.cpp ${PROJECT_SOURCE_DIR}/examples/train_gpt/launch_alone.cpp)
 fp8opt_configure(lint_only)
 set_target_properties(lint_only PROPERTIES UNITY_BUILD OFF)

@@ -1,7 +1,7 @@
 #include "tools/cli/config/footprint.h"
 
-#include "fp8opt/detail/optimizer/rules.h"
 #include "fp8opt/detail/tensor/format.h"
+#include "optimizer/algorithm.h"
 #include "optimizer/state_layout.h"
 
 namespace fp8opt::cli {
@@ -19,7 +19,7 @@ std::int64_t stored_bytes(const WeightDescription& weight, const TensorFormat& f
 
 std::optional<Footprint> footprint_of(const ModelDescription& model, const LayerPolicy& policy,
                                       const OptimizerConfig& optimizer, StatePrecision state) {
-  const std::vector<Slot> slots = detail::built_in_rule(optimizer).slots;
+  const std::vector<Slot> slots = detail::Algorithm(optimizer).slots();
   Footprint total;
   for (const WeightDescription& weight : model.weights) {
     const TensorFormat format = policy.choose(weight.name, weight.shape).stored;

@@ -137,6 +137,25 @@ inline constexpr int kTallyHeaderWords = sizeof(Tally) / sizeof(std::uint64_t);
 
 enum class Phase : std::uint8_t { idle, reduce, measure, update, gather };
 
+// The time spent in each phase, by the backend's own clock. A GPU's also counts the replays of a graph.
+struct PhaseClock {
+  std::uint64_t nanoseconds[static_cast<int>(Phase::gather) + 1] = {};
+  std::uint64_t phase_start = 0;
+  Phase phase = Phase::idle;
+
+  FP8OPT_HOST_DEVICE void enter(Phase next, std::uint64_t now) {
+    nanoseconds[static_cast<int>(phase)] += now - phase_start;
+    phase_start = now;
+    phase = next;
+  }
+  PhaseTimes times() const {
+    const auto seconds = [&](Phase of) {
+      return 1e-9 * static_cast<double>(nanoseconds[static_cast<int>(of)]);
+    };
+    return {seconds(Phase::reduce), seconds(Phase::measure), seconds(Phase::update), seconds(Phase::gather)};
+  }
+};
+
 struct StepPlan {
   ParameterPlan* parameters = nullptr;
   ParameterState* states = nullptr;

@@ -111,11 +111,4 @@ auto with_built_in_rule(const OptimizerConfig& config, const Use& use) {
   }
 }
 
-Hyperparameters hyperparameters_of(const OptimizerConfig& config);
-
-// With the CPU kernels only; the CUDA engine compiles its own.
-Rule built_in_rule(const OptimizerConfig& config);
-
-bool is_built_in_adamw(const Rule& rule);
-
 }  // namespace fp8opt::detail

@@ -53,13 +53,4 @@ FP8OPT_DEVICE void for_each_wanted_chunk(const Chunks& chunks, const Wanted& wan
   }
 }
 
-// By one thread.
-FP8OPT_DEVICE void enter_phase(const PassArguments& pass, Phase phase) {
-  PhaseClock& clock = *pass.clock;
-  const std::uint64_t now = ptx::nanoseconds();
-  clock.nanoseconds[static_cast<int>(clock.phase)] += now - clock.phase_start;
-  clock.phase_start = now;
-  clock.phase = phase;
-}
-
 }  // namespace fp8opt::detail::gpu

@@ -23,13 +23,6 @@ struct Chunks {
   Range numbers;               // those that a launch covers
 };
 
-// Time by the GPU's clock, which also counts the replays of a graph.
-struct PhaseClock {
-  std::uint64_t nanoseconds[static_cast<int>(Phase::gather) + 1];
-  std::uint64_t phase_start;
-  Phase phase;
-};
-
 struct PassArguments {
   StepPlan plan;
   Chunks chunks;           // of the owned ranges of some or all parameters
