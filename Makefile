@@ -2,6 +2,8 @@
 # Pass more options to CMake like this: make test CMAKE_OPTIONS=-DFP8OPT_WERROR=ON
 JOBS ?= $(shell nproc)
 CMAKE_OPTIONS ?=
+# In a build folder from release 1.0, that variable names a file that is gone.
+CONFIGURE := cmake --log-level=WARNING -U CMAKE_PROJECT_fp8opt_INCLUDE
 # Tests run side by side, so idle threads should sleep, not spin.
 CTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
   ctest --output-on-failure --no-tests=error --label-exclude large --parallel $(JOBS)
@@ -13,10 +15,10 @@ all: configure
 	cmake --build --preset release --parallel $(JOBS)
 
 packages:
-	@tools/dev/install_packages.sh build
+	@tools/install_packages.sh build
 
 configure: packages
-	cmake --preset release --log-level=WARNING $(CMAKE_OPTIONS)
+	$(CONFIGURE) --preset release $(CMAKE_OPTIONS)
 
 demo: configure
 	cmake --build --preset release --parallel $(JOBS) --target train_gpt fp8opt_cli
@@ -26,24 +28,24 @@ test: all
 	$(CTEST) --test-dir build
 
 sanitize: packages
-	cmake --preset sanitize --log-level=WARNING $(CMAKE_OPTIONS)
+	$(CONFIGURE) --preset sanitize $(CMAKE_OPTIONS)
 	cmake --build --preset sanitize --parallel $(JOBS)
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build-sanitize
 
 lint:
-	@tools/dev/install_packages.sh build lint
+	@tools/install_packages.sh build lint
 	tools/dev/lint.sh
 
 package:
-	@tools/dev/install_packages.sh build package
-	cmake --preset package --log-level=WARNING $(CMAKE_OPTIONS)
+	@tools/install_packages.sh build package
+	$(CONFIGURE) --preset package $(CMAKE_OPTIONS)
 	cmake --build --preset package --parallel $(JOBS) --target package
 
 gpu-bundle: configure
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/dev/gpu_kit/pack.py build build-bundle/fp8opt-gpu
 
 gpu-bundle-all: packages
-	cmake --preset release -B build-bundle/all --log-level=WARNING \
+	$(CONFIGURE) --preset release -B build-bundle/all \
 	  '-DCMAKE_CUDA_ARCHITECTURES=80-real;89-real;90-real;100-real;120' $(CMAKE_OPTIONS)
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/dev/gpu_kit/pack.py build-bundle/all build-bundle/fp8opt-gpu
 

@@ -21,7 +21,7 @@ FOLDERS = [
     *("runtime/throughput", "runtime/parameters", "runtime/ranks", "runtime/state", "runtime/step"),
     *("runtime/resume", "runtime/convert", "runtime"),
     *("layers", "layers/cuda"),
-    *("tools/bench", "tools/bench/gpu"),
+    *("tools", "tools/bench", "tools/bench/gpu"),
     *("tools/cli", "tools/cli/bench", "tools/cli/config", "tools/cli/checkpoints", "tools/cli/quantize"),
     *("tools/evidence", "tools/dev/**"),
     "examples/**",

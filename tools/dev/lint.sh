@@ -27,7 +27,7 @@ first_program() {
   for program in "$@"; do
     if command -v "$program"; then return; fi
   done
-  echo "None of these is installed: $*. Run tools/dev/install_packages.sh lint" >&2
+  echo "None of these is installed: $*. Run tools/install_packages.sh lint" >&2
   return 1
 }
 
