@@ -27,8 +27,7 @@ class Engine {
   // Adds the gradients of these parameters to both. The result depends on no order or division.
   virtual void measure(Range parameters) = 0;
 
-  // Enters Phase::update, runs `decide` and each parameter's `begin_update` (decide.h), and clears
-  // weight_amax.
+  // Enters Phase::update, runs `decide` and each `begin_update` (decide.h), and clears weight_amax.
   virtual void decide(bool veto) = 0;
 
   // The fused pass of an element-wise algorithm: unscale, rule, stored state, working weight. It needs this

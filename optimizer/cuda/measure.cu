@@ -59,8 +59,9 @@ FP8OPT_DEVICE void add_block(TeamSums& sums, std::uint32_t sum, int exponent) {
 // The usual case: whole, aligned blocks with ordinary sums, or of zeros, as unused embedding rows are.
 // Returns where the warp met anything else.
 template <class F>
-FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, const Array& array, Range range,
-                                             bool counts, TeamSums& sums) {
+FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range, bool counts,
+                                             TeamSums& sums) {
+  const Array array = array_as(F::kStorage, grad);
   const float scale = grad.scale_inv != nullptr ? __ldca(grad.scale_inv) : 1;
   if (F::kBytes > 1 && scale != 1) return range.begin;
 #pragma unroll 1
@@ -117,14 +118,13 @@ FP8OPT_DEVICE bool add_any_squares(const TensorRef& grad, Range range, bool coun
 FP8OPT_DEVICE bool add_squares(const ParameterPlan& parameter, Range range, TeamSums& sums) {
   const TensorRef& grad = parameter.grad;
   const bool counts = parameter.counts_in_norm;
-  const Array array = unscaled_array_of(grad);
-  const bool is_plain =
-      !has_blocks(grad.scaling) && CommonForms::contains(array) && is_aligned(grad.codes_at(range.begin));
+  const bool is_plain = !has_blocks(grad.scaling) && is_among(plain_storage(grad.dtype), kCommonStorages) &&
+                        is_aligned(grad.codes_at(range.begin));
   bool finite = true;
   for (range.begin += threadIdx.x / kWarp * kWarpElements; !range.empty(); range.begin += kRoundElements) {
     if (is_plain) {
-      CommonForms::visit(array, [&](auto form) {
-        range.begin = add_plain_squares<decltype(form)>(grad, array, range, counts, sums);
+      visit<kCommonStorages>(set_of(grad.dtype), [&](auto form) {
+        range.begin = add_plain_squares<decltype(form)>(grad, range, counts, sums);
       });
     }
     if (!range.empty()) finite &= add_any_squares(grad, range, counts, sums);
