@@ -18,7 +18,8 @@ struct Assignment {
 
 class Stepper {
  public:
-  // Each plan is in one assignment, and has the slots of its algorithm. It does not communicate.
+  // Each plan is in one assignment, and has its algorithm's state. It does not communicate. No step may come
+  // before the masters have values and attach() has been called, both of which Masters sees to.
   Stepper(const Ranks& ranks, const ParameterTable& table, const Sharding& sharding, StateStore& store,
           StepState& state, const std::vector<Assignment>& assignments);
 

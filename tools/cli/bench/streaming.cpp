@@ -35,7 +35,7 @@ HWY_INLINE void for_each_vector(Array array, std::int64_t begin, std::int64_t co
 // Keeps the optimizer from dropping the accesses around it.
 HWY_INLINE void opaque(const std::uint8_t* line) { asm volatile("" : : "r"(line) : "memory"); }
 
-void stream(const StreamingLimit::Task& task, bool update) {
+void move_bytes(const StreamingLimit::Task& task, bool update) {
   Vector seen = hn::Zero(Tag());
   const auto read = [&](std::uint8_t* at) HWY_ATTR { seen = hn::Or(seen, hn::LoadU(Tag(), at)); };
   const auto write = [&](std::uint8_t* at) HWY_ATTR { hn::StoreU(seen, Tag(), at); };
@@ -89,7 +89,7 @@ StreamingLimit::StreamingLimit(const std::vector<detail::ParameterPlan>& plans, 
 }
 
 void StreamingLimit::run() const {
-  const auto kernel = FP8OPT_FOR_INSTRUCTION_SET(processor_.instruction_set(), stream);
+  const auto kernel = FP8OPT_FOR_INSTRUCTION_SET(processor_.instruction_set(), move_bytes);
   for (const bool update : {false, true}) {
     processor_.for_each(std::ssize(tasks_),
                         [&](std::int64_t index, int /*thread*/) { kernel(tasks_[index], update); });

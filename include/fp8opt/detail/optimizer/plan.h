@@ -26,7 +26,7 @@ struct UpdatePolicy {
   bool feeds_back_error = false;  // see error_feedback.h
 };
 
-// One trainable parameter. Only `grad` changes after construction.
+// One trainable parameter. After construction only `grad` changes, and the addresses of a weight that moves.
 struct ParameterPlan {
   TensorRef grad;
   TensorRef weight;

@@ -102,6 +102,8 @@ inline constexpr StorageSet kPlainStorages = set_of(kDTypeCount) - 1;
 inline constexpr StorageSet kScaledStorages = storages_where([](auto of) { return of.block != 0; });
 inline constexpr StorageSet kSplitStorages = storages_where([](auto of) { return of.remainder_bytes != 0; });
 inline constexpr StorageSet kMomentStorages = storages_where([](auto of) { return of.floor != Floor::none; });
+static_assert((kPlainStorages | kScaledStorages | kSplitStorages) == set_of(Storage::none) - 1,
+              "a storage is in none of these sets, so no kernel would know it");
 
 // Those of most weights and gradients, and those that only a recipe's casts write.
 inline constexpr StorageSet kCommonStorages =
