@@ -19,14 +19,14 @@ constexpr std::int64_t kMinArenaElements = std::int64_t{1} << 20;
 
 Storage master_storage(StatePrecision state, DType weight) {
   if (weight == DType::f32 || state == StatePrecision::minimal) return plain_storage(weight);
-  if (state == StatePrecision::fp32) return kFloatStorage;
+  if (state == StatePrecision::fp32) return Storage::f32;
   if (format_of(weight).bits < 16) return Storage::scaled_f16;
-  if (state == StatePrecision::fp8) return kFloatStorage;
+  if (state == StatePrecision::fp8) return Storage::f32;
   return weight == DType::bf16 ? Storage::split_bf16 : Storage::split_f16;
 }
 
 Storage slot_storage(StatePrecision state, SlotKind kind) {
-  if (state == StatePrecision::fp32 || kind == SlotKind::exact) return kFloatStorage;
+  if (state == StatePrecision::fp32 || kind == SlotKind::exact) return Storage::f32;
   if (kind == SlotKind::momentum) return Storage::momentum_8;
   return state == StatePrecision::fp8 ? Storage::variance_16 : Storage::variance_8;
 }

@@ -52,8 +52,8 @@ inline constexpr StorageSet kFusedState[kFusedArrays] = {set_of(Storage::scaled_
 
 // An array that is absent, or that the caller decodes or stores, counts as fp32.
 struct FusedFormats {
-  Storage grad = kFloatStorage;
-  Storage state[kFusedArrays] = {kFloatStorage, kFloatStorage, kFloatStorage};
+  Storage grad = Storage::f32;
+  Storage state[kFusedArrays] = {Storage::f32, Storage::f32, Storage::f32};
   bool writes_weight = false;  // as E4M3 with a power-of-two scale, from a scaled master
   bool is_adamw = false;
 };

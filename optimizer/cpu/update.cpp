@@ -236,7 +236,7 @@ UpdateRoute RangeUpdate::route(const ParameterPlan& parameter, const UpdateScala
   for (int i = 0; i < kFusedArrays; ++i) {
     if (array_of_[i] < 0) continue;
     const Storage storage = state_of(parameter, array_of_[i]).storage();
-    if (storage == kFloatStorage) route.in_place |= 1U << array_of_[i];
+    if (storage == Storage::f32) route.in_place |= 1U << array_of_[i];
     if (!is_among(storage, kFusedState[i])) continue;
     route.fused |= 1U << array_of_[i];
     formats.state[i] = storage;
@@ -247,7 +247,7 @@ UpdateRoute RangeUpdate::route(const ParameterPlan& parameter, const UpdateScala
   if (formats.writes_weight) route.fused |= kWeightBit;
 
   const TensorRef& grad = parameter.grad;
-  route.grad_in_place = is_among(grad.storage(), kFusedGrads | set_of(kFloatStorage)) &&
+  route.grad_in_place = is_among(grad.storage(), kFusedGrads | set_of(Storage::f32)) &&
                         (grad.scale_inv == nullptr || *grad.scale_inv == 1);
   if (route.grad_in_place) formats.grad = grad.storage();
   formats.is_adamw =

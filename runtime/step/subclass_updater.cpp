@@ -22,7 +22,7 @@ SubclassUpdater::SubclassUpdater(const Algorithm& algorithm, Range segment, cons
   for (std::int64_t index = segment.begin; index < segment.end; ++index) {
     const Parameter& parameter = table.trained()[index]->parameter;
     const ParameterPlan& plan = setup.parameters[index];
-    FP8OPT_CHECK(plan.master.storage() == kFloatStorage);  // and so are its slots
+    FP8OPT_CHECK(plan.master.storage() == Storage::f32);  // and so are its slots
     OptimizerTensor tensor{.name = parameter.name,
                            .shape = parameter.shape,
                            .size = plan.weight.size(),

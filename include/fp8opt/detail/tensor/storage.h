@@ -10,6 +10,7 @@ namespace fp8opt::detail {
 
 // The values below kDTypeCount are plain_storage of each DType.
 enum class Storage : std::uint8_t {
+  f32 = static_cast<int>(DType::f32),
   scaled_f16 = kDTypeCount,
   scaled_e4m3,
   scaled_e5m2,
@@ -23,7 +24,6 @@ enum class Storage : std::uint8_t {
 
 // Codes alone. A scale of the whole tensor, or those of a matrix's blocks, come on top.
 FP8OPT_HOST_DEVICE constexpr Storage plain_storage(DType code) { return static_cast<Storage>(code); }
-inline constexpr Storage kFloatStorage = plain_storage(DType::f32);
 
 // A moment keeps its relative precision down to its code's least normal number, and below that it errs toward
 // the smaller step. Unbiased rounding would now and then make a tiny value a whole step, many times itself.
@@ -50,6 +50,7 @@ FP8OPT_HOST_DEVICE constexpr StorageTraits traits_of(Storage storage) {
     case Storage::variance_8: return {DType::ue5m3, kStateBlock, Floor::raised};
     case Storage::split_bf16: return {DType::bf16, 0, Floor::none, 2};
     case Storage::split_f16: return {DType::f16, 0, Floor::none, 2};
+    case Storage::f32:
     case Storage::none: break;
   }
   return {static_cast<DType>(storage)};
@@ -57,7 +58,7 @@ FP8OPT_HOST_DEVICE constexpr StorageTraits traits_of(Storage storage) {
 
 // A checkpoint holds a weight and its remainder as the fp32 master that they make.
 constexpr Storage saved_as(Storage storage) {
-  return traits_of(storage).remainder_bytes != 0 ? kFloatStorage : storage;
+  return traits_of(storage).remainder_bytes != 0 ? Storage::f32 : storage;
 }
 
 struct StoredBytes {
