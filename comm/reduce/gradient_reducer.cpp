@@ -5,7 +5,7 @@
 namespace fp8opt::detail {
 namespace {
 
-constexpr std::string_view kPurpose = "the gradient reduction's bookkeeping";
+constexpr std::string_view kReductionTables = "the gradient reduction's bookkeeping";
 constexpr std::int64_t kSlotAlignment = 256;
 
 // One tensor's part of the mean of its line. An empty share still needs an address, to count as present.
@@ -25,8 +25,8 @@ TensorRef mean_of(const TensorRef& line, std::int64_t start, Range share, const 
 GradientReducer::GradientReducer(const ReducerSetup& setup, BucketMemory& staging)
     : link_(setup.link),
       sharded_(setup.sharded),
-      given_(link_.device, setup.gradients, kPurpose),
-      status_(link_.device, setup.tensor_count + 1, kPurpose) {
+      given_(link_.device, setup.gradients, kReductionTables),
+      status_(link_.device, setup.tensor_count + 1, kReductionTables) {
   std::vector<ReducedParameter> parameters;
   parameters.reserve(setup.tensors.size());
   for (const std::uint32_t tensor : setup.tensors) parameters.push_back({.tensor = tensor});
@@ -41,7 +41,7 @@ GradientReducer::GradientReducer(const ReducerSetup& setup, BucketMemory& stagin
       parameters[parameter].mean = mean_of(line.mean, group.map.starts()[member], share, gradient);
     }
   }
-  parameters_ = Buffer(link_.device, parameters, kPurpose);
+  parameters_ = Buffer(link_.device, parameters, kReductionTables);
   tables_ = {parameters_.data(),
              {given_.data()},
              setup.reduced,
@@ -61,8 +61,8 @@ GradientReducer::Line GradientReducer::make_line(const ShardGroup& group,
   Line line{.peers = group.peers,
             .wire = group.wire,
             .host_cuts = group.map.cuts(),
-            .cuts = Buffer(link_.device, group.map.cuts(), kPurpose),
-            .entries = Buffer(link_.device, entries, kPurpose),
+            .cuts = Buffer(link_.device, group.map.cuts(), kReductionTables),
+            .entries = Buffer(link_.device, entries, kReductionTables),
             .shard_length = longest_shard(group.map.cuts())};
 
   const std::int64_t blocks = link_.bucket_bytes / group.peers.size() / wire_bytes(group.wire, kWireBlock);
