@@ -32,14 +32,14 @@ TEST(DebugCheck, StopsATileThatStartsInsideABlockOnlyUnderTheSanitizers) {
   const auto load_from = [&](std::int64_t begin) {
     alignas(64) float values[detail::kTile];
     detail::tile_ops(InstructionSet::portable).load(tensor, {begin, 128}, 1, values);
-    std::_Exit(0);
+    return values[0];
   };
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_EXIT(load_from(128), testing::ExitedWithCode(0), "");
+  EXPECT_EQ(load_from(128), 0);
   if (library_is_sanitized()) {
+    GTEST_FLAG_SET(death_test_style, "threadsafe");
     EXPECT_DEATH(load_from(64), "tensor_ref.h:[0-9]+: check failed: .*kStateBlock");
   } else {
-    EXPECT_EXIT(load_from(64), testing::ExitedWithCode(0), "");
+    EXPECT_EQ(load_from(64), 0);
   }
 }
 
