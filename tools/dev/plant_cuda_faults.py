@@ -46,7 +46,7 @@ FAULTS = [
         "run.has(i - 1) ? __ldca(codes",
     ),
     Fault(
-        "a host read of device memory", "optimizer/cuda/cuda_engine.cpp", "clock_.read(0)", "*clock_.data()"
+        "a host read of device memory", "optimizer/cuda/cuda_engine.cpp", "clock_.read(0)", "clock_.data()[0]"
     ),
 ]
 
