@@ -33,7 +33,7 @@ Algorithm::Algorithm(std::shared_ptr<Optimizer> subclass) : subclass_(std::move(
   check_names();
 }
 
-bool Algorithm::can_feed_back_error() const {
+bool Algorithm::is_adam() const {
   return built_in_ && (built_in_->type == OptimizerType::adam || built_in_->type == OptimizerType::adamw);
 }
 

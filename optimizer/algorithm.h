@@ -32,8 +32,8 @@ class Algorithm {
   StatePrecision state(StatePrecision configured) const {
     return subclass_ ? StatePrecision::fp32 : configured;
   }
-  // Whether its momentum can carry the rounding errors of a weight; see error_feedback.h.
-  bool can_feed_back_error() const;
+  // The built-in Adam or AdamW, whose moments can be packed, or carry the rounding errors of a weight.
+  bool is_adam() const;
 
   // Any state besides the slots, as bytes.
   bool has_own_state() const { return subclass_ != nullptr; }

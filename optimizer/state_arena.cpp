@@ -78,7 +78,10 @@ StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<Parame
     for (std::size_t slot = 0; slot < kMaxSlots; ++slot) {
       for (const std::size_t index : by_group) {
         const std::vector<Storage>& slots = layouts[index].slots;
-        if (slot < slots.size()) plans[index].slots[slot] = carver.take_state(plans[index], slots[slot]);
+        if (slot >= slots.size()) continue;
+        ParameterPlan& plan = plans[index];
+        plan.slots[slot] = carver.take_state(plan, slots[slot]);
+        if (slots[slot] == Storage::root_11) plan.slots[slot].data = plan.slots[slot - 1].data;
       }
     }
     return carver.used();

@@ -9,7 +9,7 @@
 namespace fp8opt::detail {
 namespace {
 
-constexpr EnumNames<StatePrecision, 4> kStates{{"fp32", "fp8", "lean", "minimal"}};
+constexpr EnumNames<StatePrecision, 5> kStates{{"fp32", "fp8", "lean", "minimal", "compact"}};
 
 // Smaller tensors are sensitive and cost little, so they keep fp32 state.
 constexpr std::int64_t kMinCompressedElements = 4096;
@@ -20,15 +20,18 @@ constexpr std::int64_t kMinArenaElements = std::int64_t{1} << 20;
 Storage master_storage(StatePrecision state, DType weight) {
   if (weight == DType::f32 || state == StatePrecision::minimal) return plain_storage(weight);
   if (state == StatePrecision::fp32) return Storage::f32;
-  if (format_of(weight).bits < 16) return Storage::scaled_f16;
+  const bool is_compact = state == StatePrecision::compact;
+  if (format_of(weight).bits < 16) return is_compact ? Storage::scaled_i16 : Storage::scaled_f16;
   if (state == StatePrecision::fp8) return Storage::f32;
+  if (is_compact) return weight == DType::bf16 ? Storage::split_bf16_8 : Storage::split_f16_8;
   return weight == DType::bf16 ? Storage::split_bf16 : Storage::split_f16;
 }
 
 Storage slot_storage(StatePrecision state, SlotKind kind) {
   if (state == StatePrecision::fp32 || kind == SlotKind::exact) return Storage::f32;
   if (kind == SlotKind::momentum) return Storage::momentum_8;
-  return state == StatePrecision::fp8 ? Storage::variance_16 : Storage::variance_8;
+  const bool is_narrow = state == StatePrecision::lean || state == StatePrecision::minimal;
+  return is_narrow ? Storage::variance_8 : Storage::variance_16;
 }
 
 }  // namespace
@@ -42,11 +45,13 @@ StatePrecision state_for(StatePrecision configured, const std::vector<std::int64
 }
 
 StateLayout state_layout(StatePrecision configured, DType weight,
-                         const std::vector<std::int64_t>& whole_shape, const std::vector<Slot>& slots) {
+                         const std::vector<std::int64_t>& whole_shape, const std::vector<Slot>& slots,
+                         bool is_adam) {
   const StatePrecision state = state_for(configured, whole_shape);
   const Storage master = master_storage(state, weight);
   StateLayout layout{master, master == plain_storage(weight) || is_among(master, kSplitStorages), {}};
   for (const Slot& slot : slots) layout.slots.push_back(slot_storage(state, slot.kind));
+  if (is_adam && state == StatePrecision::compact) layout.slots = {Storage::direction_5, Storage::root_11};
   return layout;
 }
 

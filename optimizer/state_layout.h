@@ -26,8 +26,10 @@ struct StateLayout {
 // that all pieces get the same, and a flat slice of a matrix is not taken for a vector.
 StatePrecision state_for(StatePrecision configured, const std::vector<std::int64_t>& whole_shape);
 
+// `is_adam` says that the slots are those of the built-in Adam or AdamW.
 StateLayout state_layout(StatePrecision configured, DType weight,
-                         const std::vector<std::int64_t>& whole_shape, const std::vector<Slot>& slots);
+                         const std::vector<std::int64_t>& whole_shape, const std::vector<Slot>& slots,
+                         bool is_adam);
 
 // Throws ArgumentError, starting with `what`, unless a weight of this format can be its own master.
 void require_own_master(DType dtype, Scaling scaling, std::string_view what);

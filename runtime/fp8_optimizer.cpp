@@ -121,7 +121,7 @@ std::vector<float> FP8Optimizer::read_master(const std::string& name, std::int64
   const auto call = runtime_->enter();
   const detail::Entry& entry = call->table.at(name, expert);
   call->stepper.read_scalars();
-  return call->sharding.read_whole(entry, call->store.array(entry, 0));
+  return call->sharding.gather_whole(entry, call->store.read_master(entry));
 }
 
 std::vector<float> FP8Optimizer::read_slot(const std::string& name, const std::string& slot,
@@ -136,7 +136,8 @@ std::vector<float> FP8Optimizer::read_slot(const std::string& name, const std::s
                  detail::quote(slot), fmt::join(names, ", "));
   }
   call->stepper.read_scalars();
-  return call->sharding.read_whole(entry, call->store.array(entry, 1 + (found - names.begin())));
+  const float root_offset = call->state.parameter(entry.plan).root_offset;
+  return call->sharding.gather_whole(entry, call->store.read_slot(entry, found - names.begin(), root_offset));
 }
 
 StepReport FP8Optimizer::last_step() const {

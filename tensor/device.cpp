@@ -14,7 +14,8 @@ std::shared_ptr<Device> make_device(const Context& context) {
   fail("Context::backend: {} is not a Backend", static_cast<int>(context.backend));
 }
 
-std::vector<float> read_floats(const std::shared_ptr<Device>& device, const TensorRef& tensor, Range range) {
+std::vector<float> download_floats(const std::shared_ptr<Device>& device, const TensorRef& tensor,
+                                   Range range) {
   constexpr std::int64_t kStagingElements = std::int64_t{1} << 18;
   const Buffer<float> staging(device, std::min(range.size(), kStagingElements), "reading state");
   std::vector<float> values(range.size());

@@ -91,7 +91,8 @@ std::shared_ptr<Device> make_cpu_device(const Context& context);
 std::shared_ptr<Device> make_cuda_device(const Context& context);
 
 // Decodes a range, which starts on a block, into host memory, through a bounded buffer. It waits.
-std::vector<float> read_floats(const std::shared_ptr<Device>& device, const TensorRef& tensor, Range range);
+std::vector<float> download_floats(const std::shared_ptr<Device>& device, const TensorRef& tensor,
+                                   Range range);
 
 // An array in a device's memory, zero at first.
 template <class T>

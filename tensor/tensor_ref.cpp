@@ -91,6 +91,7 @@ TensorRef make_ref(const TensorView& view, const std::vector<std::int64_t>& shap
   const std::int64_t cols = shape.empty() ? 1 : shape.back();
   TensorRef tensor{.rows = cols == 0 ? 0 : size / cols, .cols = cols};
   if (format_of(view.dtype).bits == 0) fail("{}: {} is not a DType", what, static_cast<int>(view.dtype));
+  if (view.dtype == DType::i16) fail("{}: i16 holds only the optimizer's own state", what);
   tensor.dtype = view.dtype;
   if (view.empty()) return tensor;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "fp8opt/detail/tensor/scalar_lanes.h"
 #include "fp8opt/detail/tensor/tensor_ref.h"
@@ -26,10 +27,10 @@ FP8OPT_HOST_DEVICE inline void follow_element(const TensorRef& weight, const Ten
   // one that does not could even make a NaN.
   visit<kSplitStorages>(set_of(master.kept), [&](auto form) {
     using F = decltype(form);
-    static_assert(F::kRemainderBytes == 2);
-    std::uint16_t& remainder = static_cast<std::uint16_t*>(master.remainder)[element - master.first];
+    using Remainder = std::conditional_t<F::kRemainderBytes == 2, std::uint16_t, std::uint8_t>;
+    Remainder& remainder = static_cast<Remainder*>(master.remainder)[element - master.first];
     if (scalar::split_master<F>(scalar::join_master<F>(value, remainder)).code != code)
-      remainder = static_cast<std::uint16_t>(scalar::split_master<F>(value).remainder);
+      remainder = static_cast<Remainder>(scalar::split_master<F>(value).remainder);
   });
 }
 

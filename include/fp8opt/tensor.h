@@ -14,6 +14,7 @@ enum class DType : std::uint8_t {
   e2m1,   // two to a byte, the first in the low nibble
   hif8,   // HiFloat8
   ue5m3,  // unsigned; the second moment of the `lean` and `minimal` states
+  i16,    // an integer; it holds the `compact` state, and no view takes it
 };
 
 // How a tensor's codes are scaled. Rows and columns are those of the tensor seen as a matrix whose columns

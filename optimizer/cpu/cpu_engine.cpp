@@ -6,6 +6,7 @@
 #include "fp8opt/detail/optimizer/decide.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
 #include "optimizer/cpu/norm.h"
+#include "optimizer/cpu/packed_update.h"
 #include "optimizer/cpu/update.h"
 #include "optimizer/engine.h"
 #include "tensor/cpu/processor.h"
@@ -83,7 +84,7 @@ class CpuEngine final : public Engine {
   }
 
   std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) override {
-    return std::make_unique<RuleUpdater>(*this, algorithm.rule());
+    return std::make_unique<RuleUpdater>(*this, algorithm);
   }
 
   void finish_weights() override {
@@ -123,8 +124,10 @@ class CpuEngine final : public Engine {
  private:
   class RuleUpdater final : public Updater {
    public:
-    RuleUpdater(const CpuEngine& engine, const Rule& rule)
-        : engine_(engine), pass_(engine.processor_.instruction_set(), rule) {}
+    RuleUpdater(const CpuEngine& engine, const Algorithm& algorithm)
+        : engine_(engine),
+          pass_(engine.processor_.instruction_set(), algorithm.rule()),
+          packed_pass_(engine.processor_.instruction_set(), algorithm.name() == AdamRule<true>::name) {}
 
     void update(Range parameters) override {
       const StepPlan& plan = engine_.plan_;
@@ -132,8 +135,10 @@ class CpuEngine final : public Engine {
       engine_.for_each(engine_.tasks_of(parameters), [&](const Task& task, int /*thread*/) {
         if (plan.states[task.index].change == Change::none) return;
         const ParameterPlan& parameter = plan.parameters[task.index];
-        const std::uint32_t amax =
-            pass_.run(parameter, update_scalars(plan, task.index), task.range).amax_bits;
+        const UpdateScalars scalars = update_scalars(plan, task.index);
+        const std::uint32_t amax = parameter.has_packed_moments()
+                                       ? packed_pass_.run(parameter, scalars, task.range)
+                                       : pass_.run(parameter, scalars, task.range).amax_bits;
         if (has_tensor_scale(parameter)) raise_atomically(plan.weight_amax[parameter.amax_slot], amax);
       });
     }
@@ -141,6 +146,7 @@ class CpuEngine final : public Engine {
    private:
     const CpuEngine& engine_;
     RangeUpdate pass_;
+    PackedUpdate packed_pass_;
   };
 
   std::span<const Task> tasks_of(Range parameters) const {

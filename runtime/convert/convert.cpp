@@ -24,7 +24,7 @@ std::vector<ArrayFormat> arrays_in(StatePrecision state, const Manifest& manifes
   std::vector<Slot> slots;
   slots.reserve(manifest.slots(tensor).size());
   for (const SlotRecord& slot : manifest.slots(tensor)) slots.push_back({slot.name.c_str(), slot.kind});
-  const StateLayout layout = state_layout(state, tensor.weight_dtype, tensor.shape, slots);
+  const StateLayout layout = state_layout(state, tensor.weight_dtype, tensor.shape, slots, false);
   std::vector<ArrayFormat> arrays{master_array(tensor, layout.master)};
   for (const Storage slot : layout.slots) arrays.push_back(format_like(slot));
   return arrays;

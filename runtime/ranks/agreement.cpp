@@ -64,7 +64,7 @@ std::uint64_t hash_of_values(const std::shared_ptr<Device>& device, const Entry&
   std::uint64_t hash = 0;
   for (std::int64_t begin = 0; begin < source.size(); begin += kChunk) {
     const std::vector<float> values =
-        read_floats(device, source, {begin, std::min(begin + kChunk, source.size())});
+        download_floats(device, source, {begin, std::min(begin + kChunk, source.size())});
     hash = XXH3_64bits_withSeed(values.data(), values.size() * sizeof(float), hash);
   }
   return hash;

@@ -160,13 +160,14 @@ std::vector<float> Sharding::whole_amax(std::vector<float> by_entry) const {
   return by_entry;
 }
 
-std::vector<float> Sharding::read_whole(const Entry& entry, const TensorRef& state) const {
+std::vector<float> Sharding::gather_whole(const Entry& entry, std::vector<float> own) const {
+  if (!is_sharded(entry)) return own;
   const Link& link = ranks_.data_parallel_link();
-  if (!is_sharded(entry)) return read_floats(link.device, state, state.all());
   const auto [group_index, member] = memberships_[entry.index].value();
   const ShardGroup& group = groups_[group_index];
-  const Buffer<float> whole(link.device, state.size(), "gathering sharded state");
-  link.device->cast(state, float_ref(whole.data(), state, state.all()), owned(entry), {});
+  const Buffer<float> whole(link.device, entry.weight.size(), "gathering sharded state");
+  if (!own.empty())
+    link.device->upload(whole.data() + owned(entry).begin, own.data(), own.size() * sizeof(float));
 
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;

@@ -47,8 +47,8 @@ class Sharding {
 
   // From the amax of each entry's piece, that of its whole tensor. Every rank calls it, and it waits.
   std::vector<float> whole_amax(std::vector<float> by_entry) const;
-  // All of a master or slot, decoded. If it is sharded, the entry's data-parallel replicas all call this.
-  std::vector<float> read_whole(const Entry& entry, const TensorRef& state) const;
+  // All of a master or slot, from the owned elements. If it is sharded, the entry's replicas all call this.
+  std::vector<float> gather_whole(const Entry& entry, std::vector<float> own) const;
 
  private:
   struct Membership {

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include "fp8opt/detail/optimizer/weight_scale.h"
+#include "tensor/packed_moments.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -41,19 +42,32 @@ StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& tab
   for (const Entry* entry : table.trained()) {
     ParameterPlan& plan = plans_.emplace_back(plan_without_state(*entry, sharding));
     layouts.push_back(state_layout(algorithm.state(config.state), plan.weight.dtype, entry->whole_shape(),
-                                   algorithm.slots()));
+                                   algorithm.slots(), algorithm.is_adam()));
     if (layouts.back().weight_is_master) {
       require_own_master(plan.weight.dtype, plan.weight.scaling, entry->label);
     }
     if (has_tensor_scale(plan) && plan.weight.scaling == Scaling::delayed) delayed.push_back(entry->plan);
   }
-  arena_ = StateArena(device_, plans_, layouts, algorithm.can_feed_back_error());
+  arena_ = StateArena(device_, plans_, layouts, algorithm.is_adam());
 
   amax_histories_ = Buffer<float>(device_, delayed.size() * amax_history_length_, "amax histories");
   for (std::size_t i = 0; i < delayed.size(); ++i) {
     plans_[delayed[i]].amax_history = amax_histories_.data() + i * amax_history_length_;
   }
   device_plans_ = Buffer(device_, plans_, "the step's bookkeeping");
+}
+
+std::vector<float> StateStore::read_master(const Entry& entry) const {
+  return download_floats(device_, array(entry, 0), entry.plan < 0 ? entry.weight.all() : plan(entry)->owned);
+}
+
+std::vector<float> StateStore::read_slot(const Entry& entry, std::size_t slot, float root_offset) const {
+  const ParameterPlan& kept = plans_[entry.plan];
+  if (!kept.has_packed_moments()) return download_floats(device_, kept.slots[slot], kept.owned);
+  std::vector<float> values(kept.owned.size());
+  const auto unpack = slot == 0 ? unpack_m : unpack_v;
+  unpack(download_packed(*device_, kept.slots[0], kept.slots[1], kept.owned, root_offset), values.data());
+  return values;
 }
 
 bool StateStore::follow_move(const Entry& entry) {

@@ -36,6 +36,10 @@ class StateStore {
     return role == 0 ? plans_[entry.plan].master : plans_[entry.plan].slots[role - 1];
   }
 
+  // The elements that this rank keeps, decoded. They wait. The offset is the ParameterState's.
+  std::vector<float> read_master(const Entry& entry) const;
+  std::vector<float> read_slot(const Entry& entry, std::size_t slot, float root_offset) const;
+
   // These take a trained entry. The second returns whether the master has moved with the weight.
   void set_grad(const Entry& entry, const TensorRef& grad) {
     device_plans_.write(entry.plan, &ParameterPlan::grad, grad);

@@ -71,7 +71,23 @@ FP8OPT_LANE Bits min_bits(Bits a, Bits b) {
   return hn::BitCast(BitsTag(), hn::Min(to_signed(a), to_signed(b)));
 }
 
+// Highway's own would also make x86 saturate, which no caller needs.
+FP8OPT_LANE Bits nearest_integer(Float value) {
+#if HWY_TARGET == HWY_AVX3
+  return Bits{_mm512_maskz_cvtps_epi32(0xFFFF, value.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return Bits{_mm256_cvtps_epi32(value.raw)};
+#else
+  return hn::BitCast(BitsTag(), hn::NearestInt(value));
+#endif
+}
+
 FP8OPT_LANE Bits widen(Half value) { return hn::PromoteTo(BitsTag(), value); }
+FP8OPT_LANE Bits high_halves(Bits low, Bits high) {
+  const hn::Repartition<std::uint16_t, BitsTag> halves;
+  return hn::BitCast(BitsTag(),
+                     hn::OddEven(hn::BitCast(halves, high), hn::BitCast(halves, shift_right<16>(low))));
+}
 FP8OPT_LANE Float from_half(Half half) { return hn::PromoteTo(FloatTag(), hn::BitCast(F16Tag(), half)); }
 FP8OPT_LANE Half to_half(Float value) { return hn::BitCast(HalfTag(), hn::DemoteTo(F16Tag(), value)); }
 
@@ -93,8 +109,11 @@ FP8OPT_LANE Half to_half_toward_zero(Float value) {
 #endif
 
 #include "fp8opt/detail/tensor/codec-inl.h"
+#include "fp8opt/detail/tensor/packed_codec-inl.h"
 #include "fp8opt/detail/tensor/recipe_codec-inl.h"
+#include "fp8opt/detail/tensor/split_codec-inl.h"
 
+FP8OPT_LANE Float square_root(Float value) { return hn::Sqrt(value); }
 FP8OPT_LANE Bits lane_numbers() { return hn::Iota(BitsTag(), 0); }
 FP8OPT_LANE std::uint32_t first_lane(Bits bits) { return hn::GetLane(bits); }
 FP8OPT_LANE Bits max_across_lanes(Bits bits) { return hn::MaxOfLanes(BitsTag(), bits); }
@@ -113,6 +132,9 @@ FP8OPT_LANE Half load_bytes(const std::uint8_t* from) {
 
 FP8OPT_LANE void store_floats(Float values, void* to) {
   hn::StoreU(values, FloatTag(), static_cast<float*>(to));
+}
+FP8OPT_LANE void store_interleaved(Float even, Float odd, void* to) {
+  hn::StoreInterleaved2(even, odd, FloatTag(), static_cast<float*>(to));
 }
 FP8OPT_LANE void store_halves(Half values, void* to) {
   hn::StoreU(values, HalfTag(), static_cast<std::uint16_t*>(to));
@@ -137,6 +159,7 @@ using namespace scalar;
 
 inline constexpr int kLanes = 1;
 
+FP8OPT_LANE Float square_root(Float value) { return std::sqrt(value); }
 FP8OPT_LANE Bits lane_numbers() { return 0; }
 FP8OPT_LANE std::uint32_t first_lane(Bits bits) { return bits; }
 FP8OPT_LANE Bits max_across_lanes(Bits bits) { return bits; }
@@ -154,6 +177,10 @@ FP8OPT_LANE Float load_floats(const void* from) { return load_lane<Float>(from);
 FP8OPT_LANE Half load_halves(const void* from) { return load_lane<Half>(from); }
 FP8OPT_LANE Half load_bytes(const std::uint8_t* from) { return *from; }
 FP8OPT_LANE void store_floats(Float values, void* to) { std::memcpy(to, &values, sizeof values); }
+FP8OPT_LANE void store_interleaved(Float even, Float odd, void* to) {
+  const Float both[] = {even, odd};
+  std::memcpy(to, both, sizeof both);
+}
 FP8OPT_LANE void store_halves(Half values, void* to) { std::memcpy(to, &values, sizeof values); }
 FP8OPT_LANE Half narrow(Bits bits) { return static_cast<Half>(bits); }
 FP8OPT_LANE void store_bytes(Bits bits, std::uint8_t* to) { *to = static_cast<std::uint8_t>(bits); }

@@ -15,6 +15,10 @@ HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
 namespace {
 
+// A format as wide as a remainder.
+template <class F>
+constexpr DType kRemainderCode = F::kRemainderBytes == 2 ? DType::f16 : DType::e4m3;
+
 // Whole blocks, whose memory starts at the tile's first element.
 struct Blocks {
   std::uint8_t* codes;
@@ -27,14 +31,13 @@ struct Blocks {
   HWY_INLINE void prefetch(int start) const {
     if (count != kTile) return;
     prefetch_ahead<F::kCode>(codes, start);
-    if constexpr (F::kSplit) prefetch_ahead<F::kCode>(remainders, start);
+    if constexpr (F::kSplit) prefetch_ahead<kRemainderCode<F>>(remainders, start);
   }
 };
 
 template <class F>
 HWY_INLINE Blocks blocks_of(const TensorRef& tensor, TileSpan span) {
   FP8OPT_CHECK(span.count <= kTile && !has_matrix_blocks(tensor.scaling));
-  static_assert(!F::kSplit || F::kRemainderBytes == F::kBytes, "this file moves remainders as it does codes");
   return {tensor.codes_at(span.begin), F::kScaled ? tensor.flat_scale_at(span.begin) : nullptr,
           F::kSplit ? tensor.remainder_at(span.begin) : nullptr, span.padded()};
 }
@@ -73,8 +76,9 @@ HWY_INLINE void load_block(Blocks blocks, int start, Float multiplier, float* HW
   for (int i = 0; i < kStateBlock; i += kLanes) {
     Float value = load_values<F::kCode>(blocks.codes, start + i);
     if constexpr (F::kSplit) {
-      value =
-          join_master<F>(value, widen(load_halves(blocks.remainders + (start + i) * kCodeBytes<F::kCode>)));
+      const std::uint8_t* remainders = blocks.remainders + (start + i) * kCodeBytes<kRemainderCode<F>>;
+      value = join_master<F>(
+          value, widen(F::kRemainderBytes == 2 ? load_halves(remainders) : load_bytes(remainders)));
     }
     store_floats(mul(value, multiplier), values + i);
   }
@@ -163,14 +167,21 @@ void store_with_block_scales(Blocks blocks, std::int64_t begin, const TileRoundi
 }
 
 template <class F, bool Finite>
-void store_with_remainder(Blocks blocks, const float* HWY_RESTRICT values) {
-  for (int run = 0; run < blocks.count; run += kRunLanes) {
-    const auto at = [&](int i)
-                        HWY_ATTR { return split_master<F, Finite>(load_floats(values + run + i * kLanes)); };
-    const SplitMaster splits[] = {at(0), at(1), at(2), at(3)};
-    store_four_codes<F::kCode>([&](int i) HWY_ATTR { return splits[i].code; }, blocks.codes, run);
-    store_four_codes<F::kCode>([&](int i) HWY_ATTR { return splits[i].remainder & splat_bits(0xFFFF); },
-                               blocks.remainders, run);
+void store_with_remainder(Blocks blocks, std::int64_t begin, const TileRounding& rounding,
+                          const float* HWY_RESTRICT values) {
+  const Bits remainder_mask = splat_bits((1U << 8 * F::kRemainderBytes) - 1);
+  const NoiseKey key = rounding.stochastic ? rounding.noise : NoiseKey{0, kNoNoise};
+  for (int start = 0; start < blocks.count; start += kStateBlock) {
+    NoiseSequence noise(key, F::kRemainderBytes == 1 ? rounding.placement.whole_index(begin + start) : 0);
+    for (int run = start; run < start + kStateBlock; run += kRunLanes) {
+      const auto at = [&](int i) HWY_ATTR {
+        return split_master<F, Finite>(load_floats(values + run + i * kLanes), noise.next());
+      };
+      const SplitMaster splits[] = {at(0), at(1), at(2), at(3)};
+      store_four_codes<F::kCode>([&](int i) HWY_ATTR { return splits[i].code; }, blocks.codes, run);
+      store_four_codes<kRemainderCode<F>>(
+          [&](int i) HWY_ATTR { return splits[i].remainder & remainder_mask; }, blocks.remainders, run);
+    }
   }
 }
 
@@ -212,7 +223,8 @@ void store_as(const TensorRef& destination, TileSpan span, const TileRounding& r
     store_with_block_scales<F>(blocks, span.begin, rounding, values);
   } else if constexpr (F::kSplit) {
     const bool finite = all_finite(values, blocks.count, 1);
-    (finite ? store_with_remainder<F, true> : store_with_remainder<F, false>)(blocks, values);
+    const auto kernel = finite ? store_with_remainder<F, true> : store_with_remainder<F, false>;
+    kernel(blocks, span.begin, rounding, values);
   } else {
     const bool finite = F::kCode == DType::f32 || all_finite(values, blocks.count, rounding.scale);
     const auto kernel = finite ? store_with_one_scale<F, true> : store_with_one_scale<F, false>;

@@ -7,6 +7,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "fp8opt/detail/tensor/format.h"
 #include "fp8opt/detail/tensor/noise.h"
@@ -18,6 +19,9 @@ namespace {
 using Floats = std::vector<float>;
 
 constexpr std::size_t kBlock = 128;
+constexpr std::uint32_t kHalf = 0x80000000;  // as noise, it rounds to nearest
+
+float as_float(double value) { return static_cast<float>(value); }
 
 float nearest(DType dtype, double value) {
   return code_value(dtype, nearest_code(dtype, static_cast<float>(value)));
@@ -47,6 +51,15 @@ double round_in_block(DType dtype, double value, std::uint32_t noise) {
   return std::trunc(truncate_with_noise(dtype, value, normal_step, noise) / step) * step;
 }
 
+// Down to a multiple of `step`, after rounding to `bits` binary places and adding as many of the noise's top
+// bits.
+double floor_with_noise(double value, double step, int bits, std::uint32_t noise) {
+  const double fine_steps = std::nearbyint(std::ldexp(value / step, bits));
+  return std::floor(std::ldexp(fine_steps + (noise >> (32 - bits)), -bits)) * step;
+}
+
+double root_step(double root) { return std::ldexp(1.0, std::ilogb(root) - 6); }
+
 }  // namespace
 
 ReferenceTensor::ReferenceTensor(const std::string& name, const Floats& initial, DType weight_type,
@@ -57,14 +70,17 @@ ReferenceTensor::ReferenceTensor(const std::string& name, const Floats& initial,
       config_(config),
       weight_type_(weight_type),
       state_(initial.size() < 4096 ? StatePrecision::fp32 : config.state),
-      name_hash_(XXH64(name.data(), name.size(), 0)) {
+      name_hash_(XXH64(name.data(), name.size(), 0)),
+      counts_(initial.size()),
+      units_(initial.size()),
+      roots_(initial.size()) {
   store_master();
 }
 
 void ReferenceTensor::update(const Floats& gradient, float factor) {
   const OptimizerConfig& adam = config_.optimizer;
-  const auto as_float = [](double value) { return static_cast<float>(value); };
   ++t_;
+  if (state_ == StatePrecision::compact) return update_compact(gradient, factor);
   const float bias1 = as_float(1 - std::pow(adam.beta1, t_));
   const float inv_sqrt_bias2 = as_float(1 / std::sqrt(1 - std::pow(adam.beta2, t_)));
   const auto denominator = [&](std::size_t i) {
@@ -91,6 +107,68 @@ void ReferenceTensor::update(const Floats& gradient, float factor) {
   }
 }
 
+void ReferenceTensor::update_compact(const Floats& gradient, float factor) {
+  const OptimizerConfig& adam = config_.optimizer;
+  const float bias1 = as_float(1 - std::pow(adam.beta1, t_));
+  const double bias2 = 1 - std::pow(adam.beta2, t_);
+  const double root_bias = 1.0 / as_float(1 / std::sqrt(bias2));
+  const double payback = root_bias * (adam.beta1 / (1 - adam.beta1));
+  const float last_offset = std::exchange(offset_, as_float(adam.eps * std::sqrt(bias2)));
+  const float decay = as_float(adam.weight_decay);
+  const bool decoupled = adam.type == OptimizerType::adamw;
+
+  Floats directions(master.size());
+  for (std::size_t begin = 0; begin < master.size(); begin += kBlock) {
+    const std::size_t end = std::min(begin + kBlock, master.size());
+    for (std::size_t i = begin; i < end; ++i) {
+      const float g = decoupled ? gradient[i] * factor : std::fma(decay, master[i], gradient[i] * factor);
+      const float unit = as_float(adam.beta1) * units_[i];
+      m[i] =
+          std::fma(counts_[i], std::fma(roots_[i], unit, last_offset * unit), as_float(1 - adam.beta1) * g);
+      roots_[i] = std::sqrt(std::fma(as_float(1 - adam.beta2) * g, g, as_float(adam.beta2) * v[i]));
+    }
+    if (const double largest = amax_of(roots_, begin, end); largest != 0) {
+      const int top = std::ilogb(std::ceil(largest / root_step(largest)) * root_step(largest));
+      for (std::size_t i = begin; i < end; ++i) {
+        const double root = std::max<double>(roots_[i], std::ldexp(1.0, std::max(top - 31, -57)));
+        roots_[i] = as_float(floor_with_noise(root, root_step(root), 17, noise(i) << 8));
+      }
+    }
+    for (std::size_t i = begin; i < end; ++i) directions[i] = m[i] / (roots_[i] + offset_);
+    const float unit = as_float(std::max(1 / scale_to_fit(amax_of(directions, begin, end), 15), 0x1p-60));
+    for (std::size_t i = begin; i < end; ++i) {
+      units_[i] = unit;
+      counts_[i] = as_float(floor_with_noise(directions[i], unit, 16, noise(i) << 16) / unit) + 0.0F;
+      m[i] = counts_[i] * unit * (roots_[i] + offset_);
+      v[i] = roots_[i] * roots_[i];
+      const float movement = std::fma(counts_[i], -as_float(payback) * unit,
+                                      directions[i] * as_float(payback + root_bias / bias1));
+      master[i] =
+          std::fma(-as_float(adam.lr), std::fma(decoupled ? decay : 0, master[i], movement), master[i]);
+    }
+  }
+  store_master();
+}
+
+void ReferenceTensor::store_integers() {
+  for (std::size_t begin = 0; begin < master.size(); begin += kBlock) {
+    const std::size_t end = std::min(begin + kBlock, master.size());
+    const double unit = std::max(1 / scale_to_fit(amax_of(master, begin, end), 32767), 0x1p-100);
+    for (std::size_t i = begin; i < end; ++i)
+      master[i] = as_float(floor_with_noise(master[i], unit, 16, t_ > 0 ? noise(i) : kHalf)) + 0.0F;
+  }
+}
+
+// fp32 has 8 bits beyond those of a bf16 and a byte, and 5 beyond those of an FP16 and a byte.
+void ReferenceTensor::store_with_one_more_byte() {
+  const int bits = weight_type_ == DType::bf16 ? 8 : 5;
+  for (std::size_t i = 0; i < master.size(); ++i) {
+    const double step = step_at(weight_type_, std::abs(master[i])) / 256;
+    const double kept = floor_with_noise(std::abs(master[i]), step, bits, t_ > 0 ? noise(i) : kHalf);
+    master[i] = as_float(std::copysign(kept, master[i]));
+  }
+}
+
 std::uint32_t ReferenceTensor::noise(std::size_t index) const {
   const detail::NoiseKey key = detail::noise_key(config_.seed, name_hash_, t_);
   return static_cast<std::uint32_t>(index * key.multiplier + key.offset);
@@ -113,7 +191,11 @@ void ReferenceTensor::store_blocks(Floats& values, DType dtype, bool raised) con
 
 void ReferenceTensor::store_master() {
   if (weight_type_ != DType::f32 && state_ == StatePrecision::minimal) return round_in_place();
-  if (detail::format_of(weight_type_).bits == 8 && state_ != StatePrecision::fp32) {
+  const int bits = detail::format_of(weight_type_).bits;
+  if (state_ == StatePrecision::compact) {
+    if (bits == 8) store_integers();
+    if (bits == 16) store_with_one_more_byte();
+  } else if (bits == 8 && state_ != StatePrecision::fp32) {
     store_blocks(master, DType::f16, false);
   }
   if (weight_type_ == DType::f16 && state_ == StatePrecision::lean) {
@@ -127,10 +209,11 @@ void ReferenceTensor::cast_weight() {
   const double amax = amax_of(master, 0, master.size());
   const bool scaled = detail::format_of(weight_type_).bits == 8 && amax != 0;
   const double scale = scaled ? scale_to_fit(amax, largest_value(weight_type_)) : 1;
-  const bool ties_away = weight_type_ == DType::bf16 && state_ == StatePrecision::lean;
+  const bool ties_away = (weight_type_ == DType::bf16 && state_ == StatePrecision::lean) ||
+                         (detail::format_of(weight_type_).bits == 16 && state_ == StatePrecision::compact);
   weight = master;
   for (float& x : weight) {
-    const double step = ties_away ? step_at(DType::bf16, std::abs(x)) : 0;
+    const double step = ties_away ? step_at(weight_type_, std::abs(x)) : 0;
     x = static_cast<float>(ties_away ? std::round(x / step) * step
                                      : nearest(weight_type_, x * scale) / scale);
   }

@@ -24,6 +24,9 @@ class ReferenceTensor {
  private:
   std::uint32_t noise(std::size_t index) const;
   void store_blocks(std::vector<float>& values, DType dtype, bool raised) const;
+  void update_compact(const std::vector<float>& gradient, float factor);
+  void store_integers();
+  void store_with_one_more_byte();
   void store_master();
   void round_in_place();
   void cast_weight();
@@ -34,6 +37,12 @@ class ReferenceTensor {
   std::uint64_t name_hash_;
   std::int64_t t_ = 0;
   double scale_in_place_ = 1;
+
+  // The compact state's m is count * unit * (root + offset).
+  std::vector<float> counts_;
+  std::vector<float> units_;
+  std::vector<float> roots_;
+  float offset_ = 0;
 };
 
 // Summed in the order that every backend follows.

@@ -44,7 +44,7 @@ class PlannedMatrix {
     set_grad(bf16);
     arena_ = {device_,
               plans_,
-              {detail::state_layout(state, weight, {kSide, kSide}, rule_.slots)},
+              {detail::state_layout(state, weight, {kSide, kSide}, rule_.slots, false)},
               type == OptimizerType::adamw};
     const std::vector<float> masters = gaussian(kSize, 1, 0.02);
     device_->cast(detail::float_ref(masters.data(), plan().weight, plan().owned), plan().master, plan().owned,

@@ -181,7 +181,7 @@ TEST_P(SameBits, ForAnyThreadsInstructionSetOrBackend) {
 
 INSTANTIATE_TEST_SUITE_P(, SameBits,
                          testing::Values(StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean,
-                                         StatePrecision::minimal),
+                                         StatePrecision::minimal, StatePrecision::compact),
                          [](const auto& test) { return std::string(detail::name_of(test.param)); });
 
 // Each tile has magnitudes of its own, from fp32's subnormals up, so that fused kernels meet every scale and
@@ -227,7 +227,8 @@ TEST(SameBitsForRules, OnAnyThreadsInstructionSetOrBackend) {
       {{common, OptimizerType::lion}, {"m"}},
       {{common, OptimizerType::adagrad}, {"v"}}};
   for (const auto& [settings, slots] : cases) {
-    for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::minimal}) {
+    for (const StatePrecision state :
+         {StatePrecision::fp8, StatePrecision::minimal, StatePrecision::compact}) {
       Config config = mixed_config(state);
       config.optimizer = settings;
       Lockstep runs(config, slots);

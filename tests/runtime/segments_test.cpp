@@ -71,7 +71,7 @@ TEST_F(Segments, EachGetsTheBitsOfItsOwnOptimizer) {
   }
   for (const detail::Entry& entry : table_.entries()) {
     SCOPED_TRACE(entry.label);
-    const std::vector<float> master = sharding_.read_whole(entry, store_.array(entry, 0));
+    const std::vector<float> master = store_.read_master(entry);
     EXPECT_EQ(master, optimizers[entry.index / 2].read_master(entry.parameter.name));
     EXPECT_NE(master, model_[entry.index].initial.read());
     EXPECT_EQ(model_[entry.index].weight.read(), apart[entry.index].weight.read());

@@ -41,7 +41,8 @@ double least_bytes(const Case& timed, const FP8Optimizer& optimizer) {
   std::int64_t bytes = 2 * optimizer.state_bytes();
   for (const TensorKind& kind : timed.tensors) {
     const std::int64_t size = detail::element_count(kind.shape, "a tensor");
-    const bool holds_master = detail::state_layout(timed.state, kind.weight, kind.shape, {}).weight_is_master;
+    const bool holds_master =
+        detail::state_layout(timed.state, kind.weight, kind.shape, {}, false).weight_is_master;
     const std::int64_t weight =
         detail::code_bytes(kind.weight, size) +
         detail::block_scale_bytes(kind.scaling, size / kind.shape.back(), kind.shape.back());

@@ -78,6 +78,7 @@ StreamingLimit::StreamingLimit(const std::vector<detail::ParameterPlan>& plans, 
         task.rewritten[task.rewritten_count++] = {plan.master.remainder_at(range.begin), 8 * bytes};
       }
       for (std::size_t slot = 0; slot < slot_count; ++slot) {
+        if (plan.slots[slot].kept == detail::Storage::root_11) continue;  // its words are the directions'
         task.rewritten[task.rewritten_count++] = codes(plan.slots[slot]);
       }
       int bits = 2 * task.read.bits + task.written.bits;

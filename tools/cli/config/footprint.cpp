@@ -19,11 +19,12 @@ std::int64_t stored_bytes(const WeightDescription& weight, const TensorFormat& f
 
 std::optional<Footprint> footprint_of(const ModelDescription& model, const LayerPolicy& policy,
                                       const OptimizerConfig& optimizer, StatePrecision state) {
-  const std::vector<Slot> slots = detail::Algorithm(optimizer).slots();
+  const detail::Algorithm algorithm(optimizer);
   Footprint total;
   for (const WeightDescription& weight : model.weights) {
     const TensorFormat format = policy.choose(weight.name, weight.shape).stored;
-    const detail::StateLayout layout = detail::state_layout(state, format.dtype, weight.shape, slots);
+    const detail::StateLayout layout =
+        detail::state_layout(state, format.dtype, weight.shape, algorithm.slots(), algorithm.is_adam());
     if (layout.weight_is_master && detail::has_blocks(format.scaling)) return std::nullopt;
     total.weights += weight.copies * stored_bytes(weight, format);
     total.gradients += weight.copies * detail::code_bytes(policy.recipe.dtype(), weight.size());

@@ -87,6 +87,25 @@ FP8OPT_HOST_DEVICE inline void decide(const StepPlan& plan, bool veto) {
   scalars.loss_scale = scale_in_use(scalars.scaler);
 }
 
+// By repeated squaring, since pow differs between math libraries.
+FP8OPT_HOST_DEVICE inline double integer_power(double base, std::int64_t exponent) {
+  double power = 1;
+  for (; exponent != 0; exponent >>= 1, base *= base) {
+    if ((exponent & 1) != 0) power *= base;
+  }
+  return power;
+}
+
+FP8OPT_HOST_DEVICE inline double bias_of(double beta, std::int64_t t, bool bias_correction) {
+  return bias_correction ? 1 - integer_power(beta, t) : 1;
+}
+
+// Adam's denominator is in proportion to the root of v plus this.
+FP8OPT_HOST_DEVICE inline float root_offset(const Hyperparameters& group, std::int64_t t,
+                                            bool bias_correction) {
+  return static_cast<float>(group.eps * sqrt(bias_of(group.beta2, t, bias_correction)));
+}
+
 // Follows decide, for each parameter.
 FP8OPT_HOST_DEVICE inline void begin_update(const StepPlan& plan, int parameter) {
   ParameterState& state = plan.states[parameter];
@@ -98,28 +117,39 @@ FP8OPT_HOST_DEVICE inline void begin_update(const StepPlan& plan, int parameter)
     state.momentum_kept = momentum_kept(state.feedback_lr, group.lr);
     state.feedback_lr =
         next_carried_lr(state.feedback_lr, group, plan.parameters[parameter].policy.feeds_back_error);
+    if (plan.parameters[parameter].has_packed_moments()) {
+      state.last_root_offset = state.root_offset;
+      state.root_offset = root_offset(group, state.updates, plan.scalars->settings.bias_correction);
+    }
   }
   if (plan.scalars->recorded != 0 && state.nonfinite != 0) ++state.overflows;
 }
 
-// By repeated squaring, since pow differs between math libraries.
-FP8OPT_HOST_DEVICE inline double integer_power(double base, std::int64_t exponent) {
-  double power = 1;
-  for (; exponent != 0; exponent >>= 1, base *= base) {
-    if ((exponent & 1) != 0) power *= base;
-  }
-  return power;
-}
-
 FP8OPT_HOST_DEVICE inline RuleStep<float> rule_step(const Hyperparameters& group, std::int64_t t,
                                                     bool bias_correction) {
-  const double bias1 = bias_correction ? 1 - integer_power(group.beta1, t) : 1;
-  const double bias2 = bias_correction ? 1 - integer_power(group.beta2, t) : 1;
+  const double bias1 = bias_of(group.beta1, t, bias_correction);
+  const double bias2 = bias_of(group.beta2, t, bias_correction);
   return {static_cast<float>(group.lr),        static_cast<float>(group.weight_decay),
           static_cast<float>(group.beta1),     static_cast<float>(group.beta2),
           static_cast<float>(1 - group.beta1), static_cast<float>(1 - group.beta2),
           static_cast<float>(group.eps),       static_cast<float>(bias1),
           static_cast<float>(1 / sqrt(bias2)), static_cast<float>(t)};
+}
+
+// What packed_adam-inl.h needs besides.
+struct PackedStep {
+  float last_offset;
+  float offset;
+  float payback;  // the movement of all later steps together, for a stored direction of 1
+  float gain;     // that, and this step's own
+};
+
+FP8OPT_HOST_DEVICE inline PackedStep packed_step(const RuleStep<float>& step, const Hyperparameters& group,
+                                                 const ParameterState& state) {
+  const double root_bias = 1.0 / step.inv_sqrt_bias2;
+  const double payback = root_bias * (group.beta1 / (1 - group.beta1));
+  return {state.last_root_offset, state.root_offset, static_cast<float>(payback),
+          static_cast<float>(payback + root_bias / step.bias1)};
 }
 
 // Everything that the update of one parameter needs besides its plan.
@@ -129,6 +159,7 @@ struct UpdateScalars {
   float weight_scale;
   NoiseKey noise;       // an element's master and moments share it
   float feedback_gain;  // 0 for none
+  PackedStep packed;
 };
 
 FP8OPT_HOST_DEVICE inline UpdateScalars update_scalars(const StepPlan& plan, int index) {
@@ -138,9 +169,12 @@ FP8OPT_HOST_DEVICE inline UpdateScalars update_scalars(const StepPlan& plan, int
   const Hyperparameters& group = plan.groups[parameter.group].current;
   RuleStep<float> step = rule_step(group, state.updates, settings.bias_correction);
   step.beta1 *= state.momentum_kept;
-  return {step, plan.scalars->grad_factor, state.next_scale,
+  return {step,
+          plan.scalars->grad_factor,
+          state.next_scale,
           noise_key(settings.seed, parameter.noise_id, state.updates),
-          feedback_gain(state.feedback_lr, group, parameter.policy.feeds_back_error)};
+          feedback_gain(state.feedback_lr, group, parameter.policy.feeds_back_error),
+          parameter.has_packed_moments() ? packed_step(step, group, state) : PackedStep{}};
 }
 
 }  // namespace fp8opt::detail

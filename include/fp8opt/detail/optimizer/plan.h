@@ -47,6 +47,7 @@ struct ParameterPlan {
   UpdatePolicy policy;
 
   FP8OPT_HOST_DEVICE bool weight_is_master() const { return policy.weight == WeightWrite::as_master; }
+  FP8OPT_HOST_DEVICE bool has_packed_moments() const { return slots[0].kept == Storage::direction_5; }
 };
 
 // What has happened to a master since its weight was last settled.
@@ -64,8 +65,10 @@ struct ParameterState {
   float scale = 1;        // quantized the weight as it stands, where it has a per-tensor scale
   float next_scale = 1;   // the update pass writes with this one
   float feedback_lr = 0;  // the mean rate of the errors that m carries, if any; see error_feedback.h
+  float root_offset = 0;  // of packed moments; see packed_codec-inl.h
 
   // These last for one step.
+  float last_root_offset = 0;
   float momentum_kept = 1;
   std::uint32_t nonfinite = 0;  // set by measure
   Change change = Change::none;

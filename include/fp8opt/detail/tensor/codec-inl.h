@@ -17,6 +17,9 @@ FP8OPT_LANE Bits if_nan(Float x, std::uint32_t then, Bits otherwise) {
 
 // Decoding
 
+// A float from 2^23 on has an integer in its low bits. This one has 2^15, the zero of an offset 16-bit count.
+inline constexpr float kOffsetAnchor = 0x1p23F + 0x1p15F;
+
 template <DType Type>
 FP8OPT_LANE Float decode(Bits code) {
   static_assert(Type == DType::f32 || Type == DType::bf16);
@@ -32,6 +35,8 @@ FP8OPT_LANE Float decode(Half code) {
     return from_half(shift_left<8>(code));
   } else if constexpr (Type == DType::ue5m3) {
     return from_half(shift_left<7>(code));
+  } else if constexpr (Type == DType::i16) {
+    return sub(to_float(to_bits(splat(0x1p23F)) | (widen(code) ^ splat_bits(0x8000))), splat(kOffsetAnchor));
   } else {
     static_assert(Type == DType::e4m3);
     Half half = shift_left<7>(Half(code + (code & splat_half(0x80))));  // the addition moves the sign up
@@ -157,15 +162,19 @@ inline constexpr std::uint32_t kMinScaleCode = 27;
 
 // The E8M0 code of the smallest scale at which `amax` fits the format: the difference of the two exponents,
 // and one more if the mantissa is above that of the format's largest number, for then the addition carries.
-template <DType Type>
-FP8OPT_LANE Bits fitting_scale_code(Bits amax) {
-  constexpr float kMax = format_of(Type).max;
-  const Bits max = to_bits(splat(kMax));
+FP8OPT_LANE Bits fitting_scale_code(Bits amax, float largest) {
+  const Bits max = to_bits(splat(largest));
   const Bits carry_above_max = splat_bits(0x7FFFFF) - (max & splat_bits(0x7FFFFF));
   return shift_right<23>(amax + carry_above_max) + splat_bits(127) - shift_right<23>(max);
 }
 
-// The code of NaN if `amax` is not finite. Such a block's codes are all ones, a NaN in every format, since
+template <DType Type>
+FP8OPT_LANE Bits fitting_scale_code(Bits amax) {
+  constexpr float kMax = format_of(Type).max;
+  return fitting_scale_code(amax, kMax);
+}
+
+// The code of NaN if `amax` is not finite. Such a block's codes are all ones, since
 // processors differ in the NaNs that they make.
 template <DType Type>
 FP8OPT_LANE Bits block_scale_code(Bits amax) {
@@ -224,68 +233,34 @@ FP8OPT_LANE auto encode_dithered(Float scaled, Bits noise) {
 template <class F>
 inline constexpr bool kIsDithered = F::kFloor != Floor::none || F::kCode == DType::f16;
 
+// An i16 code in the high half, for a value that is kFixedPoint times as large as the code.
+inline constexpr float kFixedPoint = 0x1p16F;
+FP8OPT_LANE Bits dithered_integer(Float fixed_point, Bits noise) {
+  return nearest_integer(fixed_point) + shift_right<16>(noise);
+}
+
 template <class F>
 FP8OPT_LANE auto stochastic_in_block(Float scaled, Bits noise) {
-  if constexpr (kIsDithered<F>) {
+  if constexpr (F::kCode == DType::i16) {
+    return shift_right<16>(dithered_integer(mul(scaled, splat(kFixedPoint)), noise));
+  } else if constexpr (kIsDithered<F>) {
     return encode_dithered<F::kCode>(scaled, noise);
   } else {
     return encode_stochastic<F::kCode, true>(scaled, splat(1), noise);
   }
 }
 
+// The noise that is a dither of half a step.
+inline constexpr std::uint32_t kNoNoise = 0x80000000;
+
 // A dither of half a step rounds a momentum to nearest, and still truncates its subnormals.
 template <class F>
 FP8OPT_LANE Bits nearest_in_block(Float scaled) {
-  if constexpr (F::kFloor == Floor::truncated) {
+  if constexpr (F::kCode == DType::i16) {
+    return stochastic_in_block<F>(scaled, splat_bits(kNoNoise));
+  } else if constexpr (F::kFloor == Floor::truncated) {
     return encode_dithered<F::kCode>(scaled, splat_bits(1U << (Minifloat<F::kCode>::kDropped - 1)));
   } else {
     return encode_nearest<F::kCode, true>(scaled, splat(1));
-  }
-}
-
-// An fp32 master as a 16-bit weight and a 16-bit remainder, offset by 2^15
-
-struct SplitMaster {
-  Bits code;
-  Bits remainder;  // in the low 16 bits
-};
-
-inline constexpr float kRemainderAnchor = 0x1p23F + 0x1p15F;
-
-// The exponent field of an FP16 remainder's unit: 2^-15 of the weight's last place, which is 2^-10 of it.
-FP8OPT_LANE Bits remainder_unit_code(Float weight) {
-  return max_bits(shift_right<23>(magnitude_bits(weight)), splat_bits(127 - 14)) - splat_bits(25);
-}
-
-// Exact for bf16, whose weight therefore rounds ties away from zero. Exact for FP16 down to 2^-16; below, the
-// anchor rounds to steps of 2^-39. Adding 2^23 leaves the count of units, as an integer, in the low bits.
-template <class F, bool Finite = false>
-FP8OPT_LANE SplitMaster split_master(Float x) {
-  if constexpr (F::kStorage == Storage::split_bf16) {
-    const Bits rounded = if_nan<Finite>(x, 0x7FFF8000, to_bits(x) + splat_bits(0x8000));
-    return {shift_right<16>(rounded), rounded};
-  } else {
-    static_assert(F::kStorage == Storage::split_f16);
-    const Float small = splat(0x1p-16F);
-    const Float anchor = to_float(to_bits(small) | (to_bits(x) & splat_bits(0x80000000)));
-    const Float kept = to_float(
-        if_above(to_bits(small), magnitude_bits(x), to_bits(sub(add(x, anchor), anchor)), to_bits(x)));
-    const Half code = to_half(kept);
-    const Float weight = from_half(code);
-    const Float units =
-        mul_add(sub(kept, weight), e8m0_inverse(remainder_unit_code(weight)), splat(kRemainderAnchor));
-    // An infinite weight leaves a NaN too, whose bits differ between processors.
-    return {if_nan<Finite>(x, 0x7FFF, widen(code)), if_nan<Finite>(units, 0x8000, to_bits(units))};
-  }
-}
-
-template <class F>
-FP8OPT_LANE Float join_master(Float weight, Bits remainder) {
-  if constexpr (F::kStorage == Storage::split_bf16) {
-    return to_float(to_bits(weight) + remainder - splat_bits(0x8000));
-  } else {
-    static_assert(F::kStorage == Storage::split_f16);
-    const Float units = sub(to_float(to_bits(splat(0x1p23F)) | remainder), splat(kRemainderAnchor));
-    return mul_add(units, to_float(shift_left<23>(remainder_unit_code(weight))), weight);
   }
 }

@@ -47,11 +47,12 @@ FP8OPT_HOST_DEVICE constexpr Format format_of(DType dtype) {
     case DType::e2m1: return {4, 1, 0, 6, true};
     case DType::hif8: return {8, 3, -15, 32768, true};  // tapered: the mantissa is its widest
     case DType::ue5m3: return {8, 3, -14, 61440, false};
+    case DType::i16: return {16, 15, 15, 32767, true};  // every value is subnormal
   }
   return {};
 }
 
-inline constexpr int kDTypeCount = 8;
+inline constexpr int kDTypeCount = 9;
 static_assert(format_of(static_cast<DType>(kDTypeCount)).bits == 0, "count the new DType");
 
 FP8OPT_HOST_DEVICE constexpr std::int64_t code_bytes(DType dtype, std::int64_t count) {

@@ -53,7 +53,16 @@ FP8OPT_LANE Bits min_bits(Bits a, Bits b) { return if_above(a, b, b, a); }
 
 FP8OPT_LANE Bits widen(Half value) { return value; }
 
+// The high halves of two lanes, side by side.
+FP8OPT_LANE Bits high_halves(Bits low, Bits high) { return low >> 16 | (high & 0xFFFF0000); }
+
 #ifdef __CUDA_ARCH__
+FP8OPT_LANE Bits nearest_integer(Float value) {
+  Bits integer;
+  asm("cvt.rni.s32.f32 %0, %1;" : "=r"(integer) : "f"(value));
+  return integer;
+}
+
 FP8OPT_LANE Float from_half(Half half) {
   Float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
@@ -72,6 +81,9 @@ FP8OPT_LANE Half to_half_toward_zero(Float value) {
   return half;
 }
 #else
+// Ties to even, for a value within the range of a signed integer.
+FP8OPT_LANE Bits nearest_integer(Float value) { return static_cast<Bits>(lrintf(value)); }
+
 FP8OPT_LANE Float from_half(Half half) {
   const Bits sign = Bits{half & 0x8000U} << 16;
   const Bits magnitude = half & 0x7FFFU;
@@ -101,7 +113,9 @@ FP8OPT_LANE Half to_half_toward_zero(Float value) {
 #endif
 
 #include "fp8opt/detail/tensor/codec-inl.h"
+#include "fp8opt/detail/tensor/packed_codec-inl.h"
 #include "fp8opt/detail/tensor/recipe_codec-inl.h"
+#include "fp8opt/detail/tensor/split_codec-inl.h"
 
 // The factor that a matrix block's stored scale stands for: a value is (code * factor) * scale_inv.
 FP8OPT_LANE float block_scale_value(Scaling scaling, const std::uint8_t* stored) {

@@ -14,11 +14,17 @@ enum class Storage : std::uint8_t {
   scaled_f16 = kDTypeCount,
   scaled_e4m3,
   scaled_e5m2,
+  scaled_i16,
   momentum_8,
   variance_16,
   variance_8,
   split_bf16,
   split_f16,
+  split_bf16_8,
+  split_f16_8,
+  // Adam's moments in one word (packed_codec-inl.h). Each has block scales of its own.
+  direction_5,
+  root_11,
   none,
 };
 
@@ -38,6 +44,7 @@ struct StorageTraits {
   int block = 0;  // the consecutive elements that share an E8M0 scale; 0 without such scales
   Floor floor = Floor::none;
   int remainder_bytes = 0;  // for each element; they extend a weight, whose codes these are, to its master
+  bool packed = false;      // it has some of the bits of words that two arrays share
 };
 
 FP8OPT_HOST_DEVICE constexpr StorageTraits traits_of(Storage storage) {
@@ -45,11 +52,16 @@ FP8OPT_HOST_DEVICE constexpr StorageTraits traits_of(Storage storage) {
     case Storage::scaled_f16: return {DType::f16, kStateBlock};
     case Storage::scaled_e4m3: return {DType::e4m3, kStateBlock};
     case Storage::scaled_e5m2: return {DType::e5m2, kStateBlock};
+    case Storage::scaled_i16: return {DType::i16, kStateBlock};
     case Storage::momentum_8: return {DType::e4m3, kStateBlock, Floor::truncated};
     case Storage::variance_16: return {DType::f16, kStateBlock, Floor::raised};
     case Storage::variance_8: return {DType::ue5m3, kStateBlock, Floor::raised};
     case Storage::split_bf16: return {DType::bf16, 0, Floor::none, 2};
     case Storage::split_f16: return {DType::f16, 0, Floor::none, 2};
+    case Storage::split_bf16_8: return {DType::bf16, 0, Floor::none, 1};
+    case Storage::split_f16_8: return {DType::f16, 0, Floor::none, 1};
+    case Storage::direction_5:
+    case Storage::root_11: return {DType::i16, kStateBlock, Floor::none, 0, true};
     case Storage::f32:
     case Storage::none: break;
   }
@@ -71,7 +83,8 @@ struct StoredBytes {
 
 constexpr StoredBytes stored_bytes(Storage storage, std::int64_t count) {
   const StorageTraits traits = traits_of(storage);
-  return {code_bytes(traits.code, count), traits.block != 0 ? ceil_div(count, traits.block) : 0,
+  const std::int64_t own_codes = storage == Storage::root_11 ? 0 : count;  // the directions count the words
+  return {code_bytes(traits.code, own_codes), traits.block != 0 ? ceil_div(count, traits.block) : 0,
           traits.remainder_bytes * count};
 }
 
@@ -100,10 +113,13 @@ constexpr StorageSet storages_where(Test test) {
 
 // The general kernels are compiled for these sets. They follow from the traits, so a new storage joins them.
 inline constexpr StorageSet kPlainStorages = set_of(kDTypeCount) - 1;
-inline constexpr StorageSet kScaledStorages = storages_where([](auto of) { return of.block != 0; });
+inline constexpr StorageSet kPackedStorages = storages_where([](auto of) { return of.packed; });
+inline constexpr StorageSet kScaledStorages =
+    storages_where([](auto of) { return of.block != 0; }) & ~kPackedStorages;
 inline constexpr StorageSet kSplitStorages = storages_where([](auto of) { return of.remainder_bytes != 0; });
 inline constexpr StorageSet kMomentStorages = storages_where([](auto of) { return of.floor != Floor::none; });
-static_assert((kPlainStorages | kScaledStorages | kSplitStorages) == set_of(Storage::none) - 1,
+static_assert((kPlainStorages | kPackedStorages | kScaledStorages | kSplitStorages) ==
+                  set_of(Storage::none) - 1,
               "a storage is in none of these sets, so no kernel would know it");
 
 // Those of most weights and gradients, and those that only a recipe's casts write.

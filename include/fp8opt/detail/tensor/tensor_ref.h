@@ -45,7 +45,7 @@ struct TensorRef {
   void keep_as(Storage storage) {
     kept = storage;
     dtype = traits_of(storage).code;
-    if (is_among(storage, kScaledStorages)) scaling = Scaling::flat_128;
+    if (traits_of(storage).block != 0) scaling = Scaling::flat_128;
   }
 
   FP8OPT_HOST_DEVICE bool empty() const { return data == nullptr; }

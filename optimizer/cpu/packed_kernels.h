@@ -1,0 +1,56 @@
+// Adam on packed moments, for whole blocks. One kernel is compiled for each format of the gradient and one
+// for each of the master, so any two can follow each other.
+#pragma once
+
+#include <cstdint>
+
+#include "fp8opt/detail/optimizer/decide.h"
+#include "tensor/cpu/tiles.h"
+
+namespace fp8opt::detail {
+
+// Each stage waits for the maxima of the last, and this many blocks share that wait.
+inline constexpr int kPackedBlocks = 8;
+inline constexpr int kPackedSpan = kPackedBlocks * kStateBlock;
+
+// A number for each block. There are enough to fill any vector.
+struct alignas(64) BlockNumbers {
+  std::uint32_t of[16];
+};
+
+// The arrays, from the span's first element.
+struct PackedSpan {
+  int blocks;
+  std::uint32_t whole_index[kPackedBlocks];  // of each block's first element
+
+  const std::uint8_t* grad;
+  float grad_scale_inv;  // only for codes of one byte
+  float grad_factor;
+
+  std::uint8_t* words;
+  std::uint8_t* direction_scales;
+  std::uint8_t* root_scales;
+
+  std::uint8_t* master;
+  std::uint8_t* master_extra;  // its remainders or scales
+  std::uint8_t* weight;        // null unless the kernel is to write it
+  float weight_decay;
+
+  // Between the stages. A vector of even elements is followed by one of their odd neighbours.
+  alignas(64) float directions[kPackedSpan];
+  alignas(64) float scratch[kPackedSpan];
+  BlockNumbers direction_codes;
+};
+
+// Advances the moments, stores their roots and scales, and leaves the directions in the span.
+using PackedAdvance = void (*)(PackedSpan& span, const UpdateScalars& scalars);
+
+// Stores the directions, and moves and stores the masters. The result is at least kInfinityBits if any of
+// them is not finite. For a scaled master it is the bits of their amax.
+using PackedMove = std::uint32_t (*)(PackedSpan& span, const UpdateScalars& scalars);
+
+// Null where the instruction set has no kernel for the storage. There always is one for fp32.
+PackedAdvance packed_advance_for(InstructionSet instruction_set, Storage grad);
+PackedMove packed_move_for(InstructionSet instruction_set, Storage master);
+
+}  // namespace fp8opt::detail
