@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "optimizer/cpu/packed_kernels.cpp"
 #include <hwy/foreach_target.h>
 
-#include "tensor/cpu/pairs-inl.h"
+#include "tensor/cpu/integers-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
@@ -31,11 +31,62 @@ HWY_INLINE void store_twins(Twins twins, float* to) {
   store_floats(twins.odd, to + kLanes);
 }
 
-// A number for each block, from make(first), which gives those of the blocks from `first` on.
+HWY_INLINE Bits twin_amax(Twins twins) {
+  return max_bits(magnitude_bits(twins.even), magnitude_bits(twins.odd));
+}
+
+// E4M3 has to be finite, and comes out kHalfAlignment too small.
+template <DType Type>
+HWY_INLINE Twins load_as_twins(const std::uint8_t* codes, std::ptrdiff_t index) {
+  if constexpr (Type == DType::bf16) {
+    return bf16_twins(load_bits(codes + 2 * index));
+#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+  } else if constexpr (kCodeBytes<Type> == 1) {
+    // With a code in its high byte, a half is an E5M2. E4M3 moves down by a bit, but for its sign.
+    const auto value = [](Half half) HWY_ATTR {
+      if constexpr (Type == DType::e5m2) return from_half(half & splat_half(0xFF00));
+      const auto moved = hn::ShiftRight<1>(hn::BitCast(hn::RebindToSigned<HalfTag>(), half));
+      return from_half(hn::BitCast(HalfTag(), moved) & splat_half(0xBF80));
+    };
+    const Half both = load_halves(codes + index);
+    return {value(shift_left<8>(both)), value(both)};
+#endif
+  } else {
+    const Float low = load_values<Type>(codes, index);
+    const Float high = load_values<Type>(codes, index + kLanes);
+    return {even_lanes(low, high), odd_lanes(low, high)};
+  }
+}
+
+// Calls body(block, the index of its first element).
+template <class Body>
+HWY_INLINE void for_each_block(const PackedSpan& span, const Body& body) {
+  const int blocks = span.blocks;
+  for (int block = 0; block < blocks; ++block) body(block, std::ptrdiff_t{block} * kStateBlock);
+}
+
+// The 16-bit codes of a block that is not finite.
+void fill_with_ones(std::uint8_t* codes) { std::memset(codes, 0xFF, std::size_t{2} * kStateBlock); }
+
+// Without a carry between them.
+HWY_INLINE Bits add_halves(Bits a, Bits b) {
+#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+  return hn::BitCast(BitsTag(), hn::BitCast(PairTag(), a) + hn::BitCast(PairTag(), b));
+#else
+  return ((a + b) & 0xFFFF) | ((a & 0xFFFF0000) + (b & 0xFFFF0000));
+#endif
+}
+
+// A number for each block, and enough of them to fill a vector.
+struct alignas(64) BlockNumbers {
+  std::uint32_t of[std::max(kLanes, kPackedBlocks)];
+};
+
+// Those from make(first), which gives those of the blocks from `first` on.
 template <class Make>
 HWY_INLINE BlockNumbers for_all_blocks(const Make& make) {
   BlockNumbers numbers;
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (int first = 0; first < kPackedBlocks; first += kLanes) store_bits(make(first), numbers.of + first);
   return numbers;
 }
@@ -82,44 +133,53 @@ class BlockMaxima {
   Bits lanes[kPackedBlocks];
 };
 
-// The noise of a block's twins.
+// The noise of a block's twins, shifted left. It is linear in the index, so one addition advances it.
+template <int Shift = 0>
 class TwinNoise {
  public:
   HWY_INLINE explicit TwinNoise(NoiseKey key)
-      : key_(key),
-        first_(noise_at(key, shift_left<1>(lane_numbers()))),
-        next_(splat_bits(key.multiplier)),
-        stride_(splat_bits(kTwinLanes * key.multiplier)),
-        even(first_),
-        odd(first_) {}
+      : multiplier_(key.multiplier << Shift),
+        first_(shift_left<Shift>(noise_at(key, shift_left<1>(lane_numbers())))),
+        stride_(splat_bits(kTwinLanes * multiplier_)) {}
 
   HWY_INLINE void begin(std::uint32_t whole_index) {
-    even = first_ + splat_bits(whole_index * key_.multiplier);
-    odd = even + next_;
+    even = first_ + splat_bits(whole_index * multiplier_);
+    odd = even + splat_bits(multiplier_);
   }
   HWY_INLINE void advance() {
     even = even + stride_;
     odd = odd + stride_;
   }
 
- private:
-  NoiseKey key_;
-  Bits first_;
-  Bits next_;
-  Bits stride_;
+  Bits even = splat_bits(0);
+  Bits odd = splat_bits(0);
 
+ protected:
+  std::uint32_t multiplier_;
+  Bits first_;
+  Bits stride_;
+};
+
+// The same for direction_dither, whose high half stays as it is.
+class DirectionDither : public TwinNoise<> {
  public:
-  Bits even;
-  Bits odd;
+  HWY_INLINE explicit DirectionDither(NoiseKey key) : TwinNoise(key) {
+    stride_ = stride_ & splat_bits(0xFFFF);
+  }
+
+  HWY_INLINE void begin(std::uint32_t whole_index) {
+    TwinNoise::begin(whole_index);
+    even = direction_dither(even);
+    odd = direction_dither(odd);
+  }
+  HWY_INLINE void advance() {
+    even = add_halves(even, stride_);
+    odd = add_halves(odd, stride_);
+  }
 };
 
 #include "optimizer/cpu/packed_advance-inl.h"
 #include "optimizer/cpu/packed_move-inl.h"
-
-PackedAdvance advance_for(Storage grad) {
-  if (!is_among(grad, kPackedGrads)) return nullptr;
-  return visit<kPackedGrads>(set_of(grad), [](auto form) { return &advance<decltype(form)::kCode>; });
-}
 
 }  // namespace
 }  // namespace fp8opt::detail::HWY_NAMESPACE

@@ -10,13 +10,8 @@
 namespace fp8opt::detail {
 
 // Each stage waits for the maxima of the last, and this many blocks share that wait.
-inline constexpr int kPackedBlocks = 8;
+inline constexpr int kPackedBlocks = 16;
 inline constexpr int kPackedSpan = kPackedBlocks * kStateBlock;
-
-// A number for each block. There are enough to fill any vector.
-struct alignas(64) BlockNumbers {
-  std::uint32_t of[16];
-};
 
 // The arrays, from the span's first element.
 struct PackedSpan {
@@ -37,15 +32,14 @@ struct PackedSpan {
   float weight_decay;
 
   // Between the stages. A vector of even elements is followed by one of their odd neighbours.
-  alignas(64) float directions[kPackedSpan];
-  alignas(64) float scratch[kPackedSpan];
-  BlockNumbers direction_codes;
+  alignas(64) float values[kPackedSpan];  // m, then the directions, the movements and the masters
+  alignas(64) float roots[kPackedSpan];
 };
 
-// Advances the moments, stores their roots and scales, and leaves the directions in the span.
+// Advances and stores the moments, and leaves the masters' movements in the span.
 using PackedAdvance = void (*)(PackedSpan& span, const UpdateScalars& scalars);
 
-// Stores the directions, and moves and stores the masters. The result is at least kInfinityBits if any of
+// Moves and stores the masters. The result is at least kInfinityBits if any of
 // them is not finite. For a scaled master it is the bits of their amax.
 using PackedMove = std::uint32_t (*)(PackedSpan& span, const UpdateScalars& scalars);
 

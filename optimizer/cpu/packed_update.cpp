@@ -167,9 +167,10 @@ PackedRoute PackedUpdate::route(const ParameterPlan& parameter, const UpdateScal
                      (decoupled_ || scalars.step.weight_decay == 0) &&
                      packed_advance_for(instruction_set_, grad.storage()) != nullptr;
   route.takes_master = packed_move_for(instruction_set_, parameter.master.storage()) != nullptr;
-  // Beside a master that is not finite it writes any code, and leaves the weight to the recast.
+  // Where a master is not finite or has outgrown the scale, it leaves the weight to the recast.
   route.takes_weight = route.takes_master && parameter.policy.weight == WeightWrite::with_master &&
-                       parameter.weight.dtype == DType::e4m3 && has_tensor_scale(parameter);
+                       parameter.weight.dtype == DType::e4m3 &&
+                       parameter.weight.scaling == Scaling::tensor_pow2 && has_tensor_scale(parameter);
   return route;
 }
 

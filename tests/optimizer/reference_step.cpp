@@ -138,7 +138,8 @@ void ReferenceTensor::update_compact(const Floats& gradient, float factor) {
     const float unit = as_float(std::max(1 / scale_to_fit(amax_of(directions, begin, end), 15), 0x1p-60));
     for (std::size_t i = begin; i < end; ++i) {
       units_[i] = unit;
-      counts_[i] = as_float(floor_with_noise(directions[i], unit, 16, noise(i) << 16) / unit) + 0.0F;
+      counts_[i] =
+          std::floor(directions[i] / unit + (192 + std::ldexp(as_float(noise(i) & 0xFFFF), -16))) - 192;
       m[i] = counts_[i] * unit * (roots_[i] + offset_);
       v[i] = roots_[i] * roots_[i];
       const float movement = std::fma(counts_[i], -as_float(payback) * unit,

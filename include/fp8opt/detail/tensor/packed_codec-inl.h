@@ -46,11 +46,14 @@ FP8OPT_LANE Twins decode_roots(Bits words, Bits least_roots) {
 
 // The master, the root and the direction take their dithers from the noise's bits 31, 23 and 15 downward.
 // Each rounding changes the value that the next one rounds, so a shared top bit would be a bias.
-FP8OPT_LANE Bits root_dither(Bits noise) { return shift_right<15>(shift_left<8>(noise)); }
-FP8OPT_LANE Bits direction_dither(Bits noise) { return noise & splat_bits(0xFFFF); }
+inline constexpr int kRootNoiseShift = 8;
+FP8OPT_LANE Bits root_dither_of_shifted(Bits noise) { return shift_right<15>(noise); }
+FP8OPT_LANE Bits root_dither(Bits noise) {
+  return root_dither_of_shifted(shift_left<kRootNoiseShift>(noise));
+}
 
-// The noise at which those two round to nearest.
-inline constexpr std::uint32_t kNoRootNoise = kNoNoise >> 8;
+// The noise at which the root and the direction round to nearest.
+inline constexpr std::uint32_t kNoRootNoise = kNoNoise >> kRootNoiseShift;
 inline constexpr std::uint32_t kNoDirectionNoise = kNoNoise >> 16;
 
 FP8OPT_LANE Float rounded_root(Float root, Bits least, Bits dither) {
@@ -83,10 +86,14 @@ FP8OPT_LANE Twins decode_counts(Bits words) {
   return {sub(anchored.even, anchor), sub(anchored.odd, anchor)};
 }
 
+// The bits of that anchor plus a fraction.
+FP8OPT_LANE Bits direction_dither(Bits noise) {
+  return to_bits(splat(kDirectionAnchor)) | (noise & splat_bits(0xFFFF));
+}
+
 // The count that a direction is stored as, plus kDirectionAnchor.
 FP8OPT_LANE Float anchored_count(Float direction, Float inverse_unit, Bits dither) {
-  const Float anchored = mul_add(direction, inverse_unit, splat(kDirectionAnchor));
-  return to_float((to_bits(anchored) + dither) & splat_bits(0xFFFF0000));
+  return to_float(to_bits(mul_add(direction, inverse_unit, to_float(dither))) & splat_bits(0xFFFF0000));
 }
 
 FP8OPT_LANE Bits with_counts(Bits root_fields, Twins anchored) {

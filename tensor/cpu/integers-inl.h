@@ -1,0 +1,70 @@
+// Kernels on the codes of an integer master, a register of them at a time. Included once for each target.
+#if defined(FP8OPT_TENSOR_CPU_INTEGERS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FP8OPT_TENSOR_CPU_INTEGERS_INL_H
+#undef FP8OPT_TENSOR_CPU_INTEGERS_INL_H
+#else
+#define FP8OPT_TENSOR_CPU_INTEGERS_INL_H
+#endif
+
+#include "tensor/cpu/pairs-inl.h"
+
+#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+HWY_BEFORE_NAMESPACE();
+namespace fp8opt::detail::HWY_NAMESPACE {
+
+HWY_INLINE Bits as_bits(Pair pair) { return hn::BitCast(BitsTag(), pair); }
+HWY_INLINE Pair as_pair(Bits bits) { return hn::BitCast(PairTag(), bits); }
+HWY_INLINE Float from_integer(Bits integer) { return hn::ConvertTo(FloatTag(), to_signed(integer)); }
+
+HWY_INLINE Pair integer_magnitudes(Pair integers) {
+  return hn::BitCast(PairTag(), hn::Abs(hn::BitCast(hn::RebindToSigned<PairTag>(), integers)));
+}
+
+// The larger of each lane's two halves.
+HWY_INLINE Bits larger_half(Pair pair) {
+  return max_bits(as_bits(pair) & splat_bits(0xFFFF), shift_right<16>(as_bits(pair)));
+}
+
+// A cast to E4M3 is given by the exponent field of the integer that becomes its least normal number, 2^-6.
+HWY_INLINE Bits least_normal_field(Bits master_scale_code, Float weight_scale) {
+  return splat_bits(3 * 127 - 6) - master_scale_code - shift_right<23>(to_bits(weight_scale));
+}
+
+// Beyond it every result is subnormal, and cast_integers_to_e4m3 would overflow.
+inline constexpr std::uint32_t kLastNormalField = 127 + 15;
+
+// Rounds Count integers to the nearest E4M3. Those that would saturate get any code.
+template <int Count>
+HWY_INLINE void cast_integers_to_e4m3(const std::uint8_t* integers, std::uint32_t field,
+                                      std::uint8_t* codes) {
+  const Pair least_normal = splat_pair(field < 127 ? 0 : 1U << (field - 127));
+  const Pair bias = splat_pair(field << 7);
+  // The sum's last place is that of the value's fourth bit.
+  const auto to_four_bits = [](Bits integer) HWY_ATTR {
+    const Float value = from_integer(integer);
+    return to_bits(mul_add(value, splat(-0x1p20F), mul(value, splat(0x1p20F + 1))));
+  };
+  const auto cast = [&](int index) HWY_ATTR {
+    const Pair both = load_pair(integers + 2 * index);
+    const Pair magnitudes = integer_magnitudes(both);
+    // Doubled, with the subnormals laid out in the binade below the normal numbers.
+    const Bits laid_out = as_bits(magnitudes + hn::Max(magnitudes, least_normal));
+    const Bits rounded =
+        high_halves(to_four_bits(laid_out & splat_bits(0xFFFF)), to_four_bits(shift_right<16>(laid_out)));
+    return hn::ShiftRight<4>(hn::SaturatedSub(as_pair(rounded), bias)) |
+           (hn::ShiftRight<8>(both) & splat_pair(0x80));
+  };
+  if constexpr (Count == kPairLanes) {
+    store_pair_bytes(cast(0), codes);
+  } else {
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; i += 2 * kPairLanes)
+      store_two_pairs_bytes(cast(i), cast(i + kPairLanes), codes + i);
+  }
+}
+
+}  // namespace fp8opt::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#endif
