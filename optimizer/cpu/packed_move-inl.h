@@ -83,18 +83,18 @@ HWY_NOINLINE void write_tiny_weights(const std::uint8_t* integers, float unit, f
 }
 
 HWY_INLINE void write_weights(const PackedSpan& span, const BlockNumbers& scale_codes, float weight_scale) {
-  const BlockNumbers fields =
-      mapped(scale_codes, [&](Bits code) HWY_ATTR { return least_normal_field(code, splat(weight_scale)); });
+  const BlockNumbers fields = mapped(scale_codes, [&](Bits code) HWY_ATTR {
+    return least_normal_field(encoding_exponent(splat(weight_scale)) - code);
+  });
   const std::uint8_t* const integers = span.master;
   std::uint8_t* const weights = span.weight;
   for_each_block(span, [&](int block, std::ptrdiff_t start) HWY_ATTR {
     prefetch_ahead<DType::e4m3>(weights, start);
-    if (HWY_LIKELY(fields.of[block] <= kLastNormalField)) {
-      cast_integers_to_e4m3<kStateBlock>(integers + 2 * start, fields.of[block], weights + start);
-    } else {
-      write_tiny_weights(integers + 2 * start, scalar::e8m0_value(scale_codes.of[block]), weight_scale,
-                         weights + start);
-    }
+    cast_integers_to_e4m3<kStateBlock>(
+        integers + 2 * start, fields.of[block], weights + start, [&](int, int) {
+          write_tiny_weights(integers + 2 * start, scalar::e8m0_value(scale_codes.of[block]), weight_scale,
+                             weights + start);
+        });
   });
 }
 

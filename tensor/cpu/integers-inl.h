@@ -25,18 +25,27 @@ HWY_INLINE Bits larger_half(Pair pair) {
   return max_bits(as_bits(pair) & splat_bits(0xFFFF), shift_right<16>(as_bits(pair)));
 }
 
-// A cast to E4M3 is given by the exponent field of the integer that becomes its least normal number, 2^-6.
-HWY_INLINE Bits least_normal_field(Bits master_scale_code, Float weight_scale) {
-  return splat_bits(3 * 127 - 6) - master_scale_code - shift_right<23>(to_bits(weight_scale));
+// The largest of Count magnitudes, spread over the lanes.
+template <int Count>
+HWY_INLINE Pair integer_maxima(const std::uint8_t* integers) {
+  Pair largest = integer_magnitudes(load_pair(integers));
+#pragma GCC unroll 16
+  for (int i = kPairLanes; i < Count; i += kPairLanes) {
+    largest = hn::Max(largest, integer_magnitudes(load_pair(integers + 2 * i)));
+  }
+  return largest;
 }
 
-// Beyond it every result is subnormal, and cast_integers_to_e4m3 would overflow.
-inline constexpr std::uint32_t kLastNormalField = 127 + 15;
+// The exponent field of the integer that becomes E4M3's least normal number. `binades` is an
+// encoding_exponent less the code of the master's scale, and 8 of them make that integer 2^-6.
+HWY_INLINE Bits least_normal_field(Bits binades) { return binades + splat_bits(127 - 6 - 8); }
 
-// Rounds Count integers to the nearest E4M3. Those that would saturate get any code.
-template <int Count>
-HWY_INLINE void cast_integers_to_e4m3(const std::uint8_t* integers, std::uint32_t field,
-                                      std::uint8_t* codes) {
+// Rounds Count integers to the nearest E4M3. Those that would saturate get any code. slowly(begin, end) takes
+// them if all are far among the subnormals.
+template <int Count, class Slowly>
+HWY_INLINE void cast_integers_to_e4m3(const std::uint8_t* integers, std::uint32_t field, std::uint8_t* codes,
+                                      const Slowly& slowly) {
+  if (HWY_UNLIKELY(field > 127 + 15)) return slowly(0, Count);
   const Pair least_normal = splat_pair(field < 127 ? 0 : 1U << (field - 127));
   const Pair bias = splat_pair(field << 7);
   // The sum's last place is that of the value's fourth bit.

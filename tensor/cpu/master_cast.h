@@ -1,4 +1,4 @@
-// The cast that ends a step under blockwise or MXFP8 weights: from a scaled FP16 master to E4M3. Both sides
+// The cast that ends a step under blockwise or MXFP8 weights: from a scaled master to E4M3. Both sides
 // have power-of-two scales, so it runs in 16-bit integer lanes, with the bits of the general cast.
 #pragma once
 

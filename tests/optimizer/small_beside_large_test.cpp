@@ -78,7 +78,7 @@ using Pattern = std::function<float(float noise, int step, bool large)>;
 
 struct Trial {
   std::vector<Contender> contenders;
-  std::vector<StatePrecision> states{StatePrecision::fp8, StatePrecision::lean};
+  std::vector<StatePrecision> states{StatePrecision::fp8, StatePrecision::lean, StatePrecision::compact};
   DType weight = DType::f32;
   int steps = 3 * kWindow;
   int window = kWindow;
@@ -169,7 +169,8 @@ TEST(SmallBesideLarge, WithNarrowWeights) {
   CPU_ONLY();
   for (const DType weight : {DType::bf16, DType::f16, DType::e4m3}) {
     compare_with_fp32({.contenders = {{"AdamW", {}}},
-                       .states = {StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal},
+                       .states = {StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal,
+                                  StatePrecision::compact},
                        .weight = weight},
                       noisy_pattern);
   }

@@ -57,7 +57,7 @@ int main() {
                                   {DType::hif8, Scaling::tensor}};
   constexpr std::size_t kFormatsOfMinimal = 5;
   for (const std::string type : {"AdamW", "SGD", "Lion", "Adagrad"}) {
-    for (const std::string state : {"fp32", "fp8", "lean", "minimal"}) {
+    for (const std::string state : {"fp32", "fp8", "lean", "minimal", "compact"}) {
       ConfigOptions options;
       options.overrides = {{"optimizer.type", type}, {"fp8opt.state", state}};
       const Config config = Config::from_json(R"({optimizer: {params: {lr: 1e-3, weight_decay: 0.1}},

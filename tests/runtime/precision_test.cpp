@@ -5,6 +5,8 @@
 #include <cmath>
 #include <functional>
 
+#include "optimizer/state_layout.h"
+#include "tests/runtime/streams.h"
 #include "tests/support/model.h"
 
 namespace fp8opt::test {
@@ -121,8 +123,9 @@ TEST_P(Precision, AnUpdateThatOverflowsShowsInTheWeight) {
   EXPECT_FALSE(std::isfinite(optimizer.read_master("w")[200]));
 }
 
-INSTANTIATE_TEST_SUITE_P(, Precision, testing::Values(StatePrecision::fp8, StatePrecision::lean),
-                         [](const auto& test) { return test.param == StatePrecision::fp8 ? "fp8" : "lean"; });
+INSTANTIATE_TEST_SUITE_P(, Precision,
+                         testing::Values(StatePrecision::fp8, StatePrecision::lean, StatePrecision::compact),
+                         [](const auto& test) { return std::string(detail::name_of(test.param)); });
 
 TEST(StateBytes, AreThoseOfTheTable) {
   const auto bytes_per_element = [](StatePrecision state, DType weight, std::int64_t size = 12800) {
@@ -139,6 +142,10 @@ TEST(StateBytes, AreThoseOfTheTable) {
   EXPECT_EQ(bytes_per_element(StatePrecision::lean, DType::bf16), 4 + 2 / 128.0);
   EXPECT_EQ(bytes_per_element(StatePrecision::minimal, DType::f16), 2 + 2 / 128.0);
   EXPECT_EQ(bytes_per_element(StatePrecision::fp8, DType::f32), 3 + 2 / 128.0);
+  EXPECT_EQ(bytes_per_element(StatePrecision::compact, DType::bf16), 3 + 2 / 128.0);
+  EXPECT_EQ(bytes_per_element(StatePrecision::compact, DType::f16), 3 + 2 / 128.0);
+  EXPECT_EQ(bytes_per_element(StatePrecision::compact, DType::e4m3), 4 + 3 / 128.0);
+  EXPECT_EQ(bytes_per_element(StatePrecision::compact, DType::f32), 2 + 2 / 128.0);
   EXPECT_EQ(bytes_per_element(StatePrecision::minimal, DType::e4m3, 4095), 12);
 }
 
@@ -166,58 +173,19 @@ TEST(Minimal, TheScaleKeepsAheadOfAGrowingWeight) {
   EXPECT_EQ(model[0].weight.read(), Floats(kSampleSize, 4096));
 }
 
-enum class Stream : std::uint8_t { dense, wide, sparse };
-
-// The error of the total displacement against AdamW in double, after 1000 steps.
-double stream_error(StatePrecision state, Stream stream, double lr, double beta2) {
-  constexpr int kSteps = 1000;
-  const Floats start = gaussian(kSampleSize, 1, 0.02);
-  const Floats drift = gaussian(kSampleSize, 2, 0.2);
-  Floats magnitude = gaussian(kSampleSize, 3, stream == Stream::dense ? 0 : 1.5);
-  for (float& value : magnitude) value = 1e-3F * std::exp(value);
-  // Each step reads these at its own random offset, which is much quicker than drawing afresh.
-  const Floats noise = gaussian(33 * kSampleSize, 4);
-  const Floats chance = uniform(33 * kSampleSize, 5);
-  const Floats offsets = uniform(kSteps, 6);
-
-  Config config;
-  config.state = state;
-  config.optimizer.lr = lr;
-  config.optimizer.beta2 = beta2;
-  Model model = matrix_of(start, DType::e4m3);
-  FP8Optimizer optimizer = model.optimizer(config);
-  std::vector<double> w(start.begin(), start.end());
-  std::vector<double> m(kSampleSize);
-  std::vector<double> v(kSampleSize);
-  Floats gradient(kSampleSize);
-  for (int t = 1; t <= kSteps; ++t) {
-    const auto offset = static_cast<std::int64_t>(offsets[t - 1] * 32 * kSampleSize);
-    const double bias1 = 1 - std::pow(0.9, t);
-    const double bias2 = 1 - std::pow(beta2, t);
-    for (std::int64_t i = 0; i < kSampleSize; ++i) {
-      const bool live = stream != Stream::sparse || chance[offset + i] < 0.02F;
-      const double g = gradient[i] = live ? magnitude[i] * (drift[i] + noise[offset + i]) : 0;
-      m[i] = 0.9 * m[i] + 0.1 * g;
-      v[i] = beta2 * v[i] + (1 - beta2) * g * g;
-      w[i] -= lr * m[i] / bias1 / (std::sqrt(v[i] / bias2) + 1e-8);
-    }
-    model[0].grad.write(gradient);
-    optimizer.step();
-  }
-  return displacement_error(start, optimizer.read_master("w"), {w.begin(), w.end()});
-}
-
 TEST_P(Precision, FollowsFp32AdamWOnFourStreams) {
-  const double bound = GetParam() == StatePrecision::fp8 ? 0.10 : 0.12;
-  EXPECT_LT(stream_error(GetParam(), Stream::dense, 1e-3, 0.999), bound);
-  EXPECT_LT(stream_error(GetParam(), Stream::dense, 1e-5, 0.999), bound);
-  EXPECT_LT(stream_error(GetParam(), Stream::wide, 1e-3, 0.999), bound);
-  EXPECT_LT(stream_error(GetParam(), Stream::sparse, 1e-3, 0.95), bound);
+  const double bound = GetParam() == StatePrecision::compact ? 0.05
+                       : GetParam() == StatePrecision::fp8   ? 0.10
+                                                             : 0.12;
+  EXPECT_LT(stream_error(GetParam(), {}), bound);
+  EXPECT_LT(stream_error(GetParam(), {.rate_at = constant_rate(1e-5)}), bound);
+  EXPECT_LT(stream_error(GetParam(), {.spread = 1.5}), bound);
+  EXPECT_LT(stream_error(GetParam(), {.spread = 1.5, .factor_at = one_in_fifty, .beta2 = 0.95}), bound);
 }
 
 // Stochastic rounding alone random-walks to an error of 0.25 here.
 TEST(Minimal, FidelityComesCloseToLeansWithErrorFeedback) {
-  EXPECT_LT(stream_error(StatePrecision::minimal, Stream::dense, 1e-3, 0.999), 0.12);
+  EXPECT_LT(stream_error(StatePrecision::minimal, {}), 0.12);
 }
 
 // A weight that rounds up at a tiny rate owes a whole step of its format. A jump of the rate multiplies it.
