@@ -57,7 +57,7 @@ HWY_INLINE void cast_integers_to_e4m3(const std::uint8_t* integers, std::uint32_
     const Pair both = load_pair(integers + 2 * index);
     const Pair magnitudes = integer_magnitudes(both);
     // Doubled, with the subnormals laid out in the binade below the normal numbers.
-    const Bits laid_out = as_bits(magnitudes + hn::Max(magnitudes, least_normal));
+    const Bits laid_out = as_bits(hn::SaturatedAdd(magnitudes, hn::Max(magnitudes, least_normal)));
     const Bits rounded =
         high_halves(to_four_bits(laid_out & splat_bits(0xFFFF)), to_four_bits(shift_right<16>(laid_out)));
     return hn::ShiftRight<4>(hn::SaturatedSub(as_pair(rounded), bias)) |

@@ -87,12 +87,11 @@ void ReferenceTensor::update(const Floats& gradient, float factor) {
     return std::fma(std::sqrt(v[i]), bias1 * inv_sqrt_bias2, bias1 * as_float(adam.eps));
   };
   for (std::size_t i = 0; i < master.size(); ++i) {
-    const float g = gradient[i] * factor;
+    const float g = decayed_gradient(gradient[i] * factor, i);
     m[i] = std::fma(as_float(1 - adam.beta1), g, as_float(adam.beta1) * m[i]);
     v[i] = std::fma(as_float(1 - adam.beta2) * g, g, as_float(adam.beta2) * v[i]);
     const float direction = m[i] / denominator(i);
-    master[i] =
-        std::fma(-as_float(adam.lr), std::fma(as_float(adam.weight_decay), master[i], direction), master[i]);
+    master[i] = std::fma(-as_float(adam.lr), decayed_direction(direction, i), master[i]);
   }
   const Floats ideal = master;
   store_master();
@@ -107,6 +106,18 @@ void ReferenceTensor::update(const Floats& gradient, float factor) {
   }
 }
 
+float ReferenceTensor::decayed_gradient(float gradient, std::size_t index) const {
+  const OptimizerConfig& adam = config_.optimizer;
+  return adam.type == OptimizerType::adam ? std::fma(as_float(adam.weight_decay), master[index], gradient)
+                                          : gradient;
+}
+
+float ReferenceTensor::decayed_direction(float direction, std::size_t index) const {
+  const OptimizerConfig& adam = config_.optimizer;
+  return adam.type == OptimizerType::adam ? direction
+                                          : std::fma(as_float(adam.weight_decay), master[index], direction);
+}
+
 void ReferenceTensor::update_compact(const Floats& gradient, float factor) {
   const OptimizerConfig& adam = config_.optimizer;
   const float bias1 = as_float(1 - std::pow(adam.beta1, t_));
@@ -114,14 +125,12 @@ void ReferenceTensor::update_compact(const Floats& gradient, float factor) {
   const double root_bias = 1.0 / as_float(1 / std::sqrt(bias2));
   const double payback = root_bias * (adam.beta1 / (1 - adam.beta1));
   const float last_offset = std::exchange(offset_, as_float(adam.eps * std::sqrt(bias2)));
-  const float decay = as_float(adam.weight_decay);
-  const bool decoupled = adam.type == OptimizerType::adamw;
 
   Floats directions(master.size());
   for (std::size_t begin = 0; begin < master.size(); begin += kBlock) {
     const std::size_t end = std::min(begin + kBlock, master.size());
     for (std::size_t i = begin; i < end; ++i) {
-      const float g = decoupled ? gradient[i] * factor : std::fma(decay, master[i], gradient[i] * factor);
+      const float g = decayed_gradient(gradient[i] * factor, i);
       const float unit = as_float(adam.beta1) * units_[i];
       m[i] =
           std::fma(counts_[i], std::fma(roots_[i], unit, last_offset * unit), as_float(1 - adam.beta1) * g);
@@ -144,8 +153,7 @@ void ReferenceTensor::update_compact(const Floats& gradient, float factor) {
       v[i] = roots_[i] * roots_[i];
       const float movement = std::fma(counts_[i], -as_float(payback) * unit,
                                       directions[i] * as_float(payback + root_bias / bias1));
-      master[i] =
-          std::fma(-as_float(adam.lr), std::fma(decoupled ? decay : 0, master[i], movement), master[i]);
+      master[i] = std::fma(-as_float(adam.lr), decayed_direction(movement, i), master[i]);
     }
   }
   store_master();

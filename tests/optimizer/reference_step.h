@@ -1,4 +1,4 @@
-// AdamW as docs/state.md defines it for a matrix, one element at a time, on the tests' own codec.
+// Adam and AdamW as docs/state.md defines them for a matrix, one element at a time, on the tests' own codec.
 #pragma once
 
 #include <cstdint>
@@ -24,6 +24,8 @@ class ReferenceTensor {
  private:
   std::uint32_t noise(std::size_t index) const;
   void store_blocks(std::vector<float>& values, DType dtype, bool raised) const;
+  float decayed_gradient(float gradient, std::size_t index) const;
+  float decayed_direction(float direction, std::size_t index) const;
   void update_compact(const std::vector<float>& gradient, float factor);
   void store_integers();
   void store_with_one_more_byte();

@@ -8,6 +8,7 @@
 #include "tensor/cpu/processor.h"
 #include "tests/optimizer/reference_step.h"
 #include "tests/support/model.h"
+#include "tests/support/reference_codec.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -119,6 +120,8 @@ class Lockstep {
     }
   }
 
+  Floats first_weights() { return models_[0][0].weight.read(); }
+
   void compare_state() {
     const auto expected = models_[0].snapshot(optimizers_[0], slots_);
     for (std::size_t run = 1; run < models_.size(); ++run) {
@@ -136,8 +139,7 @@ class Lockstep {
 
 class SameBits : public testing::TestWithParam<StatePrecision> {};
 
-TEST_P(SameBits, AsAPlainScalarReference) {
-  const Config config = mixed_config(GetParam());
+void compare_with_reference(const Config& config) {
   const std::vector<TensorSpec> specs = mixed_specs();
   Model model(specs);
   model.make_slices_of_matrices();
@@ -171,6 +173,62 @@ TEST_P(SameBits, AsAPlainScalarReference) {
   }
   EXPECT_GT(clipped_steps, 0);
   EXPECT_LT(clipped_steps, kSteps);
+}
+
+TEST_P(SameBits, AsAPlainScalarReference) { compare_with_reference(mixed_config(GetParam())); }
+
+TEST(SameBitsWhenCompact, AsTheReferenceUnderOtherSettings) {
+  Config config = mixed_config(StatePrecision::compact);
+  config.optimizer.type = OptimizerType::adam;
+  config.optimizer.beta1 = 0.99;
+  config.optimizer.eps = 1e-3;
+  compare_with_reference(config);
+}
+
+// The decay of a few large weights overflows: AdamW's in the master, and Adam's in the moments.
+TEST(SameBitsWhenCompact, AfterAnOverflow) {
+  std::vector<TensorSpec> specs;
+  for (const DType weight : {DType::bf16, DType::f16, DType::e4m3}) {
+    Floats initial = gaussian(8192 + 77, 1, 0.02);
+    for (const int index : {300, 5000, 8200}) initial[index] = 6e4;
+    specs.push_back({"t" + std::to_string(specs.size()), initial, weight, DType::bf16});
+  }
+  for (const OptimizerType type : {OptimizerType::adamw, OptimizerType::adam}) {
+    const Hyperparameters settings{.lr = type == OptimizerType::adam ? 1e-3 : 1e-37,
+                                   .weight_decay = type == OptimizerType::adam ? 1e17 : 1e35};
+    Lockstep runs({.optimizer = {settings, type}, .state = StatePrecision::compact}, {"m", "v"}, specs);
+    for (int step = 1; step <= 2; ++step) {
+      runs.step_and_compare([&](TestTensor& tensor) { tensor.grad.write(gaussian(8192 + 77, step)); });
+    }
+    runs.compare_state();
+    EXPECT_TRUE(std::isnan(runs.first_weights()[300]));
+    EXPECT_TRUE(std::isfinite(runs.first_weights()[600]));
+  }
+}
+
+// Every tie of an integer master and its neighbours, in blocks from as large as the tensor's largest to far
+// below E4M3's range.
+TEST(SameBitsWhenCompact, EveryIntegerBecomesItsNearestWeight) {
+  Floats initial;
+  for (int shift = 0; shift <= 20; ++shift) {
+    for (int count = 0; count < 32768; count += count < 1024 ? 1 : 32) {
+      for (const int near : {-1, 0, 1}) {
+        if (initial.size() % 128 == 0) initial.push_back(std::ldexp(32767.0F, -shift));
+        initial.push_back(
+            std::ldexp(static_cast<float>(count % 3 == 0 ? -count - near : count + near), -shift));
+      }
+    }
+    initial.resize(detail::round_up(std::ssize(initial), 128));
+  }
+  for (const Context& context : cpu_variants()) {
+    Model model({{.initial = initial, .weight = DType::e4m3}}, context);
+    FP8Optimizer optimizer = model.optimizer({.optimizer = {{.lr = 0}}, .state = StatePrecision::compact});
+    optimizer.step();
+    ASSERT_EQ(model[0].weight.scale_inv(), 128);
+    const Bytes codes = model[0].weight.codes();
+    for (std::size_t i = 0; i < initial.size(); ++i)
+      ASSERT_EQ(codes[i], nearest_code(DType::e4m3, initial[i] / 128)) << i;
+  }
 }
 
 TEST_P(SameBits, ForAnyThreadsInstructionSetOrBackend) {
