@@ -3,7 +3,7 @@
 
 Each round times one step of each, so that a ratio comes from a pair that met the same machine.
 Needs PyTorch (conda-forge's pytorch-cpu will do); other rivals need their own packages. The rival
-"fp8opt" is this library's default case.
+"fp8opt" is this library's default case, with bf16 weights if the case has them.
 """
 
 import argparse
@@ -38,15 +38,28 @@ class Case:
     options: tuple[str, ...] = ()
 
 
+BF16 = ("--weights", "bf16")
+VARIANTS = {
+    "lean": ("--state", "lean"),
+    "minimal": ("--state", "minimal"),
+    "e4m3-grads": ("--grads", "e4m3"),
+    "e5m2-grads": ("--grads", "e5m2"),
+    "lion": ("--optimizer", "lion"),
+    "sgd": ("--optimizer", "sgd"),
+}
+
 CASES = {
     "default": Case(),
     "avx2": Case(options=("--isa", "avx2")),
     "fp32": Case(all_fp32=True, options=("--weights", "f32", "--grads", "f32", "--state", "fp32")),
     "small-tensors": Case(model="small-tensors"),
     "1.2b": Case(model="1.2b"),
-    "bf16": Case(options=("--weights", "bf16")),
-    "lean": Case(options=("--state", "lean")),
-    "minimal": Case(options=("--state", "minimal")),
+    "bf16": Case(options=BF16),
+    "compact": Case(options=("--state", "compact")),
+    "compact-bf16": Case(options=("--state", "compact", *BF16)),
+    "compact-e4m3-grads": Case(options=("--state", "compact", "--grads", "e4m3")),
+    **{name: Case(options=options) for name, options in VARIANTS.items()},
+    **{f"{name}-bf16": Case(options=(*options, *BF16)) for name, options in VARIANTS.items()},
     "blockwise": Case(options=("--scaling", "block_128x128")),
     "mxfp8": Case(options=("--scaling", "mxfp8")),
     "tensorwise": Case(options=("--scaling", "tensor")),
@@ -221,7 +234,8 @@ def main() -> None:
 
     case = CASES[arguments.case]
     if arguments.rival == "fp8opt":
-        rival = Bench(arguments.program, Case(), WARM_UP_STEPS + arguments.rounds).milliseconds
+        default = CASES["bf16" if arguments.case.endswith("-bf16") else "default"]
+        rival = Bench(arguments.program, default, WARM_UP_STEPS + arguments.rounds).milliseconds
     elif case.model == "1.2b":
         parser.error("the case 1.2b is for the rival fp8opt")
     else:

@@ -28,7 +28,7 @@ class Row:
 
 
 def state_rows() -> list[Row]:
-    limits = {"fp32": None, "fp8": 0.005, "lean": 0.005, "minimal": None}
+    limits = {"fp32": None, "compact": 0.003, "fp8": 0.005, "lean": 0.005, "minimal": None}
     return [Row(f"`{state}`", ("--state", state), limit) for state, limit in limits.items()]
 
 
@@ -66,7 +66,7 @@ def train(program: Path, row: Row, arguments: list[str]) -> dict[str, float]:
 def print_table(name: str, rows: list[Row], results: list[list[dict[str, float]]]) -> bool:
     """Returns whether every row is within its limit. A row has a result for each seed."""
     print(
-        f"\n| {name.capitalize()} | Validation loss | Difference | Range over seeds | Skipped | State bytes |"
+        f"\n| {name.capitalize()} | Validation loss | Difference | Standard error | Skipped | State bytes |"
     )
     print("|---|---|---|---|---|---|")
     within_limits = True
@@ -82,7 +82,7 @@ def print_table(name: str, rows: list[Row], results: list[list[dict[str, float]]
             row.label,
             f"{statistics.mean(losses):.4f}",
             f"{change:+.2%}" + (f" (over {row.limit:.1%})" if too_far else ""),
-            f"{min(changes):+.2%} to {max(changes):+.2%}",
+            f"{statistics.stdev(changes) / len(changes) ** 0.5:.2%}" if len(changes) > 1 else "",
             f"{statistics.mean(run['skipped'] for run in runs):.0f}",
             f"{runs[0]['state_bytes']:,}",
         ]

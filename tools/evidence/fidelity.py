@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
 """Feeds hard streams of gradients to compressed optimizers, and prints their errors against fp32 AdamW.
 
-The error is that of the total displacement, relative to it, in the L2 norm. Exits with 1 if `fp8` or `lean`
-is outside its bound on one of the first four streams. Needs PyTorch, torchao, bitsandbytes and matplotlib.
+The error is that of the total displacement, relative to it, in the L2 norm. The first table has the rivals,
+and the second unusual settings. Exits with 1 if a state is outside its bound in the first. Needs PyTorch,
+torchao, bitsandbytes and matplotlib.
 """
 
 import argparse
 import ctypes
-import math
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,25 +17,27 @@ from pathlib import Path
 import torch
 from bitsandbytes.optim import AdamW8bit as BitsAndBytesAdamW
 from charts import figure
-from streams import COLUMNS, ROWS, Stream, all_streams
+from storages import adamw_through, flash_optim, ms_amp, nearest
+from streams import COLUMNS, ROWS, STEPS, Settings, Start, Stream, all_streams, unusual_settings
 from torch import Tensor
-from torchao.optim import AdamW8bit as TorchaoAdamW
+from torchao.optim import AdamW4bit, AdamW8bit
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples/python"))
 from fp8opt_ctypes import FP8Optimizer, call, library  # noqa: E402
 
-BETA1, EPS = 0.9, 1e-8
-BOUNDS = {"`fp8`": 0.10, "`lean`": 0.12}
-
 Method = Callable[[Tensor, Tensor, Stream], Tensor]
+Table = dict[str, dict[str, float]]  # by stream, then by method
+
+KEEP_SETTINGS = (ctypes.c_int32 * 12)(0, 1)  # a fp8opt_load_options
 
 
 def with_torch(kind: type[torch.optim.Optimizer], start: Tensor, gradients: Tensor, stream: Stream) -> Tensor:
     weight = start.clone().requires_grad_()
-    settings = {"lr": stream.lr, "betas": (BETA1, stream.beta2), "eps": EPS, "weight_decay": 0}
-    optimizer = kind([weight], **settings)  # type: ignore[arg-type]
-    for gradient, lr in stream.with_rates(gradients):
-        group = optimizer.param_groups[0]
+    optimizer = kind([weight], lr=stream.lr, weight_decay=0, **vars(stream.settings))  # type: ignore[call-arg]
+    group = optimizer.param_groups[0]
+    for step, (gradient, lr) in enumerate(stream.with_rates(gradients)):
+        if stream.later and step == STEPS // 2:
+            group.update(vars(stream.later))
         group["lr"] = torch.tensor(lr) if isinstance(group["lr"], Tensor) else lr  # torchao keeps a tensor
         weight.grad = gradient.clone()
         optimizer.step()
@@ -44,63 +47,75 @@ def with_torch(kind: type[torch.optim.Optimizer], start: Tensor, gradients: Tens
 def with_fp8opt(state: str, fp8_weight: bool, start: Tensor, gradients: Tensor, stream: Stream) -> Tensor:
     weight = start.bfloat16().requires_grad_()
     weight.grad_dtype = torch.float32
-    settings = {"lr": stream.lr, "betas": [BETA1, stream.beta2], "eps": EPS, "weight_decay": 0}
-    config = {
-        "optimizer": {"type": "AdamW", "params": settings},
-        "gradient_clipping": 0,
-        "fp8opt": {"state": state},
-    }
-    optimizer = FP8Optimizer([("w", weight)], config, in_fp8=["w"] if fp8_weight else [])
-    for gradient, lr in stream.with_rates(gradients):
+
+    def optimizer_for(settings: Settings) -> FP8Optimizer:
+        section = {"type": "AdamW", "params": {"lr": stream.lr, "weight_decay": 0, **vars(settings)}}
+        config = {"optimizer": section, "gradient_clipping": 0, "fp8opt": {"state": state}}
+        return FP8Optimizer([("w", weight)], config, in_fp8=["w"] if fp8_weight else [])
+
+    optimizer = optimizer_for(stream.settings)
+    for step, (gradient, lr) in enumerate(stream.with_rates(gradients)):
+        if stream.later and step == STEPS // 2:
+            with tempfile.TemporaryDirectory() as directory:
+                optimizer.save(Path(directory, "half"))
+                optimizer = optimizer_for(stream.later)
+                call("load", optimizer.handle, bytes(Path(directory, "half")), KEEP_SETTINGS, None)
         call("set_lr", optimizer.handle, None, ctypes.c_double(lr))
         weight.grad = gradient
         optimizer.step()
     return optimizer.master("w")
 
 
-def nearest(values: Tensor, dtype: torch.dtype, headroom: float = 1) -> Tensor:
-    """With one power-of-two scale for the tensor."""
-    amax = float(values.abs().max()) * headroom
-    scale = 2.0 ** math.floor(math.log2(torch.finfo(dtype).max / amax)) if amax > 0 else 1
-    return (values * scale).to(dtype).float() / scale
+def states(names: tuple[str, ...], weights: str) -> dict[str, Method]:
+    return {f"`{name}`, {weights}": partial(with_fp8opt, name, weights == "E4M3") for name in names}
 
 
-def ms_amp_storage(start: Tensor, gradients: Tensor, stream: Stream) -> Tensor:
-    weight, m, v = start, torch.zeros_like(start), torch.zeros_like(start)
-    for t, (gradient, lr) in enumerate(stream.with_rates(gradients), 1):
-        m = BETA1 * m + (1 - BETA1) * gradient
-        v = stream.beta2 * v + (1 - stream.beta2) * gradient.square()
-        weight = weight - lr * m / (1 - BETA1**t) / ((v / (1 - stream.beta2**t)).sqrt() + EPS)
-        weight, m, v = (
-            nearest(weight, torch.float16),
-            nearest(m, torch.float8_e4m3fn),
-            nearest(v, torch.float16),
-        )
-    return weight
-
-
-METHODS: dict[str, Method] = {
-    **{f"`{state}`": partial(with_fp8opt, state, True) for state in ("fp32", "fp8", "lean", "minimal")},
-    "`minimal`, bf16": partial(with_fp8opt, "minimal", False),
-    "torchao": partial(with_torch, TorchaoAdamW),
+BESIDE_RIVALS: dict[str, Method] = {
+    **states(("fp32", "compact", "minimal"), "bf16"),
+    **states(("compact", "fp8", "lean", "minimal"), "E4M3"),
+    "FlashOptim's storage": partial(adamw_through, flash_optim),
+    "torchao, 8 bits": partial(with_torch, AdamW8bit),
+    "torchao, 4 bits": partial(with_torch, AdamW4bit),
     "bitsandbytes": partial(with_torch, BitsAndBytesAdamW),
-    "MS-AMP's storage": ms_amp_storage,
+    "MS-AMP's storage": partial(adamw_through, ms_amp),
 }
 
 
-def errors_on(stream: Stream) -> dict[str, float]:
+def errors_on(stream: Stream, methods: dict[str, Method]) -> dict[str, float]:
     torch.manual_seed(0)
     gradients = stream.gradients()
-    start = nearest(
-        0.02 * torch.randn(ROWS, COLUMNS), torch.float8_e4m3fn, headroom=2
-    )  # exact in every format
-    if stream.gains:
-        start, gradients = torch.ones(ROWS * COLUMNS), gradients.flatten(1)
+    # Exact in every format.
+    start = nearest(0.02 * torch.randn(ROWS, COLUMNS), torch.float8_e4m3fn, headroom=2)
+    if stream.start is not Start.GAUSSIAN:
+        start = torch.ones(ROWS, COLUMNS)
+    if stream.start is Start.VECTOR_OF_ONES:
+        start, gradients = start.flatten(), gradients.flatten(1)
     expected = with_torch(torch.optim.AdamW, start, gradients, stream)
     return {
         name: float((method(start, gradients, stream) - expected).norm() / (expected - start).norm())
-        for name, method in METHODS.items()
+        for name, method in methods.items()
     }
+
+
+def print_table(streams: list[Stream], methods: dict[str, Method]) -> Table:
+    print("\n| Stream |", " | ".join(methods), "|\n|---|" + "--:|" * len(methods))
+    table = {}
+    for stream in streams:
+        table[stream.name] = errors = errors_on(stream, methods)
+        print(f"| {stream.name} |", " | ".join(f"{error:.2g}" for error in errors.values()), "|", flush=True)
+    return table
+
+
+def is_within_bounds(table: Table) -> bool:
+    """The masters lack the resolution for the streams that are left out."""
+    usual, but_gains = {"dense", "dense, lr 1e-5", "wide", "sparse"}, set(table) - {"gains"}
+    bounds = [
+        ("`fp8`, E4M3", 0.10, usual),
+        ("`lean`, E4M3", 0.12, usual),
+        ("`compact`, bf16", 0.05, but_gains),
+        ("`compact`, E4M3", 0.05, but_gains - {"dense, lr 1e-6"}),
+    ]
+    return all(table[stream][method] <= bound for method, bound, streams in bounds for stream in streams)
 
 
 def main() -> int:
@@ -112,20 +127,18 @@ def main() -> int:
     library.fp8opt_log_to(None, None)
     torch.compiler.set_stance("force_eager")  # torchao would compile its step for each stream
 
-    table = {stream.name: errors_on(stream) for stream in all_streams(args.text)}
-    print("| Stream |", " | ".join(METHODS), "|\n|---|" + "--:|" * len(METHODS))
-    for name, errors in table.items():
-        print(f"| {name} |", " | ".join(f"{error:.3g}" for error in errors.values()), "|")
+    table = print_table(all_streams(args.text), BESIDE_RIVALS)
+    print_table(unusual_settings(), states(("fp32", "compact", "fp8", "lean", "minimal"), "bf16"))
     if args.plot:
-        with figure(args.plot, "Error against fp32 AdamW", "relative error", 3.5) as axes:
-            for method in list(METHODS)[1:]:
+        with figure(args.plot, "Error against fp32 AdamW", "relative error", 4) as axes:
+            axes.set_prop_cycle(color=[f"C{i}" for i in range(10)] + ["black"])
+            for method in list(BESIDE_RIVALS)[1:]:
                 style = "o-" if method.startswith("`") else "x:"
                 axes.semilogy(
                     list(table), [row[method] for row in table.values()], style, label=method.replace("`", "")
                 )
-            axes.tick_params("x", rotation=45)
-    first_four = list(table.values())[:4]
-    return 0 if all(row[method] <= bound for row in first_four for method, bound in BOUNDS.items()) else 1
+            axes.tick_params("x", rotation=90)
+    return 0 if is_within_bounds(table) else 1
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 """Fine-tunes distilgpt2 through fp8opt and through PyTorch's AdamW, and prints each one's drop in loss.
 
 All runs see the same batches, without dropout, and have bf16 gradients. The products run in fp32 on the
-values of the working weights, which is much quicker on a CPU without bf16 arithmetic. Exits with 1 if `fp8`
-or `lean` with bf16 weights gets under 98% of PyTorch's drop. Needs PyTorch, transformers and matplotlib.
+values of the working weights, which is much quicker on a CPU without bf16 arithmetic. One more run of
+PyTorch's takes the batches in another order, which shows how large a difference is noise. Exits with 1 if a
+state with a master and bf16 weights gets under 98% of PyTorch's drop. Needs PyTorch, transformers and
+matplotlib.
 """
 
 import argparse
@@ -22,8 +24,10 @@ from fp8opt_ctypes import FP8Optimizer, library  # noqa: E402
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT = 128
-VALIDATION_SEQUENCES = 24
+VALIDATION_SEQUENCES = 64
 LR, DECAY, CLIP = 1e-5, 0.01, 1.0
+STATES = ("compact", "fp8", "lean", "minimal")
+REORDERED = "PyTorch, fp32 masters, batches reordered"
 
 Weights = dict[str, Tensor]
 Step = Callable[[], object]
@@ -56,9 +60,10 @@ def fp8opt(state: str, fp8_matrices: bool, weights: Weights) -> Step:
 
 RUNS: dict[str, Callable[[Weights], Step]] = {
     "PyTorch, fp32 masters": partial(pytorch, True),
+    REORDERED: partial(pytorch, True),
     "PyTorch, all in bf16": partial(pytorch, False),
-    **{f"`{state}`, bf16": partial(fp8opt, state, False) for state in ("fp8", "lean", "minimal")},
-    **{f"`{state}`, E4M3": partial(fp8opt, state, True) for state in ("fp8", "lean", "minimal")},
+    **{f"`{state}`, bf16": partial(fp8opt, state, False) for state in STATES},
+    **{f"`{state}`, E4M3": partial(fp8opt, state, True) for state in STATES},
 }
 
 
@@ -97,7 +102,7 @@ def train(make_step: Callable[[Weights], Step], batches: Tensor, validation: Ten
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=80, help=f"each on one sequence of {CONTEXT} tokens")
+    parser.add_argument("--steps", type=int, default=500, help=f"each on one sequence of {CONTEXT} tokens")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     args = parser.parse_args()
     library.fp8opt_log_to(None, None)
@@ -115,7 +120,7 @@ def main() -> int:
     shares: dict[str, float] = {}
     reference: tuple[float, float] | None = None
     for name, make_step in RUNS.items():
-        before, after = train(make_step, batches, validation)
+        before, after = train(make_step, batches.flip(0) if name == REORDERED else batches, validation)
         reference = reference or (before, after)
         shares[name] = (reference[0] - after) / (reference[0] - reference[1])
         print(f"| {name} | {before:.4f} | {after:.4f} | {shares[name]:.1%} |", flush=True)
@@ -126,7 +131,7 @@ def main() -> int:
             )
             axes.bar_label(bars, fmt=" %.1f%%")
             axes.invert_yaxis()
-    return 0 if min(shares["`fp8`, bf16"], shares["`lean`, bf16"]) >= 0.98 else 1
+    return 0 if all(shares[f"`{state}`, bf16"] >= 0.98 for state in STATES if state != "minimal") else 1
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from fp8opt_ctypes import FP8Optimizer, library  # noqa: E402
 STEPS, WINDOW, BOUND = 4000, 500, 1.25
 SPREADS = torch.logspace(0, -8, 25)
 SHAPE = (len(SPREADS), 4, 128)  # the first element of each block is the large one
-STATES = ("fp8", "lean")  # `minimal` has the moments of `lean`
+STATES = ("compact", "fp8", "lean")  # `minimal` has the moments of `lean`
 
 Stream = Callable[[Tensor, int], Tensor]  # from noise and the step
 
@@ -141,7 +141,7 @@ def print_masters() -> None:
     print("\n| State and weights |", " | ".join(names), "|\n|---|" + "--:|" * len(names))
     for label, dtype in (("bf16", torch.bfloat16), ("FP16", torch.float16), ("E4M3", torch.float8_e4m3fn)):
         exact = {name: master_distance(name, "fp32", dtype) for name in names}
-        for state in ("fp8", "lean", "minimal"):
+        for state in ("compact", "fp8", "lean", "minimal"):
             too_far = [
                 exact[name][master_distance(name, state, dtype) > BOUND * exact[name]] for name in names
             ]

@@ -1,8 +1,10 @@
 """Sequences of gradients for one small matrix, made to be hard on compressed optimizer state."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 import torch
@@ -13,18 +15,36 @@ ROWS, COLUMNS = 128, 64
 SHAPE = (STEPS, ROWS, COLUMNS)
 
 
+class Start(Enum):
+    GAUSSIAN = auto()
+    ONES = auto()
+    VECTOR_OF_ONES = auto()
+
+
+@dataclass(frozen=True)
+class Settings:
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+
+QUICK = Settings((0.9, 0.95))
+
+
 @dataclass(frozen=True)
 class Stream:
     name: str
     gradients: Callable[[], Tensor]
+    settings: Settings = Settings()
+    later: Settings | None = None  # from halfway on
     lr: float = 1e-3
-    beta2: float = 0.999
+    schedule: Callable[[int], float] = lambda step: 1  # a factor of the rate
     jitter: float = 0  # each step's rate is off by up to this share
-    gains: bool = False  # the weights are a vector of ones
+    start: Start = Start.GAUSSIAN
 
     def with_rates(self, gradients: Tensor) -> Iterator[tuple[Tensor, float]]:
         draw = random.Random(0).uniform
-        return ((gradient, self.lr * (1 + draw(-self.jitter, self.jitter))) for gradient in gradients)
+        for step, gradient in enumerate(gradients):
+            yield gradient, self.lr * self.schedule(step) * (1 + draw(-self.jitter, self.jitter))
 
 
 def dense(noise: Tensor | None = None) -> Tensor:
@@ -72,6 +92,11 @@ def spread() -> Tensor:
     return dense() * 1e3 * 1e-8 ** torch.rand(ROWS, COLUMNS)
 
 
+def in_turns() -> Tensor:
+    """Each element has gradients for 100 steps, and then none for as long."""
+    return dense() * ((torch.arange(STEPS)[:, None, None] + torch.randint(200, (ROWS, COLUMNS))) // 100 % 2)
+
+
 def long() -> Tensor:
     return dense(torch.randn(50 * STEPS, ROWS, COLUMNS))
 
@@ -103,17 +128,37 @@ def all_streams(text: Path) -> list[Stream]:
     return [
         Stream("dense", dense),
         Stream("dense, lr 1e-5", dense, lr=1e-5),
+        Stream("dense, lr 1e-6", dense, lr=1e-6),
         Stream("wide", wide),
-        Stream("sparse", sparse, beta2=0.95),
+        Stream("sparse", sparse, QUICK),
         Stream("heavy tails", heavy_tails),
-        Stream("rare rows", rare_rows, beta2=0.95),
+        Stream("rare rows", rare_rows, QUICK),
         Stream("spike", spike),
-        Stream("decaying", decaying, beta2=0.95),
-        Stream("recorded", lambda: recorded(text), beta2=0.95),
+        Stream("decaying", decaying, QUICK),
+        Stream("recorded", lambda: recorded(text), QUICK),
         Stream("long", long, lr=1e-4),
         Stream("jitter", dense, jitter=0.2),
-        Stream("gains", dense, lr=1e-5, gains=True),
+        Stream("ones", dense, lr=1e-4, start=Start.ONES),
+        Stream("gains", dense, lr=1e-5, start=Start.VECTOR_OF_ONES),
         Stream("outlier 1e4", lambda: outlier(1e4)),
         Stream("outlier 1e5", lambda: outlier(1e5)),
         Stream("spread", spread),
+    ]
+
+
+def unusual_settings() -> list[Stream]:
+    return [
+        Stream("beta1 of 0", dense, Settings((0, 0.999))),
+        Stream("beta1 of 0.99", dense, Settings((0.99, 0.999))),
+        Stream("betas change to 0.8 and 0.95", wide, later=Settings((0.8, 0.95))),
+        Stream("eps changes to 1e-3", wide, later=Settings(eps=1e-3)),
+        Stream("eps changes from 1e-3", wide, Settings(eps=1e-3), later=Settings()),
+        Stream("a rate of zero for 50 steps in 100", dense, schedule=lambda step: step // 50 % 2),
+        Stream(
+            "a warm restart every 100 steps",
+            dense,
+            schedule=lambda step: (1 + math.cos(math.pi * (step % 100) / 100)) / 2,
+        ),
+        Stream("gradients for 100 steps in 200", in_turns, QUICK),
+        Stream("sparse, with betas of 0.99 and 0.95", sparse, Settings((0.99, 0.95))),
     ]
