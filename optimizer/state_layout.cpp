@@ -2,14 +2,11 @@
 
 #include <algorithm>
 
-#include "base/enum_names.h"
 #include "base/text.h"
 #include "fp8opt/detail/tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
 namespace {
-
-constexpr EnumNames<StatePrecision, 5> kStates{{"fp32", "fp8", "lean", "minimal", "compact"}};
 
 // Smaller tensors are sensitive and cost little, so they keep fp32 state.
 constexpr std::int64_t kMinCompressedElements = 4096;
@@ -70,10 +67,7 @@ std::int64_t StateLayout::state_bytes(std::int64_t count) const {
 }
 
 std::int64_t StateLayout::saved_bytes(std::int64_t count) const {
-  return StateLayout{saved_as(master), false, slots}.state_bytes(count);
+  return StateLayout{master, false, slots}.state_bytes(count);
 }
-
-std::string_view name_of(StatePrecision state) { return kStates.name(state); }
-std::optional<StatePrecision> state_named(std::string_view name) { return kStates.find(name); }
 
 }  // namespace fp8opt::detail

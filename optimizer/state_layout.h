@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string_view>
 #include <vector>
 
+#include "base/enum_names.h"
 #include "fp8opt/config.h"
 #include "fp8opt/detail/tensor/storage.h"
 #include "fp8opt/optimizer.h"
@@ -34,7 +34,8 @@ StateLayout state_layout(StatePrecision configured, DType weight,
 // Throws ArgumentError, starting with `what`, unless a weight of this format can be its own master.
 void require_own_master(DType dtype, Scaling scaling, std::string_view what);
 
-std::string_view name_of(StatePrecision state);
-std::optional<StatePrecision> state_named(std::string_view name);
+inline constexpr EnumNames<StatePrecision, 5> kStateNames{{"fp32", "fp8", "lean", "minimal", "compact"}};
+
+inline std::string_view name_of(StatePrecision state) { return kStateNames.name(state); }
 
 }  // namespace fp8opt::detail

@@ -10,10 +10,43 @@
 namespace fp8opt::detail {
 namespace {
 
-float root_at(const PackedMoments& packed, std::size_t index) {
-  const std::uint8_t scale_code = packed.root_scales[index / kStateBlock];
-  if (scale_code == scalar::kNanScaleCode) return std::numeric_limits<float>::quiet_NaN();
-  return scalar::decode_roots(packed.words[index], scalar::least_roots(scale_code)).even;
+// Calls body(block, its elements).
+template <class Body>
+void for_each_block(const PackedMoments& packed, const Body& body) {
+  const std::int64_t count = std::ssize(packed.words);
+  for (std::int64_t begin = 0; begin < count; begin += kStateBlock) {
+    body(begin / kStateBlock, Range{begin, std::min<std::int64_t>(begin + kStateBlock, count)});
+  }
+}
+
+// Fills in value(block's unit, word, root), or NaN for a block that is not finite.
+template <class Value>
+void unpack(const PackedMoments& packed, float* values, const Value& value) {
+  const IeeeMode ieee;
+  for_each_block(packed, [&](std::int64_t block, Range range) {
+    const std::uint8_t root_code = packed.root_scales[block];
+    if (root_code == scalar::kNanScaleCode) {
+      std::fill(values + range.begin, values + range.end, std::numeric_limits<float>::quiet_NaN());
+      return;
+    }
+    const float unit = scalar::e8m0_value(packed.direction_scales[block]);
+    const std::uint16_t* words = packed.words.data();
+#pragma omp simd
+    for (std::int64_t i = range.begin; i < range.end; ++i) {
+      values[i] = value(unit, words[i], scalar::decode_roots(words[i], scalar::least_roots(root_code)).even);
+    }
+  });
+}
+
+// Finite moments stay so. An imported v may be zero beside any m, or have a root whose rounding overflows.
+float root_to_keep(float m, float v, float root_offset) {
+  constexpr float kLargestRoot = 0x1.fcp63F;
+  constexpr float kLargestDirection = 0x1p100F;
+  const float root = std::sqrt(v) + 0.0F;  // never -0
+  if (std::abs(m) > kLargestDirection * (root + root_offset)) {
+    return std::max(std::abs(m) / kLargestDirection, std::numeric_limits<float>::min());
+  }
+  return root > kLargestRoot && std::isfinite(root) ? kLargestRoot : root;
 }
 
 void pack_block(const float* m, const float* v, int count, std::size_t block, PackedMoments& packed) {
@@ -21,7 +54,7 @@ void pack_block(const float* m, const float* v, int count, std::size_t block, Pa
   float roots[kStateBlock];
   Bits root_amax = 0;
   for (int i = 0; i < count; ++i) {
-    roots[i] = std::sqrt(v[i]) + 0.0F;  // never -0
+    roots[i] = root_to_keep(m[i], v[i], packed.root_offset);
     root_amax = std::max(root_amax, magnitude_bits(roots[i]));
   }
   const Bits root_code = root_scale_code(root_amax);
@@ -48,39 +81,52 @@ void pack_block(const float* m, const float* v, int count, std::size_t block, Pa
   }
 }
 
-PackedMoments sized_for(std::int64_t count, float root_offset) {
-  const std::vector<std::uint8_t> scales(ceil_div(count, kStateBlock));
-  return {std::vector<std::uint16_t>(count), scales, scales, root_offset};
-}
-
 }  // namespace
 
+void PackedMoments::resize(std::int64_t count) {
+  words.resize(count);
+  direction_scales.resize(ceil_div(count, kStateBlock));
+  root_scales.resize(direction_scales.size());
+}
+
 void unpack_m(const PackedMoments& packed, float* m) {
-  const IeeeMode ieee;
-  for (std::size_t i = 0; i < packed.words.size(); ++i) {
-    const float unit = scalar::e8m0_value(packed.direction_scales[i / kStateBlock]);
-    m[i] = scalar::decode_counts(packed.words[i]).even * unit * (root_at(packed, i) + packed.root_offset);
-  }
+  unpack(packed, m, [offset = packed.root_offset](float unit, std::uint16_t word, float root) {
+    return scalar::decode_counts(word).even * unit * (root + offset);
+  });
 }
 
 void unpack_v(const PackedMoments& packed, float* v) {
-  const IeeeMode ieee;
-  for (std::size_t i = 0; i < packed.words.size(); ++i) v[i] = root_at(packed, i) * root_at(packed, i);
+  unpack(packed, v, [](float /*unit*/, std::uint16_t /*word*/, float root) { return root * root; });
+}
+
+std::int64_t count_largest_codes(const PackedMoments& packed, Storage which) {
+  const auto is_largest = [&](std::uint16_t word) {
+    constexpr std::uint16_t kRootBits = 0xFFE0;
+    if (which == Storage::root_11) return (word & kRootBits) == kRootBits;
+    return std::abs(scalar::decode_counts(word).even) == scalar::kMaxDirectionCount;
+  };
+  std::int64_t count = 0;
+  for_each_block(packed, [&](std::int64_t block, Range range) {
+    if (packed.root_scales[block] == scalar::kNanScaleCode) return;
+    count += std::count_if(packed.words.begin() + range.begin, packed.words.begin() + range.end, is_largest);
+  });
+  return count;
 }
 
 PackedMoments pack_moments(const float* m, const float* v, std::int64_t count, float root_offset) {
   const IeeeMode ieee;
-  PackedMoments packed = sized_for(count, root_offset);
-  for (std::int64_t begin = 0; begin < count; begin += kStateBlock) {
-    const auto length = static_cast<int>(std::min<std::int64_t>(count - begin, kStateBlock));
-    pack_block(m + begin, v + begin, length, begin / kStateBlock, packed);
-  }
+  PackedMoments packed{.root_offset = root_offset};
+  packed.resize(count);
+  for_each_block(packed, [&](std::int64_t block, Range range) {
+    pack_block(m + range.begin, v + range.begin, static_cast<int>(range.size()), block, packed);
+  });
   return packed;
 }
 
 PackedMoments download_packed(Device& device, const TensorRef& directions, const TensorRef& roots,
                               Range range, float root_offset) {
-  PackedMoments packed = sized_for(range.size(), root_offset);
+  PackedMoments packed{.root_offset = root_offset};
+  packed.resize(range.size());
   if (range.empty()) return packed;
   device.download(packed.words.data(), directions.codes_at(range.begin),
                   code_bytes(DType::i16, range.size()));
@@ -88,6 +134,16 @@ PackedMoments download_packed(Device& device, const TensorRef& directions, const
                   packed.direction_scales.size());
   device.download(packed.root_scales.data(), roots.flat_scale_at(range.begin), packed.root_scales.size());
   return packed;
+}
+
+bool is_finite_packed(Device& device, const TensorRef& moment, Range range) {
+  std::uint8_t scales[4096];
+  for (std::int64_t begin = range.begin; begin < range.end; begin += std::ssize(scales) * kStateBlock) {
+    const std::int64_t count = std::min(ceil_div(range.end - begin, kStateBlock), std::ssize(scales));
+    device.download(scales, moment.flat_scale_at(begin), count);
+    if (std::count(scales, scales + count, scalar::kNanScaleCode) != 0) return false;
+  }
+  return true;
 }
 
 }  // namespace fp8opt::detail

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "fp8opt/detail/tensor/placement.h"
@@ -13,19 +15,31 @@
 
 namespace fp8opt::detail {
 
-// A master or a slot: value = code * block scale * the piece's scale_inv. Its block scales follow its codes.
+// A master or a slot, as it was kept in memory: its codes, and then its remainders or its block scales.
 struct ArrayFormat {
   DType dtype = DType::f32;
   Scaling scaling = Scaling::tensor_pow2;
-  bool has_scale_inv = false;  // only a master may
+  bool has_scale_inv = false;    // only a master may
+  Storage kept = Storage::none;  // of state that is not plain codes
 
   // CutPool fills these in.
   std::int64_t offset = 0;  // from the piece's
   std::int64_t code_bytes = 0;
+  std::int64_t remainder_bytes = 0;
   std::int64_t scale_bytes = 0;
 
-  std::int64_t bytes() const { return code_bytes + scale_bytes; }
+  std::int64_t bytes() const { return code_bytes + remainder_bytes + scale_bytes; }
+  bool is_packed() const { return is_among(kept, kPackedStorages); }
+  bool is_split() const { return is_among(kept, kSplitStorages); }
 };
+
+// The arrays of Adam's packed moments. The first has the words, and each has its own block scales.
+inline constexpr std::size_t kDirectionRole = 1;
+inline constexpr std::size_t kRootRole = 2;
+
+// How an index spells ArrayFormat::kept.
+std::string_view name_of(Storage kept);
+std::optional<Storage> storage_named(std::string_view name);
 
 // The format in which an array of this layout is saved.
 ArrayFormat format_like(Storage storage);

@@ -23,6 +23,7 @@ class IndexSchema : public CommonSchema {
     field("dtype", array.dtype);
     field("scaling", array.scaling);
     field("has_scale_inv", array.has_scale_inv);
+    field("storage", array.kept, Storage::none);
   }
 
   static void fields(auto& field, Cut& cut) {
@@ -40,6 +41,7 @@ class IndexSchema : public CommonSchema {
     field("file", piece.file);
     field("offset", piece.offset);
     field("scale_inv", piece.scale_inv, 1.0F);
+    field("root_offset", piece.root_offset, 0.0F);
     field("checksums", checksums_);
     if constexpr (field_reads<decltype(field)>) complete(piece, cut);
   }

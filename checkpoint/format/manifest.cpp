@@ -37,6 +37,12 @@ void check_tensor(const Manifest& manifest, const TensorRecord& tensor) {
     const Cut& cut = *piece.cut;
     if (cut.whole_shape() != tensor.shape) fail("a piece belongs to a tensor of another shape");
     if (cut.arrays.size() != roles) fail("a piece has {} arrays, not {}", cut.arrays.size(), roles);
+    if (cut.arrays.back().is_packed() && !manifest.groups[tensor.group].has_two_moments()) {
+      fail("a piece has packed moments, but its slots are not a momentum and a variance");
+    }
+    if (!(piece.root_offset >= 0) || std::isinf(piece.root_offset)) {
+      fail("a piece's root offset is {}", piece.root_offset);
+    }
     unclaimed -= cut.range.size();
     if (unclaimed < 0) fail("its pieces hold more elements than its shape");
   }

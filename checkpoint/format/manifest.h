@@ -41,6 +41,7 @@ struct Piece {
   float scale_inv = 1;  // of the master, if its format has one
   std::int64_t offset = 0;
   std::array<std::uint64_t, kMaxArrays> checksums{};
+  float root_offset = 0;  // of packed moments; see packed_codec-inl.h
 
   Blob blob(std::size_t role) const {
     const ArrayFormat& array = cut->arrays.at(role);
@@ -76,7 +77,7 @@ struct TensorRecord {
   std::int64_t size() const { return element_count(shape, name); }
   // Fewer than size() if the ranks that saved held only part of the tensor.
   std::int64_t stored_size() const;
-  // Of its arrays: codes and scales.
+  // Of its arrays.
   std::int64_t bytes() const;
 };
 
@@ -90,6 +91,12 @@ struct GroupRecord {
   Hyperparameters hyperparameters{};  // before the schedule
   std::string optimizer{};
   std::vector<SlotRecord> slots{};  // none without optimizer state
+  bool custom = false;              // the optimizer is a user's, whatever its name
+
+  // Whether the slots are a momentum and then a variance.
+  bool has_two_moments() const {
+    return slots.size() == 2 && slots[0].kind == SlotKind::momentum && slots[1].kind == SlotKind::variance;
+  }
 };
 
 struct ScalerRecord {

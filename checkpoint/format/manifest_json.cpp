@@ -20,6 +20,7 @@ struct ManifestSchema : CommonSchema {
   static void fields(auto& field, GroupRecord& group) {
     field("name", group.name);
     field("optimizer", group.optimizer);
+    field("custom", group.custom, false);
     field("slots", group.slots);
     rate_fields(field, group.hyperparameters);
   }

@@ -26,9 +26,9 @@ Digest digest_of(const TensorRecord& tensor, const Piece& piece) {
   const std::array<std::uint64_t, 3> place{checksum_of(tensor.name),
                                            static_cast<std::uint64_t>(tensor.expert),
                                            checksum_of(bytes_of(piece.cut->key()))};
-  const std::array<std::uint64_t, 3> contents{static_cast<std::uint64_t>(tensor.counts.updates),
-                                              std::bit_cast<std::uint32_t>(piece.scale_inv),
-                                              checksum_of(bytes_of(piece.checksums))};
+  const std::array<std::uint64_t, 4> contents{
+      static_cast<std::uint64_t>(tensor.counts.updates), std::bit_cast<std::uint32_t>(piece.scale_inv),
+      std::bit_cast<std::uint32_t>(piece.root_offset), checksum_of(bytes_of(piece.checksums))};
   return {checksum_of(bytes_of(place)), checksum_of(bytes_of(contents))};
 }
 

@@ -21,6 +21,7 @@ inline std::string_view name_of(SlotKind kind) { return kSlotKinds.name(kind); }
 
 inline std::optional<DType> named(std::string_view name, DType /*tag*/) { return dtype_named(name); }
 inline std::optional<Scaling> named(std::string_view name, Scaling /*tag*/) { return scaling_named(name); }
+inline std::optional<Storage> named(std::string_view name, Storage /*tag*/) { return storage_named(name); }
 inline std::optional<SlotKind> named(std::string_view name, SlotKind /*tag*/) {
   return kSlotKinds.find(name);
 }

@@ -140,7 +140,11 @@ class Migration {
 
   Piece migrate(OldPiece& old) {
     for (const OldArray& array : old.arrays) {
-      old.cut.arrays.push_back({array.format.dtype, array.format.scaling, array.scale_inv.has_value()});
+      // It named no storage, and a slot with block scales could only be a moment.
+      const ArrayFormat& format = array.format;
+      const bool is_moment = !old.cut.arrays.empty() && format.scaling == Scaling::flat_128;
+      old.cut.arrays.push_back({format.dtype, format.scaling, array.scale_inv.has_value(),
+                                is_moment ? scaled_storage(format.dtype, kMomentStorages) : Storage::none});
     }
     Piece piece{cuts_.share(std::move(old.cut))};
     piece.file = old.arrays[0].codes.file;

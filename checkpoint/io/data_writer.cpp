@@ -37,8 +37,15 @@ void DataWriter::write(Piece& piece, std::size_t role, const HostChunk& chunk) {
   }
   append(chunk.codes.data(), chunk.codes.size());
   scales_.insert(scales_.end(), chunk.scales.begin(), chunk.scales.end());
-  if (chunk.range().end != cut.range.end) return;
+  if (chunk.range().end == cut.range.end && !cut.arrays.at(role).is_split()) finish_array(piece, role);
+}
 
+void DataWriter::write_remainders(Piece& piece, const HostChunk& chunk) {
+  append(chunk.remainders.data(), chunk.remainders.size());
+  if (chunk.range().end == piece.cut->range.end) finish_array(piece, 0);
+}
+
+void DataWriter::finish_array(Piece& piece, std::size_t role) {
   append(scales_.data(), scales_.size());
   scales_.clear();
   piece.checksums.at(role) = checksum_.take();

@@ -32,12 +32,15 @@ class DataWriter {
   void write(std::optional<Blob>& blob, std::string_view bytes);
   // The next chunk of an array. A piece's arrays come in order, with nothing between them.
   void write(Piece& piece, std::size_t role, const HostChunk& chunk);
+  // A split master's chunks come a second time, for their remainders, which are too many to hold back.
+  void write_remainders(Piece& piece, const HostChunk& chunk);
 
   // Checks that everything has come, and finishes the file.
   void finish() { writer_.finish(); }
 
  private:
   void append(const void* data, std::size_t bytes);
+  void finish_array(Piece& piece, std::size_t role);
 
   int rank_;
   SafetensorsWriter writer_;

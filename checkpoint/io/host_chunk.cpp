@@ -1,5 +1,6 @@
 #include "checkpoint/io/host_chunk.h"
 
+#include <cmath>
 #include <cstring>
 
 namespace fp8opt::detail {
@@ -25,32 +26,47 @@ std::vector<Range> chunks_of(Range range, std::int64_t alignment) {
 void HostChunk::reset(const TensorRef& layout, Range range) {
   layout_ = layout;
   range_ = range;
-  codes.resize(code_bytes(layout.dtype, range.size()));
+  const StoredBytes bytes = stored_bytes(layout.storage(), range.size());
+  codes.resize(bytes.codes);
+  remainders.resize(bytes.remainders);
   scales.resize(scale_span(layout, range).size());
-  remainder_.resize(stored_bytes(layout.storage(), range.size()).remainders);
   scale_inv.reset();
 }
 
-void HostChunk::download(Device& device, const TensorRef& tensor, Range range) {
+void HostChunk::download_codes(Device& device, const TensorRef& tensor, Range range) {
   reset(tensor, range);
-  device.download(codes.data(), tensor.codes_at(range.begin), codes.size());
+  if (!codes.empty()) device.download(codes.data(), tensor.codes_at(range.begin), codes.size());
   if (!scales.empty()) device.download(scales.data(), scales_at(tensor, range), scales.size());
-  if (!remainder_.empty())
-    device.download(remainder_.data(), tensor.remainder_at(range.begin), remainder_.size());
   if (tensor.scale_inv != nullptr) device.download(&scale_inv.emplace(), tensor.scale_inv, sizeof(float));
 }
 
-void HostChunk::upload(Device& device, const TensorRef& tensor) const {
-  device.upload(tensor.codes_at(range_.begin), codes.data(), codes.size());
-  if (!scales.empty()) device.upload(scales_at(tensor, range_), scales.data(), scales.size());
-  if (!remainder_.empty())
-    device.upload(tensor.remainder_at(range_.begin), remainder_.data(), remainder_.size());
+void HostChunk::download_remainders(Device& device, const TensorRef& tensor, Range range) {
+  reset(tensor, range);
+  device.download(remainders.data(), tensor.remainder_at(range.begin), remainders.size());
 }
 
-const std::vector<float>& HostChunk::decode() { return decode(standalone()); }
+void HostChunk::upload(Device& device, const TensorRef& tensor) const {
+  if (!codes.empty()) device.upload(tensor.codes_at(range_.begin), codes.data(), codes.size());
+  if (!scales.empty()) device.upload(scales_at(tensor, range_), scales.data(), scales.size());
+  if (!remainders.empty())
+    device.upload(tensor.remainder_at(range_.begin), remainders.data(), remainders.size());
+}
+
+const std::vector<float>& HostChunk::decode() {
+  if (!is_among(layout_.kept, kPackedStorages)) return decode(standalone());
+  values_.resize(range_.size());
+  (layout_.kept == Storage::direction_5 ? unpack_m : unpack_v)(packed, values_.data());
+  return values_;
+}
 
 const std::vector<float>& HostChunk::decode_codes() {
   return decode({.data = codes.data(), .rows = 1, .cols = range_.size(), .dtype = layout_.dtype});
+}
+
+std::int64_t HostChunk::count_saturated() {
+  if (is_among(layout_.kept, kPackedStorages)) return count_largest_codes(packed, layout_.kept);
+  const float largest = format_of(layout_.dtype).max;
+  return std::ranges::count_if(decode_codes(), [&](float code) { return std::abs(code) == largest; });
 }
 
 const std::vector<float>& HostChunk::decode(const TensorRef& source) {
@@ -66,11 +82,10 @@ void HostChunk::encode(const float* values, std::optional<float> scale) {
              {.scale = scale ? &*scale : nullptr});
 }
 
-void HostChunk::join_remainder() {
-  if (remainder_.empty()) return;
-  decode();
-  reset(float_ref(nullptr, layout_, range_), range_);
-  std::memcpy(codes.data(), values_.data(), codes.size());
+void HostChunk::encode_packed(const float* m, const float* v, float root_offset) {
+  packed = pack_moments(m, v, range_.size(), root_offset);
+  scales = layout_.kept == Storage::root_11 ? packed.root_scales : packed.direction_scales;
+  if (!codes.empty()) std::memcpy(codes.data(), packed.words.data(), codes.size());
 }
 
 // The chunk as a tensor of its own.
@@ -79,7 +94,7 @@ TensorRef HostChunk::standalone() {
   return {.data = codes.data(),
           .scale_inv = scale_inv ? &*scale_inv : nullptr,
           .block_scales = scales.empty() ? nullptr : scales.data(),
-          .remainder = remainder_.data(),
+          .remainder = remainders.data(),
           .rows = range_.size() / cols,
           .cols = cols,
           .dtype = layout_.dtype,

@@ -237,18 +237,44 @@ std::string CheckpointReader::read_bytes(const std::optional<Blob>& blob) const 
   return bytes;
 }
 
-void CheckpointReader::read_chunk(const Piece& piece, std::size_t role, Range range, HostChunk& chunk) const {
+void CheckpointReader::read_stored(const Piece& piece, std::size_t role, Range range,
+                                   HostChunk& chunk) const {
   const Cut& cut = *piece.cut;
   const ArrayFormat& array = cut.arrays.at(role);
   contents_of(piece.file);  // likewise
   const TensorRef layout = cut.layout(array);
   const Range before{cut.range.begin, range.begin};
-  const std::int64_t start = piece.offset + array.offset;
+  const StoredBytes skipped = stored_bytes(layout.storage(), before.size());
+  const auto read_part = [&](std::int64_t offset, std::vector<std::uint8_t>& part) {
+    read(piece.file, piece.offset + array.offset + offset, part.data(), part.size());
+  };
   chunk.reset(layout, range);
   chunk.scale_inv = piece.scale_inv_of(role);
-  read(piece.file, start + code_bytes(array.dtype, before.size()), chunk.codes.data(), chunk.codes.size());
-  read(piece.file, start + array.code_bytes + scale_span(layout, before).size(), chunk.scales.data(),
-       chunk.scales.size());
+  read_part(skipped.codes, chunk.codes);
+  read_part(array.code_bytes + skipped.remainders, chunk.remainders);
+  read_part(array.code_bytes + array.remainder_bytes + scale_span(layout, before).size(), chunk.scales);
+}
+
+void CheckpointReader::read_packed(const Piece& piece, Range range, PackedMoments& packed) const {
+  const ArrayFormat& directions = piece.cut->arrays.at(kDirectionRole);
+  const ArrayFormat& roots = piece.cut->arrays.at(kRootRole);
+  const StoredBytes skipped = stored_bytes(Storage::direction_5, range.begin - piece.cut->range.begin);
+  const auto read_part = [&](std::int64_t offset, auto& part) {
+    read(piece.file, piece.offset + offset, part.data(), part.size() * sizeof part[0]);
+  };
+  packed.resize(range.size());
+  packed.root_offset = piece.root_offset;
+  read_part(directions.offset + skipped.codes, packed.words);
+  read_part(directions.offset + directions.code_bytes + skipped.scales, packed.direction_scales);
+  read_part(roots.offset + skipped.scales, packed.root_scales);
+}
+
+void CheckpointReader::read_chunk(const Piece& piece, std::size_t role, Range range, HostChunk& chunk) const {
+  const ArrayFormat& array = piece.cut->arrays.at(role);
+  if (!array.is_packed()) return read_stored(piece, role, range, chunk);
+  contents_of(piece.file);  // likewise
+  chunk.reset(piece.cut->layout(array), range);
+  read_packed(piece, range, chunk.packed);
 }
 
 void CheckpointReader::scan(const TensorRecord& tensor, std::size_t role,

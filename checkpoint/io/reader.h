@@ -67,7 +67,9 @@ class CheckpointReader {
   // Verified. Empty for an absent blob.
   std::string read_bytes(const std::optional<Blob>& blob) const;
 
-  // The stored codes and scales of an aligned range within the piece's. Role 0 is the master.
+  // An array's own bytes for an aligned range within the piece's. Role 0 is the master.
+  void read_stored(const Piece& piece, std::size_t role, Range range, HostChunk& chunk) const;
+  // All that it takes to decode that range, which for a packed moment lies in both arrays.
   void read_chunk(const Piece& piece, std::size_t role, Range range, HostChunk& chunk) const;
 
   // Every chunk of the array, piece by piece.
@@ -82,6 +84,7 @@ class CheckpointReader {
   std::unique_ptr<InputFile> open_listed(const std::string& name, std::int64_t bytes) const;
   std::shared_ptr<const SafetensorsReader> contents_of(int file) const;
   void read(int file, std::int64_t offset, void* data, std::size_t bytes) const;
+  void read_packed(const Piece& piece, Range range, PackedMoments& packed) const;
   void add_checked_parts(const Blob& blob, std::vector<Blob>& parts) const;
   void verify(const Selection::Arrays& arrays, const OnProgress& on_progress) const;
   [[noreturn]] void fail_checksum(const Blob& blob, std::string_view what, std::uint64_t checksum) const;

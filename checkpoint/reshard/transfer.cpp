@@ -21,6 +21,36 @@ bool same_cut(const Cut& a, const Cut& b) {
          (both_whole || (a.place.offsets == b.place.offsets && a.place.flat_offset == b.place.flat_offset));
 }
 
+// As read_floats, where decode(format, chunk) points to a chunk's values.
+template <class Decode>
+void gather_values(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
+                   const Region& wanted, float* values, const Decode& decode) {
+  HostChunk chunk;
+  std::int64_t filled = 0;
+  for (const Piece& piece : tensor.pieces) {
+    const Cut& cut = *piece.cut;
+    const Region stored = region_of(cut).within(wanted);
+    if (stored.range.empty()) continue;
+    const std::int64_t alignment = granule_of(cut.layout(cut.arrays.at(role)));
+    for (const Range range : chunks_of(aligned(cut, stored.range, alignment), alignment)) {
+      const float* decoded = nullptr;
+      for_each_overlap(
+          {stored.placement, range}, wanted, [&](std::int64_t from, std::int64_t to, std::int64_t count) {
+            if (decoded == nullptr) {
+              reader.read_chunk(piece, role, range, chunk);
+              decoded = decode(cut.arrays[role], chunk);
+            }
+            std::copy_n(decoded + (from - range.begin), count, values + (to - wanted.range.begin));
+            filled += count;
+          });
+    }
+  }
+  if (filled != wanted.range.size()) {
+    fail<CheckpointError>("{} holds {} of the {} elements wanted of {}", quote(reader.path()), filled,
+                          wanted.range.size(), quote(label_of(tensor.key())));
+  }
+}
+
 }  // namespace
 
 ArrayTransfer::ArrayTransfer(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
@@ -35,8 +65,10 @@ ArrayTransfer::ArrayTransfer(const CheckpointReader& reader, const TensorRecord&
 
 bool ArrayTransfer::same_format(const Piece& piece) const {
   const ArrayFormat& array = piece.cut->arrays.at(role_);
-  return array.dtype == layout_.dtype && array.scaling == layout_.scaling &&
-         saved_as(layout_.kept) == layout_.kept && array.has_scale_inv == (layout_.scale_inv != nullptr);
+  const ArrayFormat wanted = format_like(layout_);
+  return array.dtype == wanted.dtype && array.scaling == wanted.scaling &&
+         array.has_scale_inv == wanted.has_scale_inv &&
+         piece.cut->layout(array).storage() == layout_.storage();
 }
 
 std::vector<const Piece*> ArrayTransfer::find_verbatim() const {
@@ -49,7 +81,9 @@ std::vector<const Piece*> ArrayTransfer::find_verbatim() const {
   std::int64_t reached = target_.range.begin;
   for (const Piece* piece : found) {
     const Range shared = overlap(piece->cut->range, target_.range);
-    const bool same_scale = piece->scale_inv_of(role_) == found.front()->scale_inv_of(role_);
+    const bool same_scale = is_among(layout_.kept, kPackedStorages)
+                                ? piece->root_offset == found.front()->root_offset
+                                : piece->scale_inv_of(role_) == found.front()->scale_inv_of(role_);
     if (!same_format(*piece) || !same_scale || shared.begin != reached) return {};
     reached = shared.end;
   }
@@ -66,6 +100,14 @@ std::optional<float> ArrayTransfer::find_kept_scale_inv() const {
     common = scale_inv;
   }
   return common;
+}
+
+std::optional<float> ArrayTransfer::kept_root_offset() const {
+  if (!verbatim_.empty()) return verbatim_.front()->root_offset;
+  for (const Piece& piece : tensor_.pieces) {
+    if (same_format(piece) && reads(piece)) return piece.root_offset;
+  }
+  return std::nullopt;
 }
 
 bool ArrayTransfer::reads(const Piece& piece) const {
@@ -85,56 +127,57 @@ void ArrayTransfer::copy(const std::function<void(const HostChunk&)>& deliver) c
   HostChunk chunk;
   for (const Piece* piece : verbatim_) {
     for (const Range range : chunks_of(overlap(piece->cut->range, target_.range), granule_of(layout_))) {
-      reader_.read_chunk(*piece, role_, range, chunk);
+      reader_.read_stored(*piece, role_, range, chunk);
       deliver(chunk);
     }
   }
 }
 
-void ArrayTransfer::run(std::optional<float> scale,
-                        const std::function<void(const HostChunk&)>& deliver) const {
-  if (!verbatim_.empty()) {
-    copy(deliver);
-    return;
-  }
+void ArrayTransfer::convert(const Encoding& encoding,
+                            const std::function<void(const HostChunk&)>& deliver) const {
+  // A split master's weight is already a nearest one. Rounding it again would break ties another way.
+  const auto decode = [&](const ArrayFormat& array, HostChunk& chunk) {
+    const bool wants_weight = array.is_split() && layout_.storage() == plain_storage(array.dtype);
+    return (wants_weight ? chunk.decode_codes() : chunk.decode()).data();
+  };
   HostChunk chunk;
   std::vector<float> values;
   for (const Range range : chunks_of(target_.range, granule_of(layout_))) {
     values.resize(range.size());
-    read_floats(reader_, tensor_, role_, {target_.placement, range}, values.data());
+    gather_values(reader_, tensor_, role_, {target_.placement, range}, values.data(), decode);
     chunk.reset(layout_, range);
-    chunk.encode(values.data(), scale);
+    chunk.encode(values.data(), encoding.scale);
     if (kept_scale_inv_) chunk.scale_inv = kept_scale_inv_;
     deliver(chunk);
   }
 }
 
+void ArrayTransfer::pack(float root_offset, const std::function<void(const HostChunk&)>& deliver) const {
+  HostChunk chunk;
+  std::vector<float> m;
+  std::vector<float> v;
+  for (const Range range : chunks_of(target_.range)) {
+    m.resize(range.size());
+    v.resize(range.size());
+    read_floats(reader_, tensor_, kDirectionRole, {target_.placement, range}, m.data());
+    read_floats(reader_, tensor_, kRootRole, {target_.placement, range}, v.data());
+    chunk.reset(layout_, range);
+    chunk.encode_packed(m.data(), v.data(), root_offset);
+    deliver(chunk);
+  }
+}
+
+void ArrayTransfer::run(const Encoding& encoding,
+                        const std::function<void(const HostChunk&)>& deliver) const {
+  if (!verbatim_.empty()) return copy(deliver);
+  if (is_among(layout_.kept, kPackedStorages)) return pack(encoding.root_offset, deliver);
+  convert(encoding, deliver);
+}
+
 void read_floats(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
                  const Region& wanted, float* values) {
-  HostChunk chunk;
-  std::int64_t filled = 0;
-  for (const Piece& piece : tensor.pieces) {
-    const Cut& cut = *piece.cut;
-    const Region stored = region_of(cut).within(wanted);
-    if (stored.range.empty()) continue;
-    const std::int64_t alignment = granule_of(cut.layout(cut.arrays.at(role)));
-    for (const Range range : chunks_of(aligned(cut, stored.range, alignment), alignment)) {
-      const float* decoded = nullptr;
-      for_each_overlap(
-          {stored.placement, range}, wanted, [&](std::int64_t from, std::int64_t to, std::int64_t count) {
-            if (decoded == nullptr) {
-              reader.read_chunk(piece, role, range, chunk);
-              decoded = chunk.decode().data();
-            }
-            std::copy_n(decoded + (from - range.begin), count, values + (to - wanted.range.begin));
-            filled += count;
-          });
-    }
-  }
-  if (filled != wanted.range.size()) {
-    fail<CheckpointError>("{} holds {} of the {} elements wanted of {}", quote(reader.path()), filled,
-                          wanted.range.size(), quote(label_of(tensor.key())));
-  }
+  gather_values(reader, tensor, role, wanted, values,
+                [](const ArrayFormat& /*array*/, HostChunk& chunk) { return chunk.decode().data(); });
 }
 
 bool covers(const TensorRecord& tensor, const Region& wanted) {

@@ -28,14 +28,24 @@ class ArrayTransfer {
   // Of the whole saved tensor, from which a caller chooses a new scale.
   float amax() const;
 
-  // Delivers the range in order. `scale` is for a layout with a scale_inv.
-  void run(std::optional<float> scale, const std::function<void(const HostChunk&)>& deliver) const;
+  // For packed moments: the saved offset, if they were saved packed.
+  std::optional<float> kept_root_offset() const;
+
+  struct Encoding {
+    std::optional<float> scale{};  // for a layout with a scale_inv
+    float root_offset = 0;         // for packed moments; the kept one if there is one
+  };
+
+  // Delivers the range in order.
+  void run(const Encoding& encoding, const std::function<void(const HostChunk&)>& deliver) const;
 
  private:
   bool same_format(const Piece& piece) const;
   std::vector<const Piece*> find_verbatim() const;
   std::optional<float> find_kept_scale_inv() const;
   void copy(const std::function<void(const HostChunk&)>& deliver) const;
+  void convert(const Encoding& encoding, const std::function<void(const HostChunk&)>& deliver) const;
+  void pack(float root_offset, const std::function<void(const HostChunk&)>& deliver) const;
 
   const CheckpointReader& reader_;
   const TensorRecord& tensor_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fp8opt/config.h"
+#include "optimizer/state_layout.h"
 #include "runtime/recipes/names.h"
 
 namespace fp8opt::detail {
@@ -9,7 +10,6 @@ namespace fp8opt::detail {
 inline constexpr EnumNames<OptimizerType, 5> kOptimizerNames{{"adamw", "adam", "sgd", "lion", "adagrad"}};
 inline constexpr EnumNames<ScheduleType, 6> kScheduleNames{
     {"constant", "warmup", "warmup_decay", "warmup_cosine", "one_cycle", "range_test"}};
-inline constexpr EnumNames<StatePrecision, 5> kStateNames{{"fp32", "fp8", "lean", "minimal", "compact"}};
 
 // DeepSpeed has no class for a constant rate.
 inline constexpr EnumNames<ScheduleType, 6> kDeepSpeedScheduleNames{

@@ -7,6 +7,7 @@
 #include "checkpoint/io/data_writer.h"
 #include "fp8opt/checkpoint.h"
 #include "optimizer/state_layout.h"
+#include "runtime/config/names.h"
 #include "runtime/resume/tensor_load.h"
 
 namespace fp8opt::detail {
@@ -18,13 +19,21 @@ ArrayFormat master_array(const TensorRecord& tensor, Storage master) {
   return {tensor.weight_dtype, tensor.weight_scaling, tensor.weight_scale.has_value()};
 }
 
+// Version 1 does not say whose the optimizer was, and then its name and slots decide.
+bool has_adams_moments(const GroupRecord& group) {
+  const std::optional<OptimizerType> type = kOptimizerNames.find(group.optimizer);
+  return !group.custom && (type == OptimizerType::adam || type == OptimizerType::adamw) &&
+         group.has_two_moments();
+}
+
 // The formats that an optimizer in this state would save.
 std::vector<ArrayFormat> arrays_in(StatePrecision state, const Manifest& manifest,
                                    const TensorRecord& tensor) {
   std::vector<Slot> slots;
   slots.reserve(manifest.slots(tensor).size());
   for (const SlotRecord& slot : manifest.slots(tensor)) slots.push_back({slot.name.c_str(), slot.kind});
-  const StateLayout layout = state_layout(state, tensor.weight_dtype, tensor.shape, slots, false);
+  const StateLayout layout = state_layout(state, tensor.weight_dtype, tensor.shape, slots,
+                                          has_adams_moments(manifest.groups[tensor.group]));
   std::vector<ArrayFormat> arrays{master_array(tensor, layout.master)};
   for (const Storage slot : layout.slots) arrays.push_back(format_like(slot));
   return arrays;
@@ -96,18 +105,21 @@ class Copier {
     const ArrayFormat& array = piece.cut->arrays[role];
     TensorRef layout = piece.cut->layout(array);
     layout.scale_inv = array.has_scale_inv ? &piece.scale_inv : nullptr;
-    if (role != 0 && array.scaling == Scaling::flat_128)
-      layout.kept = scaled_storage(array.dtype, kMomentStorages);
     const ArrayTransfer transfer(reader_, from, role, *piece.cut, layout);
     const auto scales = choose_weight_scales(transfer, layout, from, from.frozen);
     if (scales && !from.frozen) {
       to.weight_scale = scales->current;
       to.next_weight_scale = scales->next;
     }
-    transfer.run(scales ? std::optional(scales->current) : std::nullopt, [&](const HostChunk& chunk) {
+    piece.root_offset = choose_root_offset(transfer, layout, reader_.manifest(), from);
+    const ArrayTransfer::Encoding encoding{scales ? std::optional(scales->current) : std::nullopt,
+                                           piece.root_offset};
+    transfer.run(encoding, [&](const HostChunk& chunk) {
       writer_.write(piece, role, chunk);
       on_progress_(chunk.range().size());
     });
+    if (array.is_split())
+      transfer.run(encoding, [&](const HostChunk& chunk) { writer_.write_remainders(piece, chunk); });
   }
 
   const CheckpointReader& reader_;

@@ -48,7 +48,8 @@ TensorRecord SavedPart::describe(const Entry& entry, const ParameterState& state
   cut.arrays.resize(manifest.optimizer_state ? store_.array_count(entry) : 1);
   for (std::size_t role = 0; role < cut.arrays.size(); ++role)
     cut.arrays[role] = format_like(store_.array(entry, role));
-  tensor.pieces.push_back({cuts_.share(std::move(cut))});
+  const float root_offset = cut.arrays.back().is_packed() ? state.root_offset : 0;
+  tensor.pieces.push_back({.cut = cuts_.share(std::move(cut)), .root_offset = root_offset});
   return tensor;
 }
 
@@ -57,7 +58,12 @@ bool SavedPart::all_finite(const std::shared_ptr<Device>& device) const {
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     for (const Piece& piece : manifest.tensors[index].pieces) {
       for (std::size_t role = 0; role < piece.cut->arrays.size(); ++role) {
-        device->amax(store_.array(*entries_[index], role), piece.cut->range, amax.data());
+        const TensorRef& array = store_.array(*entries_[index], role);
+        if (!piece.cut->arrays[role].is_packed()) {
+          device->amax(array, piece.cut->range, amax.data());
+        } else if (!is_finite_packed(*device, array, piece.cut->range)) {
+          return false;
+        }
       }
     }
   }
@@ -77,10 +83,15 @@ void SavedPart::write_tensors(DataWriter& writer) {
     for (Piece& piece : tensor.pieces) {
       for (std::size_t role = 0; role < piece.cut->arrays.size(); ++role) {
         const TensorRef& array = store_.array(entry, role);
-        for (const Range range : chunks_of(piece.cut->range, granule_of(array))) {
-          chunk.download(store_.device(), array, range);
-          chunk.join_remainder();
+        const std::vector<Range> ranges = chunks_of(piece.cut->range, granule_of(array));
+        for (const Range range : ranges) {
+          chunk.download_codes(store_.device(), array, range);
           writer.write(piece, role, chunk);
+        }
+        if (!piece.cut->arrays[role].is_split()) continue;
+        for (const Range range : ranges) {
+          chunk.download_remainders(store_.device(), array, range);
+          writer.write_remainders(piece, chunk);
         }
       }
     }
@@ -102,7 +113,7 @@ void describe_run(const StepState& state, const Algorithm& algorithm, Manifest& 
   const std::vector<GroupState> groups = state.groups();
   for (std::size_t index = 0; index < groups.size(); ++index) {
     manifest.groups.push_back({index == 0 ? "" : state.config().groups[index - 1].name, groups[index].base,
-                               algorithm.name(), slots});
+                               algorithm.name(), slots, !algorithm.built_in()});
   }
   manifest.history = state.history();
 }

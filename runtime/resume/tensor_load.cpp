@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "fp8opt/detail/optimizer/decide.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
 #include "runtime/resume/saved_part.h"
 
@@ -21,6 +22,16 @@ std::optional<WeightScales> choose_weight_scales(const ArrayTransfer& transfer, 
                           ? current_scale(master.scaling, transfer.amax(), default_amax_target(master.dtype))
                           : scale_with_headroom(master.dtype, transfer.amax(), 1);
   return WeightScales{scale, scale};
+}
+
+// Any offset keeps the value of m. That of the last step makes the directions alike in size.
+float choose_root_offset(const ArrayTransfer& transfer, const TensorRef& layout, const Manifest& manifest,
+                         const TensorRecord& record) {
+  if (!is_among(layout.kept, kPackedStorages)) return 0;
+  if (const std::optional<float> kept = transfer.kept_root_offset()) return *kept;
+  const float offset = root_offset(manifest.groups[record.group].hyperparameters,
+                                   std::max<std::int64_t>(record.counts.updates, 1), true);
+  return offset > 0 && is_finite(offset) ? offset : 0;
 }
 
 TensorLoad::TensorLoad(const StateStore& store, const Entry& entry, const CheckpointReader& reader,
@@ -54,8 +65,10 @@ Change TensorLoad::run(ParameterState& state) const {
     scale = state.scale = scales->current;
     state.next_scale = scales->next;
   }
+  const float offset = choose_root_offset(transfers_.back(), store_.array(entry_, transfers_.size() - 1),
+                                          reader_.manifest(), record_);
   for (std::size_t role = 0; role < transfers_.size(); ++role) {
-    transfers_[role].run(role == 0 ? scale : std::nullopt,
+    transfers_[role].run({role == 0 ? scale : std::nullopt, offset},
                          [&](const HostChunk& chunk) { chunk.upload(device, store_.array(entry_, role)); });
   }
   if (scale) {
@@ -68,6 +81,7 @@ Change TensorLoad::run(ParameterState& state) const {
     state.updates = record_.counts.updates;
     state.overflows = record_.counts.overflows;
     state.feedback_lr = record_.feedback_lr;
+    state.root_offset = offset;
     // A parameter that was frozen starts with no moments.
     for (std::size_t role = transfers_.size(); role < store_.array_count(entry_); ++role) {
       const TensorRef& slot = store_.array(entry_, role);

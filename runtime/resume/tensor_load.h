@@ -17,6 +17,10 @@ struct WeightScales {
 std::optional<WeightScales> choose_weight_scales(const ArrayTransfer& transfer, const TensorRef& master,
                                                  const TensorRecord& record, bool frozen);
 
+// What the moments that `transfer` delivers are to be packed with; 0 unless `layout` is one of those.
+float choose_root_offset(const ArrayTransfer& transfer, const TensorRef& layout, const Manifest& manifest,
+                         const TensorRecord& record);
+
 // Brings one parameter's state from a checkpoint.
 class TensorLoad {
  public:

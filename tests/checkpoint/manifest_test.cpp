@@ -189,6 +189,62 @@ TEST_F(Damage, ASealedIndexStillHasToMakeSense) {
   EXPECT_THAT([&] { read(); }, is_refused_for("no column 'tensors[].updates' of I64"));
 }
 
+// Its first cut is a bf16 weight with a byte of remainder, and two packed moments.
+TEST_F(Damage, StoragesHaveToSuitTheirArrays) {
+  const auto sound = copy_to_memory(data_path("checkpoint-v2-compact"));
+  const auto expect_refusal = [&](const std::string& column, int array, const std::string& name,
+                                  const std::string& cause) {
+    files_ = sound->after_kill();
+    edit_index([&](Columns& columns) {
+      std::string& lengths = columns.at("cuts[].arrays[]." + column).bytes;
+      std::size_t start = 0;
+      for (int before = 0; before < array; ++before) start += lengths[4 * before];
+      columns.at("cuts[].arrays[]." + column + "[]").bytes.replace(start, lengths[4 * array], name);
+      lengths[4 * array] = static_cast<char>(name.size());
+    });
+    EXPECT_THAT([&] { read(); }, is_refused_for(cause)) << cause;
+  };
+  expect_refusal("storage", 0, "split_f16_8", "split_f16_8 storage is bf16");
+  expect_refusal("storage", 0, "split_bf16", "cannot hold");
+  expect_refusal("storage", 0, "split_bf16_4", "which this version does not know");
+  expect_refusal("storage", 1, "none", "slot 1 has root_11 storage");
+  expect_refusal("storage", 1, "root_11", "slot 0 has root_11 storage");
+  expect_refusal("storage", 1, "scaled_i16", "a slot cannot have scaled_i16 storage");
+  expect_refusal("storage", 2, "none", "slot 0 has direction_5 storage");
+  expect_refusal("storage", 6, "direction_5", "a master cannot have direction_5 storage");
+  expect_refusal("dtype", 1, "f16", "direction_5 storage is f16");
+  expect_refusal("scaling", 2, "tensor", "root_11 storage is i16 with tensor scaling");
+
+  files_ = sound->after_kill();
+  edit_index([](Columns& columns) { columns.at("cuts[].arrays[].has_scale_inv").bytes[0] = 1; });
+  EXPECT_THAT([&] { read(); }, is_refused_for("has a scale for the whole piece"));
+  for (const auto& [offset, text] : {std::pair{-1.0F, "-1"}, {NAN, "nan"}, {INFINITY, "inf"}}) {
+    files_ = sound->after_kill();
+    edit_index([bytes = bytes_of(offset)](Columns& columns) {
+      columns.at("tensors[].pieces[].root_offset").bytes.replace(0, bytes.size(), bytes);
+    });
+    EXPECT_THAT([&] { read(); }, is_refused_for(std::string("'bf16': a piece's root offset is ") + text));
+  }
+  files_ = sound;
+  expect_refusals({{R"("kind": "variance")", R"("kind": "exact")", "not a momentum and a variance"}});
+}
+
+TEST_F(Damage, EveryPartOfACompactPieceIsChecked) {
+  files_ = copy_to_memory(data_path("checkpoint-v2-compact"));
+  const std::string path = "c/fp8opt-000001-rank00000.safetensors";
+  const std::int64_t start = detail::SafetensorsReader(*files_, path).find("data")->offset;
+  // The ends of the weight, the remainders, the words, the directions' scales and the roots' scales.
+  for (const auto& [end, role] : {std::pair{2 * 4096, "master"},
+                                  {3 * 4096, "master"},
+                                  {5 * 4096, "m"},
+                                  {5 * 4096 + 32, "m"},
+                                  {5 * 4096 + 64, "v"}}) {
+    files_->contents(path)[start + end - 1] ^= 1;
+    EXPECT_THAT([&] { read(); }, is_refused_for(std::string("checksum of '") + role + "' of 'bf16'"));
+    files_->contents(path)[start + end - 1] ^= 1;
+  }
+}
+
 TEST_F(Damage, KeysAndColumnsFromALaterWriterAreIgnored) {
   edit_index([](Columns& columns) { columns["history[].added_later"] = {"F32", bytes_of(2.5F)}; });
   edit_manifest("\"scaler\":", R"("added_later": [1], "scaler":)");

@@ -48,6 +48,7 @@ struct Scenario {
   bool lasting;
   int ranks;
   int victim;  // the faults meet this rank, and the threads that any rank starts
+  StatePrecision state = StatePrecision::fp8;
 };
 
 class Injection : public testing::TestWithParam<Scenario> {
@@ -60,7 +61,7 @@ class Injection : public testing::TestWithParam<Scenario> {
   class Rank {
    public:
     Rank(Injection& test, const std::shared_ptr<Communicator>& world)
-        : trainee({.threads = 1, .data_parallel = world}, 1), test_(test), world_(world) {}
+        : trainee({.threads = 1, .data_parallel = world}, 1, GetParam().state), test_(test), world_(world) {}
 
     bool is_root() const { return world_->rank() == 0; }
 
@@ -173,6 +174,7 @@ std::vector<Scenario> scenarios() {
       all.push_back({failing, lasting, 2, 0});
       all.push_back({failing, lasting, 2, 1});
     }
+    all.push_back({failing, false, 2, 1, StatePrecision::compact});
   }
   return all;
 }
@@ -181,7 +183,8 @@ INSTANTIATE_TEST_SUITE_P(Faults, Injection, testing::ValuesIn(scenarios()), [](c
   const Scenario& scenario = each.param;
   return std::string(scenario.lasting ? "All" : "One") +
          (scenario.failing == Failing::allocation ? "Allocation" : "FileCall") + "OnRank" +
-         std::to_string(scenario.victim) + "Of" + std::to_string(scenario.ranks);
+         std::to_string(scenario.victim) + "Of" + std::to_string(scenario.ranks) +
+         (scenario.state == StatePrecision::compact ? "Compact" : "");
 });
 
 TEST_P(Injection, ASaveLeavesTheOldOrTheNewAndTheNextClearsUp) { sweep_saves(false); }

@@ -13,14 +13,17 @@
 namespace fp8opt::test {
 
 // SGD with a momentum of 1/2 on a gradient of 1, so that the step tells every weight: after n steps the
-// momentum is 2 - 2^(1 - n), and the weights have moved by 2n less that.
+// momentum is 2 - 2^(1 - n), and the weights have moved by 2n less that. The compact state gets the
+// same values from an AdamW whose v is the last gradient's square, so that its moments are packed.
 class Trainee {
  public:
-  explicit Trainee(const Context& context = {.threads = 1}, int zero_stage = 0)
+  explicit Trainee(const Context& context = {.threads = 1}, int zero_stage = 0,
+                   StatePrecision state = StatePrecision::fp8)
       : model_({{"matrix", std::vector(kSize, 0.0F), DType::bf16}, {"bias", {0}}}, context),
-        optimizer(model_.optimizer(config(zero_stage))) {
-    model_[0].grad.write(std::vector(kSize, 1.0F));
-    model_[1].grad.write({1});
+        optimizer(model_.optimizer(config(zero_stage, state))) {
+    const float grad = state == StatePrecision::compact ? 2 : 1;
+    model_[0].grad.write(std::vector(kSize, grad));
+    model_[1].grad.write({grad});
   }
 
   std::int64_t step() const { return optimizer.counts().applied; }
@@ -41,9 +44,14 @@ class Trainee {
  private:
   static constexpr std::size_t kSize = 4096;
 
-  static Config config(int zero_stage) {
+  static Config config(int zero_stage, StatePrecision state) {
     Config config = sgd(1);
     config.optimizer.momentum = 0.5;
+    if (state == StatePrecision::compact) {
+      config.optimizer = {{.lr = 2, .weight_decay = 0, .beta1 = 0.5, .beta2 = 0, .eps = 0x1p-60}};
+      config.optimizer.bias_correction = false;
+    }
+    config.state = state;
     config.zero_stage = zero_stage;
     config.history_length = 4;
     return config;

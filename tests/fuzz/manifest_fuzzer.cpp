@@ -19,8 +19,7 @@ void read_all(const CheckpointReader& reader) {
       reader.scan(tensor, role, [](const Piece& /*piece*/, HostChunk& chunk) { chunk.decode(); });
       const Cut start{tensor.shape, {}, {0, std::min<std::int64_t>(tensor.size(), 300)}};
       if (!covers(tensor, region_of(start))) continue;
-      ArrayTransfer(reader, tensor, role, start, start.layout({}))
-          .run(std::nullopt, [](const HostChunk& /*chunk*/) {});
+      ArrayTransfer(reader, tensor, role, start, start.layout({})).run({}, [](const HostChunk& /*chunk*/) {});
     }
   }
   reader.verify_all(1);
@@ -38,8 +37,10 @@ std::shared_ptr<test::MemoryFileSystem> checkpoint_with(const std::string& input
   static const auto kVersion1 = test::copy_to_memory(FP8OPT_TEST_DATA "/checkpoint-v1");
   static const auto kTwoRanks = test::copy_to_memory(FP8OPT_TEST_DATA "/checkpoint-v1-ranks");
   static const auto kVersion2 = test::copy_to_memory(FP8OPT_TEST_DATA "/checkpoint-v2");
+  static const auto kCompact = test::copy_to_memory(FP8OPT_TEST_DATA "/checkpoint-v2-compact");
   const auto has = [&](std::string_view text) { return input.find(text) != std::string::npos; };
-  auto files = (!has("\"version\": 1") ? kVersion2 : has("rank00001") ? kTwoRanks : kVersion1)->after_kill();
+  const auto& version2 = has("compact") || has("root_offset") ? kCompact : kVersion2;
+  auto files = (!has("\"version\": 1") ? version2 : has("rank00001") ? kTwoRanks : kVersion1)->after_kill();
   if (looks_like_manifest(input)) {
     files->contents("c/manifest.json") = test::resealed(input);
   } else if (!has("\"version\": 1")) {

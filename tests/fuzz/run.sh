@@ -18,6 +18,7 @@ for fixture in tests/data/checkpoint-*; do
   cp "$fixture/manifest.json" "$build/corpus/manifest/${fixture##*/}"
 done
 cp tests/data/checkpoint-v2/*-index.safetensors $build/corpus/manifest/
+cp tests/data/checkpoint-v2-compact/*-index.safetensors $build/corpus/manifest/compact-index
 cp tests/data/checkpoint-v1/*.safetensors tests/data/checkpoint-v2/*-index.safetensors $build/corpus/safetensors/
 printf '\x38\0\0\0\0\0\0\0%s' '{"a":{"dtype":"F16","shape":[1,2],"data_offsets":[0,4]}}1234' > $build/corpus/safetensors/small
 for reader in manifest safetensors; do cp tests/fuzz/words.dict $build/$reader.dict; done

@@ -59,6 +59,20 @@ class Docs(unittest.TestCase):
             fp8opt("config", self.scratch / "settings.json")
 
     @unittest.skipUnless(importlib.util.find_spec("torch"), "needs PyTorch")
+    def test_the_reader_agrees_with_export(self):
+        docs = {}
+        for _, _, code in blocks("python"):
+            exec(code, docs)
+        for state in "lean", "compact":
+            fixture = ROOT / "tests/data" / f"checkpoint-v2-{state}"
+            fp8opt("export", fixture, self.scratch / state)
+            with docs["safe_open"](self.scratch / state, "pt") as exported:
+                for name in "bf16", "f16", "e4m3":
+                    for role, suffix in enumerate(("", "/m", "/v")):
+                        expected = exported.get_tensor(name + suffix)
+                        self.assertTrue(docs["read"](fixture, name, role).equal(expected), name + suffix)
+
+    @unittest.skipUnless(importlib.util.find_spec("torch"), "needs PyTorch")
     def test_adamw_travels_through_a_checkpoint(self):
         import torch
 

@@ -116,7 +116,8 @@ class ManyRanks : public RankTest {
 };
 
 RANK_TEST_F(ManyRanks, FourThenThreeThenOneEqualsAnUnbrokenRun) {
-  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal}) {
+  for (const StatePrecision state :
+       {StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal, StatePrecision::compact}) {
     Config config{.gradient_clipping = 1, .state = state};
     Trainer unbroken({.threads = 1}, moe_specs(0, 1), config);
     std::int64_t step = 0;
@@ -208,6 +209,54 @@ RANK_TEST_F(ManyRanks, AnotherTensorSplitIsWithinOneRoundingAndMergesAlike) {
   EXPECT_TRUE(Trainer({}, whole, {}, path_ + "-merged").state_of(0) ==
               Trainer({}, whole, {}, path_).state_of(0));
   EXPECT_EQ(read_manifest(path_ + "-merged").tensors[0].pieces.size(), 1U);
+}
+
+// Each element's root is on the same grid in any block. Its direction is counted in the new block's unit, and
+// is at most sqrt(0.1^2 / 0.001 + 0.09^2 / 0.000999) = 4.26 after two steps, so that unit is at most 1/2.
+RANK_TEST_F(ManyRanks, AnotherSplitOfTheCompactStateRoundsOnlyTheDirections) {
+  const Config config{.state = StatePrecision::compact};
+  const auto box = [](std::vector<std::int64_t> shape, std::vector<std::int64_t> offsets) {
+    return std::vector<Spec>{{"w", std::move(shape), -1, {{90, 100}, std::move(offsets)}, DType::bf16}};
+  };
+  on_ranks(4, false, [&](const Context& context) {
+    Trainer columns(context, box({90, 25}, {0, 25 * this_rank()}), config);
+    columns.train_until(2);
+    columns.optimizer->save(path_);
+    EXPECT_TRUE(Trainer(context, columns.specs, config, path_).state_of(0) == columns.state_of(0));
+  });
+  const Trainer exact({.threads = 1}, {{"w", {90, 100}}}, {.state = StatePrecision::fp32}, path_);
+  on_ranks(3, false, [&](const Context& context) {
+    const Trainer rows(context, box({30, 100}, {30 * this_rank(), 0}), config, path_);
+    const auto actual = rows.state_of(0);
+    const auto expected = [&](int role) { return rows.specs[0].piece_of(exact.state_of(0)[role]); };
+    EXPECT_EQ(actual[1], expected(1));
+    EXPECT_EQ(actual[3], expected(3));
+    const std::vector<float> m = expected(2);
+    std::size_t close = 0;
+    for (std::size_t i = 0; i < m.size(); ++i)
+      close += std::abs(actual[2][i] - m[i]) <= (std::sqrt(actual[3][i]) + config.optimizer.eps) / 4 ? 1 : 0;
+    EXPECT_EQ(close, 3000U);
+  });
+  if (this_rank() != 0) return;
+  EXPECT_EQ(run_cli({"convert", path_, path_ + "-merged", "--merge"}).status, 0);
+  const std::vector<Spec> whole{{.name = "w", .shape = {90, 100}, .weight = DType::bf16}};
+  EXPECT_TRUE(Trainer({}, whole, config, path_ + "-merged").state_of(0) ==
+              Trainer({}, whole, config, path_).state_of(0));
+}
+
+// The second half misses a step, so its moments are packed with an earlier offset.
+RANK_TEST_F(ManyRanks, PiecesOfCompactStateKeepTheirOwnOffsets) {
+  const Config config{.optimizer = {{.eps = 0.01}}, .state = StatePrecision::compact};
+  on_ranks(2, false, [&](const Context& context) {
+    Trainer half(context, {{"w", {4096}, -1, {{8192}, {}, 4096 * this_rank()}, DType::bf16}}, config);
+    half.train_until(1);
+    if (this_rank() == 1) half.optimizer->set_grad("w", {});
+    half.optimizer->step();
+    half.optimizer->save(path_);
+    EXPECT_TRUE(Trainer(context, half.specs, config, path_).state_of(0) == half.state_of(0));
+    const Trainer exact({.threads = 1}, {{"w", {8192}}}, {.state = StatePrecision::fp32}, path_);
+    EXPECT_EQ(half.specs[0].piece_of(exact.state_of(0)[2]), half.state_of(0)[2]);
+  });
 }
 
 RANK_TEST_F(ManyRanks, ReplicasAreWrittenOnceAndTheirDriftIsReported) {

@@ -9,6 +9,7 @@
 #include "tests/checkpoint/sample.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
+#include "tests/support/data.h"
 #include "tests/tools/run_cli.h"
 
 namespace fp8opt::test {
@@ -225,6 +226,51 @@ TEST_F(CheckpointCommands, ImportNamesWhatIsWrongWithItsInput) {
   }
 }
 
+// In this fixture, m is 3 in every seventh element and 1 in the others, with either sign, and v is its
+// square.
+class CompactFixture : public testing::Test {
+ protected:
+  Scratch scratch_;
+  std::string in_ = data_path("checkpoint-v2-compact");
+};
+
+TEST_F(CompactFixture, InspectVerifyAndStatsDecodeIt) {
+  const Json summary = run_json({"inspect", in_});
+  EXPECT_EQ(summary["state"], "compact");
+  EXPECT_EQ(summary["formats"][0], Json::parse(R"({"weight": "bf16", "master": "bf16+8",
+      "m": "direction_5/flat_128", "v": "root_11/flat_128", "tensor_count": 1, "parameters": 4096,
+      "bytes_per_parameter": 5.015625})"));
+  EXPECT_EQ(summary["formats"][1]["master"], "i16/flat_128");
+  EXPECT_EQ(run_json({"inspect", in_, "--values", "f16", "--first", "4095"})["values"],
+            Json::parse(R"([{"index": 4095, "master": 0.09375, "m": -3, "v": 9}])"));
+  EXPECT_EQ(run_json({"verify", in_})["newest_good"], in_);
+
+  const Json rows = run_json({"stats", in_, "--filter", "e4m3"})["arrays"];
+  EXPECT_EQ(rows[1]["amax"], 3);
+  EXPECT_EQ(rows[2]["amax"], 9);
+  EXPECT_DOUBLE_EQ(rows[1]["rms"].get<double>(), std::sqrt((586 * 9 + 3510) / 4096.0));
+  EXPECT_EQ(rows[1]["saturated_share"], 0);
+  const Json bins = run_json({"stats", in_, "--histogram", "bf16", "--slot", "v"})["bins"];
+  EXPECT_TRUE(bins[1]["from"] == 8 && bins[1]["positive"] == 586);
+}
+
+TEST_F(CompactFixture, LosesNothingOnItsWayThroughOtherForms) {
+  const auto expect_same = [&](const std::string& other) {
+    const Json diff = run_json({"diff", in_, other});
+    EXPECT_EQ(diff["arrays_compared"], 9);
+    EXPECT_EQ(diff["arrays_changed"], 0) << other;
+  };
+  expect_same(data_path("checkpoint-v2-lean"));
+  run_json({"convert", in_, scratch_ / "fp32", "--state", "fp32"});
+  expect_same(scratch_ / "fp32");
+  run_json({"convert", scratch_ / "fp32", scratch_ / "back", "--state", "compact"});
+  const std::string data = "/fp8opt-000001-rank00000.safetensors";
+  EXPECT_TRUE(read_file(scratch_ / "back" + data) == read_file(in_ + data));
+  run_json({"export", in_, scratch_ / "plain"});
+  run_json({"import", scratch_ / "plain", scratch_ / "imported"});
+  expect_same(scratch_ / "imported");
+}
+
 class TrainedCheckpoint : public testing::Test {
  protected:
   TrainedCheckpoint() {
@@ -244,7 +290,8 @@ TEST_F(TrainedCheckpoint, ConvertGivesWhatALoadIntoThatPrecisionGives) {
   const std::vector<std::tuple<std::string, StatePrecision, int>> cases{
       {"fp32", StatePrecision::fp32, 12 * 4300},
       {"lean", StatePrecision::lean, 4 * 4300 + 3 * 34},
-      {"minimal", StatePrecision::minimal, 3 * 4300 + 2 * 34}};
+      {"minimal", StatePrecision::minimal, 3 * 4300 + 2 * 34},
+      {"compact", StatePrecision::compact, 4 * 4300 + 3 * 34}};
   for (const auto& [name, state, bytes] : cases) {
     run_json({"convert", in_, out_ + name, "--state", name});
     EXPECT_EQ(run_json({"inspect", out_ + name})["tensors"][0]["bytes"], bytes);

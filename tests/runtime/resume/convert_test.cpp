@@ -54,6 +54,20 @@ TEST(ConvertCheckpoint, AppliesItsOptionsAndReportsEachStage) {
                                      {"already"}));
 }
 
+TEST(ConvertCheckpoint, PacksTheShardsOfVersion1) {
+  const Scratch scratch;
+  const detail::Manifest copy =
+      convert_checkpoint(*open_sharded_fixture(), scratch / "copy", {.state = StatePrecision::compact});
+  EXPECT_EQ(select_tensors(copy, "matrix").at(0)->bytes(), 4 * 4096 + 3 * 32);
+  convert_checkpoint(*open_checkpoint(scratch / "copy"), scratch / "merged", {.merge = true});
+  expect_fixture_masters(scratch / "merged");
+  const auto merged = open_checkpoint(scratch / "merged");
+  std::vector<float> m(4);
+  read_floats(*merged, *detail::select_tensors(merged->manifest(), "matrix").at(0), 1, {{}, {4092, 4096}},
+              m.data());
+  EXPECT_THAT(m, ElementsAre(-1, 1, 1, -1));
+}
+
 TEST(ImportCheckpoint, TakesWhatWasExported) {
   const Scratch scratch;
   const detail::ExportResult exported =

@@ -1,8 +1,10 @@
 // Every format version that was ever released has to go on loading.
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cmath>
 
+#include "optimizer/state_layout.h"
 #include "tests/support/data.h"
 #include "tests/support/model.h"
 
@@ -41,6 +43,28 @@ Model fixture_model(float factor) {
   return model;
 }
 
+// The masters have bits that their weights lack.
+float fine_start_at(int index, float unit) { return start_at(index) + static_cast<float>(index % 5) * unit; }
+
+// With an eps of 2 the root's offset is 1, and a step moves a weight by g / (|g| + 2) / 8.
+float gradient_at(int index) { return sign_at(index) * (index % 7 == 0 ? 6.0F : 2.0F); }
+
+constexpr std::array kNarrowStates{StatePrecision::lean, StatePrecision::compact};
+constexpr std::array<float, 3> kFineUnits{0x1p-12F, 0x1p-14F, 0x1p-9F};
+
+Model narrow_model(float factor) {
+  const auto starts = [&](float unit) {
+    return table_of([&](int index) { return factor * fine_start_at(index, unit); });
+  };
+  return {{"bf16", starts(kFineUnits[0]), DType::bf16},
+          {"f16", starts(kFineUnits[1]), DType::f16},
+          {"e4m3", starts(kFineUnits[2]), DType::e4m3}};
+}
+
+std::string narrow_path(StatePrecision state) {
+  return data_path("checkpoint-v2-" + std::string(detail::name_of(state)));
+}
+
 // Run it by name, into a new folder, when the format gets a new version.
 TEST(Fixture, DISABLED_Write) {
   Model model = fixture_model(1);
@@ -51,6 +75,36 @@ TEST(Fixture, DISABLED_Write) {
   model[1].grad.write({INFINITY, 0});
   optimizer.step();
   optimizer.save(data_path("checkpoint-v2"), {.user_data = "batch 2", .rank_data = "shard 0"});
+
+  for (const StatePrecision state : kNarrowStates) {
+    Model narrow = narrow_model(1);
+    FP8Optimizer trained = narrow.optimizer(
+        {.optimizer = {{.lr = 0.125, .beta1 = 0.5, .beta2 = 0.75, .eps = 2}}, .state = state});
+    for (std::size_t index = 0; index < narrow.size(); ++index)
+      narrow[index].grad.write(table_of(gradient_at));
+    trained.step();
+    trained.save(narrow_path(state));
+  }
+}
+
+TEST(Fixture, RemaindersAndPackedMomentsLoad) {
+  for (const StatePrecision saved : kNarrowStates) {
+    for (const StatePrecision state : {saved, StatePrecision::fp32}) {
+      Model model = narrow_model(0);
+      FP8Optimizer optimizer = model.optimizer({.state = state});
+      optimizer.load(narrow_path(saved));
+      for (std::size_t tensor = 0; tensor < model.size(); ++tensor) {
+        const std::string& name = model[tensor].parameter.name;
+        EXPECT_EQ(optimizer.read_master(name), table_of([&](int index) {
+                    const float grad = gradient_at(index);
+                    return fine_start_at(index, kFineUnits[tensor]) - grad / (std::abs(grad) + 2) / 8;
+                  }));
+        EXPECT_EQ(optimizer.read_slot(name, "m"), table_of([](int index) { return gradient_at(index) / 2; }));
+        EXPECT_EQ(optimizer.read_slot(name, "v"),
+                  table_of([](int index) { return gradient_at(index) * gradient_at(index) / 4; }));
+      }
+    }
+  }
 }
 
 class EveryVersion : public testing::TestWithParam<const char*> {};
@@ -74,6 +128,16 @@ TEST_P(EveryVersion, Loads) {
   ASSERT_EQ(optimizer.history().size(), 2U);
   EXPECT_EQ(optimizer.history()[0].grad_norm, 2 * std::sqrt(kSize + 2.0));
   EXPECT_EQ(optimizer.history()[1].skip_reason, SkipReason::overflow);
+}
+
+TEST_P(EveryVersion, LoadsIntoTheCompactState) {
+  Model model = fixture_model(0);
+  FP8Optimizer optimizer = model.optimizer({.state = StatePrecision::compact});
+  optimizer.load(data_path(GetParam()));
+  EXPECT_EQ(optimizer.read_master("matrix"),
+            table_of([](int index) { return start_at(index) - sign_at(index) / 8; }));
+  EXPECT_EQ(optimizer.read_slot("matrix", "m"), table_of(sign_at));
+  EXPECT_EQ(optimizer.read_slot("matrix", "v"), std::vector(kSize, 1.0F));
 }
 
 // Two ranks saved this one after the same step, with `lean` state in shards. The matrix had delayed scaling,

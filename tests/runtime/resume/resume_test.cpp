@@ -18,7 +18,7 @@ using testing::ElementsAre;
 using testing::IsEmpty;
 
 constexpr std::array kStates{StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean,
-                             StatePrecision::minimal};
+                             StatePrecision::minimal, StatePrecision::compact};
 
 class Resume : public testing::Test {
  protected:
@@ -97,6 +97,27 @@ void expect_within_one_rounding(const std::vector<float>& actual, const std::vec
   }
 }
 
+// The unit of an integer master is under 1/16383 of its block's largest value. A root has six mantissa bits,
+// and the largest direction is at least 7.5 units.
+void expect_compact_rounding(const FP8Optimizer& loaded, const FP8Optimizer& saved) {
+  const std::vector<float> master = saved.read_master("fp8");
+  const float amax = std::abs(std::ranges::max(master, {}, [](float value) { return std::abs(value); }));
+  EXPECT_THAT(loaded.read_master("fp8"), testing::Pointwise(testing::FloatNear(amax / 32767), master));
+  expect_within_one_rounding(loaded.read_master("bf16"), saved.read_master("bf16"), 15);
+
+  const std::vector<float> m = saved.read_slot("fp8", "m");
+  const std::vector<float> v = saved.read_slot("fp8", "v");
+  const std::vector<float> kept_m = loaded.read_slot("fp8", "m");
+  const std::vector<float> kept_v = loaded.read_slot("fp8", "v");
+  double largest = 0;
+  for (std::size_t i = 0; i < m.size(); ++i)
+    largest = std::max<double>(largest, std::abs(m[i]) / std::sqrt(kept_v[i]));
+  for (std::size_t i = 0; i < m.size(); ++i) {
+    ASSERT_NEAR(std::sqrt(kept_v[i]), std::sqrt(v[i]), std::sqrt(v[i]) * 0x1p-7) << i;
+    ASSERT_NEAR(kept_m[i], m[i], largest / 15 * (std::sqrt(kept_v[i]) + saved.config().optimizer.eps)) << i;
+  }
+}
+
 TEST_F(Resume, LoadsIntoAnotherPrecisionWithinOneRounding) {
   for (const StatePrecision from : kStates) {
     Model model = mixed_model(1);
@@ -109,6 +130,11 @@ TEST_F(Resume, LoadsIntoAnotherPrecisionWithinOneRounding) {
       FP8Optimizer loaded = other.optimizer(mixed_config(to));
       loaded.load(path_);
       EXPECT_EQ(loaded.config().state, to);
+      expect_within_one_rounding(other[0].weight.read(), loaded.read_master("fp8"), 3);
+      if (to == StatePrecision::compact) {
+        expect_compact_rounding(loaded, saved);
+        continue;
+      }
       const bool minimal = to == StatePrecision::minimal;
       const bool exact = to == StatePrecision::fp32;
       expect_within_one_rounding(loaded.read_master("fp8"), saved.read_master("fp8"),
@@ -121,7 +147,6 @@ TEST_F(Resume, LoadsIntoAnotherPrecisionWithinOneRounding) {
                                  exact                       ? 99
                                  : to == StatePrecision::fp8 ? 10
                                                              : 3);
-      expect_within_one_rounding(other[0].weight.read(), loaded.read_master("fp8"), 3);
     }
   }
 }
@@ -134,9 +159,11 @@ TEST_F(Resume, ANarrowerVarianceIsNeverRoundedToZero) {
   model[0].grad.write(grad);
   wide.step();
   wide.save(path_);
-  FP8Optimizer lean = model.optimizer({.state = StatePrecision::lean});
-  lean.load(path_);
-  EXPECT_THAT(lean.read_slot("w", "v"), Each(testing::Gt(0)));
+  for (const StatePrecision state : {StatePrecision::lean, StatePrecision::compact}) {
+    FP8Optimizer narrow = model.optimizer({.state = state});
+    narrow.load(path_);
+    EXPECT_THAT(narrow.read_slot("w", "v"), Each(testing::Gt(0)));
+  }
 }
 
 TEST_F(Resume, MastersRefreshedAfterALoadFollowTheNewWeights) {

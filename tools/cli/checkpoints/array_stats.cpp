@@ -43,11 +43,9 @@ std::vector<ArrayStats> collect_stats(const CheckpointReader& reader,
   const Advance advance = show_progress("values", total_elements(reader.manifest(), tensors));
   detail::run_tasks(all.size(), 0, [&](std::size_t index) {
     ArrayStats& stats = all[index];
-    reader.scan(*stats.tensor, stats.role, [&](const detail::Piece& piece, detail::HostChunk& chunk) {
+    reader.scan(*stats.tensor, stats.role, [&](const detail::Piece& /*piece*/, detail::HostChunk& chunk) {
       add_values(chunk.decode(), stats);
-      const float top = detail::format_of(piece.cut->arrays[stats.role].dtype).max;
-      stats.saturated +=
-          std::ranges::count_if(chunk.decode_codes(), [&](float code) { return std::abs(code) == top; });
+      stats.saturated += chunk.count_saturated();
       advance(chunk.range().size());
     });
   });
@@ -62,6 +60,11 @@ std::string format_text(DType dtype, Scaling scaling) {
 std::string format_text(const TensorRecord& tensor, std::size_t role) {
   if (tensor.pieces.empty()) return "-";
   const detail::ArrayFormat& array = tensor.pieces.front().cut->arrays.at(role);
+  if (array.is_split()) {
+    return fmt::format("{}+{}", detail::name_of(array.dtype),
+                       8 * detail::traits_of(array.kept).remainder_bytes);
+  }
+  if (array.is_packed()) return fmt::format("{}/{}", name_of(array.kept), detail::name_of(array.scaling));
   return format_text(array.dtype, array.scaling);
 }
 

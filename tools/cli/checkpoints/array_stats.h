@@ -31,7 +31,7 @@ std::vector<ArrayStats> collect_stats(const CheckpointReader& reader,
 
 // "e4m3", or "e4m3/flat_128" with blocks.
 std::string format_text(DType dtype, Scaling scaling);
-// Of its first piece; "-" for an empty tensor.
+// Of its first piece: also "bf16+8" with a remainder of 8 bits, and "-" for an empty tensor.
 std::string format_text(const TensorRecord& tensor, std::size_t role);
 
 }  // namespace fp8opt::cli

@@ -10,15 +10,12 @@ namespace {
 class ConvertCommand final : public Command {
  public:
   Usage usage() override {
+    const auto& states = detail::kStateNames.names;
     return {
         "Copy a checkpoint with another precision, loss scale, or merged shards",
         {path_option(in_, "IN"),
          {"OUT", &out_, "The new checkpoint's directory", true},
-         {"--state",
-          &state_,
-          "The precision of masters and moments",
-          false,
-          {"fp32", "fp8", "lean", "minimal"}},
+         {"--state", &state_, "The precision of masters and moments", false, {states.begin(), states.end()}},
          {"--loss-scale", &loss_scale_, "The scale to go on from; it also ends an override"},
          {"--merge", &merge_, "Join the pieces of each tensor"}},
         "Values are rounded once, to nearest, and only where their format or their blocks change. The copy\n"
@@ -29,7 +26,7 @@ class ConvertCommand final : public Command {
   ExitCode run(Report& report) override {
     const auto reader = open_checkpoint(in_);
     const Manifest converted = convert_checkpoint(
-        *reader, out_, {detail::state_named(state_), parse_scale(), merge_, show_progress});
+        *reader, out_, {detail::kStateNames.find(state_), parse_scale(), merge_, show_progress});
     name_input(*reader, report);
     report.field("output", out_);
     report.field("state", detail::name_of(saved_config(converted).state));

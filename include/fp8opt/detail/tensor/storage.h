@@ -68,11 +68,6 @@ FP8OPT_HOST_DEVICE constexpr StorageTraits traits_of(Storage storage) {
   return {static_cast<DType>(storage)};
 }
 
-// A checkpoint holds a weight and its remainder as the fp32 master that they make.
-constexpr Storage saved_as(Storage storage) {
-  return traits_of(storage).remainder_bytes != 0 ? Storage::f32 : storage;
-}
-
 struct StoredBytes {
   std::int64_t codes;
   std::int64_t scales;
