@@ -4,6 +4,7 @@
 
 #include "fp8opt/fp8opt.h"
 #include "fp8opt/scaling_tensor.h"
+#include "optimizer/state_layout.h"
 #include "runtime/config/conversions.h"
 #include "runtime/config/document/hjson.h"
 #include "tests/runtime/config/support.h"
@@ -145,15 +146,16 @@ TEST(PlanCommand, BytesAreWhatTheOptimizerAllocates) {
     const AllocatedModel model(description, recipe);
     Config config;
     config.set_recipe(recipe);
-    for (std::size_t state = 0; state < 4; ++state) {
+    const std::vector<Value>& rows = member(plan, "memory").items;
+    std::size_t next = 1;
+    for (const std::string_view state : {"fp32", "fp8", "lean", "minimal", "compact"}) {
       SCOPED_TRACE(fmt::format("{}, state {}", recipe.name, state));
-      config.state = static_cast<StatePrecision>(state);
-      const std::vector<Value>& rows = member(plan, "memory").items;
-      if (1 + state == rows.size()) {
+      config.state = detail::kStateNames.find(state).value();
+      if (member(rows.at(next), "state").text != state) {
         EXPECT_THROW(FP8Optimizer(model.parameters, config), ArgumentError);
-        break;
+        continue;
       }
-      const Value& row = rows.at(1 + state);
+      const Value& row = rows[next++];
       const FP8Optimizer optimizer(model.parameters, config);
       EXPECT_EQ(integer(row, "optimizer_state"), optimizer.state_bytes());
       EXPECT_EQ(integer(row, "weights"), model.weight_bytes);
@@ -175,7 +177,7 @@ TEST(PlanCommand, TheCheckpointsSizeIsWhatASaveWrites) {
   config.set_recipe(Recipe::named("bf16_with_fp8_current_scaling_mixed"));
   const Value plan = json_of({"plan", file.path(), "--recipe", config.recipe.name});
   const AllocatedModel model(cli::read_model_description(file.path()), config.recipe);
-  for (std::size_t state = 0; state < 4; ++state) {
+  for (std::size_t state = 0; state < 5; ++state) {
     config.state = static_cast<StatePrecision>(state);
     const Scratch folder;
     FP8Optimizer(model.parameters, config).save(folder / "last");

@@ -20,9 +20,8 @@ class Doctor : public testing::Test {
   using Size = std::function<double(int step, int tensor)>;
 
   std::vector<std::string> findings_after(int steps, const Size& size) {
-    Model model(
-        {{"first", gaussian(4096, 1, 0.02), DType::e4m3}, {"second", gaussian(4096, 2, 0.02), DType::e4m3}},
-        {.threads = 1});
+    Model model({{"first", gaussian(4096, 1, 0.02), weight_}, {"second", gaussian(4096, 2, 0.02), weight_}},
+                {.threads = 1});
     model[0].parameter.shape = model[1].parameter.shape = {64, 64};
     FP8Optimizer optimizer = model.optimizer(config_);
     const std::vector<float> noise = gaussian(4096 + 400 * 13, 3);
@@ -54,14 +53,15 @@ class Doctor : public testing::Test {
 
   Scratch scratch_;
   Config config_{.loss_scale = {.dynamic = true, .initial = 0x1p32, .window = 30}, .gradient_clipping = 1};
+  DType weight_ = DType::e4m3;
   Json report_;
   bool stopped_at_floor_ = false;
 };
 
 // One tensor has the largest gradients, so it alone overflows whenever the scale is probed.
 TEST_F(Doctor, AHealthyRunHasNoFindings) {
-  for (const StatePrecision state :
-       {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal}) {
+  for (const StatePrecision state : {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean,
+                                     StatePrecision::minimal, StatePrecision::compact}) {
     config_.state = state;
     EXPECT_THAT(findings_after(400, [](int, int tensor) { return tensor == 0 ? 0.001 : 0.01; }),
                 ElementsAre());
@@ -110,10 +110,33 @@ TEST_F(Doctor, FindsUpdatesBelowTheMastersResolutionAndItsAdviceHelps) {
   EXPECT_THAT(findings_after(60, steady), ElementsAre());
 }
 
+// An update is about 0.23 of the rate. The largest weight of a block is near 0.05, so an integer master has a
+// unit of 2^-19 or 2^-18. Beside bf16 the spacing is about 2^-21, beside FP16 2^-24, and in fp32 2^-29.
+TEST_F(Doctor, KnowsTheResolutionOfEachCompactMaster) {
+  const auto advice_at = [&](DType weight, double lr, StatePrecision state = StatePrecision::compact) {
+    weight_ = weight;
+    config_.state = state;
+    config_.optimizer.lr = lr;
+    return findings_after(60, steady).empty() ? "none" : report_[0]["try"].get<std::string>();
+  };
+  EXPECT_EQ(advice_at(DType::e4m3, 5e-7), "none");
+  EXPECT_THAT(advice_at(DType::e4m3, 5e-7, StatePrecision::fp8), HasSubstr("\"fp32\""));
+  EXPECT_THAT(advice_at(DType::e4m3, 5e-8), HasSubstr("\"fp32\""));
+  EXPECT_EQ(advice_at(DType::bf16, 1e-7), "none");
+  EXPECT_EQ(advice_at(DType::f16, 1.2e-8), "none");
+  EXPECT_THAT(advice_at(DType::bf16, 1.2e-8), HasSubstr("\"lean\""));
+  EXPECT_EQ(advice_at(DType::bf16, 1.2e-8, StatePrecision::lean), "none");
+  EXPECT_EQ(advice_at(DType::bf16, 1e-9, StatePrecision::lean), "raise optimizer.lr");
+  EXPECT_EQ(advice_at(DType::bf16, 1e-9), "raise optimizer.lr");
+}
+
 // The square of such a gradient underflows.
 TEST_F(Doctor, FindsAVarianceOfZeroBesideALiveMomentum) {
   config_.optimizer.eps = 1e-30;
-  EXPECT_THAT(findings_after(5, [](int, int) { return 1e-25; }), ElementsAre("dead_variance"));
+  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::compact}) {
+    config_.state = state;
+    EXPECT_THAT(findings_after(5, [](int, int) { return 1e-25; }), ElementsAre("dead_variance"));
+  }
 }
 
 TEST_F(Doctor, FindsStateThatIsNotFinite) {

@@ -30,15 +30,42 @@ Hyperparameters peak_rates(const Manifest& manifest, const detail::GroupRecord& 
   return rates;
 }
 
+// Two bytes beside a 16-bit weight make an fp32 master too.
+bool is_fp32(const detail::ArrayFormat& master) {
+  return master.dtype == DType::f32 || (master.is_split() && traits_of(master.kept).remainder_bytes == 2);
+}
+
+double float_spacing(float value, int mantissa_bits) {
+  return value == 0 ? 0 : std::ldexp(1.0, std::ilogb(value) - mantissa_bits);
+}
+
+// Between the values that the master's format has near `value`, which is element `index` of the chunk.
+double spacing_at(const detail::ArrayFormat& master, const detail::HostChunk& chunk, std::size_t index,
+                  float value) {
+  if (master.dtype == DType::i16) return std::ldexp(1.0, chunk.scales[index / detail::kStateBlock] - 127);
+  const detail::Format format = detail::format_of(is_fp32(master) ? DType::f32 : master.dtype);
+  if (is_fp32(master) || !master.is_split()) return float_spacing(value, format.mantissa_bits);
+  const float least_normal = std::ldexp(1.0F, format.min_exponent);
+  return float_spacing(std::max(std::abs(value), least_normal), format.mantissa_bits + 8);
+}
+
+bool block_has_momentum(const std::vector<float>& m, std::size_t begin) {
+  const std::size_t end = std::min(begin + detail::kStateBlock, m.size());
+  return std::any_of(m.data() + begin, m.data() + end, [](float each) { return each != 0; });
+}
+
 // One tensor's next update, as its moments alone predict it.
 struct Outlook {
   const TensorRecord* tensor;
   double update_squares = 0;   // over the elements with a live m
   double spacing_squares = 0;  // of the master's format, at the same elements
+  double fp32_spacing_squares = 0;
   std::int64_t live = 0;
   std::int64_t dead_v = 0;  // v is zero, so that only eps divides an m that exceeds it
 
   double ratio() const { return std::sqrt(update_squares / spacing_squares); }
+  double fp32_ratio() const { return std::sqrt(update_squares / fp32_spacing_squares); }
+  const detail::ArrayFormat& master() const { return tensor->pieces.front().cut->arrays[0]; }
 };
 
 // For the tensors of one group.
@@ -66,14 +93,19 @@ class Forecaster {
       const std::vector<float>& master = chunk.decode();
       read(tensor, m_role_, {piece.cut->placement, chunk.range()}, m);
       read(tensor, v_role_, {piece.cut->placement, chunk.range()}, v);
-      const int mantissa_bits = detail::format_of(piece.cut->arrays[0].dtype).mantissa_bits;
+      // A packed m of zero is only a small one, unless its whole block is zero.
+      const bool is_packed = piece.cut->arrays.back().is_packed();
+      bool zero_is_live = false;
       for (std::size_t i = 0; i < master.size(); ++i) {
-        if (m[i] == 0 || !std::isfinite(m[i]) || !std::isfinite(master[i])) continue;
+        if (is_packed && i % detail::kStateBlock == 0) zero_is_live = block_has_momentum(m, i);
+        if ((m[i] == 0 && !zero_is_live) || !std::isfinite(m[i]) || !std::isfinite(master[i])) continue;
         double direction = by_sign ? 1 : m[i];
         if (v_role_) direction = m[i] / bias1 / (std::sqrt(v[i] / bias2) + rates_.eps);
-        const double spacing = master[i] == 0 ? 0 : std::ldexp(1.0, std::ilogb(master[i]) - mantissa_bits);
+        const double spacing = spacing_at(piece.cut->arrays[0], chunk, i, master[i]);
+        const double fp32_spacing = float_spacing(master[i], detail::format_of(DType::f32).mantissa_bits);
         outlook.update_squares += rates_.lr * direction * rates_.lr * direction;
         outlook.spacing_squares += spacing * spacing;
+        outlook.fp32_spacing_squares += fp32_spacing * fp32_spacing;
         outlook.dead_v += v_role_ && v[i] == 0 && std::abs(m[i]) > rates_.eps ? 1 : 0;
         ++outlook.live;
       }
@@ -136,9 +168,18 @@ std::optional<Finding> dead_variance(std::vector<Outlook> outlooks) {
 
 // Rounding to nearest loses an update under half the spacing. Stochastic rounding keeps it on average, but at
 // 1/64 of the spacing the noise that each step adds is eight times the update.
+constexpr double kLeastNearestRatio = 0.5;
+constexpr double kLeastStochasticRatio = 1.0 / 64;
+
 bool drowned(const Outlook& outlook) {
-  const double least = outlook.tensor->pieces.front().cut->arrays[0].dtype == DType::f32 ? 0.5 : 1.0 / 64;
+  const double least = is_fp32(outlook.master()) ? kLeastNearestRatio : kLeastStochasticRatio;
   return outlook.update_squares > 0 && outlook.ratio() < least;
+}
+
+std::string advice_for_lost_updates(const Outlook& worst, const Config& config) {
+  if (worst.fp32_ratio() < kLeastNearestRatio) return "raise optimizer.lr";
+  const bool lean_is_wider = config.state == StatePrecision::minimal || worst.master().is_split();
+  return fmt::format(R"(set fp8opt.state to "{}", or raise optimizer.lr)", lean_is_wider ? "lean" : "fp32");
 }
 
 // A few idle tensors are usual, so it takes a tenth of the parameters.
@@ -152,14 +193,12 @@ std::optional<Finding> lost_updates(std::vector<Outlook> outlooks, const Config&
   std::erase_if(outlooks, [](const Outlook& outlook) { return !drowned(outlook); });
   if (outlooks.empty() || live_elements() * 10 < all) return std::nullopt;
   const Outlook worst = std::ranges::min(outlooks, {}, &Outlook::ratio);
-  const char* wider = config.state == StatePrecision::minimal ? "\"lean\"" : "\"fp32\"";
-  const bool widest = worst.tensor->pieces.front().cut->arrays[0].dtype == DType::f32;
   return Finding{
       Severity::warning, "lost_updates", "Updates are below the master's resolution",
       fmt::format("in {:.0f}% of the parameters; those of {} are {:.2g} of the spacing of its {} master",
                   100.0 * live_elements() / all, quote(label_of(worst.tensor->key())), worst.ratio(),
                   format_text(*worst.tensor, 0)),
-      widest ? "raise optimizer.lr" : fmt::format("set fp8opt.state to {}, or raise optimizer.lr", wider)};
+      advice_for_lost_updates(worst, config)};
 }
 
 }  // namespace

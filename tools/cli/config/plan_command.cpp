@@ -182,13 +182,13 @@ class PlanCommand : public Command {
     Table table{
         {"state", "bytes_per_parameter", "weights", "gradients", "optimizer_state", "total", "checkpoint"}};
     table.rows.push_back(memory_row("mixed-precision AdamW", mixed_precision_adamw(parameters), parameters));
-    for (const auto state :
-         {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal}) {
-      const std::optional<Footprint> footprint = footprint_of(model, policy, optimizer, state);
-      if (footprint)
-        table.rows.push_back(memory_row(detail::kStateNames.name(state), *footprint, parameters));
+    bool lacks_minimal = false;
+    for (const std::string_view name : detail::kStateNames.names) {
+      const std::optional<Footprint> footprint =
+          footprint_of(model, policy, optimizer, *detail::kStateNames.find(name));
+      if (footprint) table.rows.push_back(memory_row(name, *footprint, parameters));
+      lacks_minimal = lacks_minimal || !footprint;
     }
-    const bool lacks_minimal = table.rows.back().front().text != "minimal";
     report.line("Memory per rank, without activations and communication buffers, and the whole checkpoint:");
     report.table("memory", std::move(table));
     if (lacks_minimal) report.line("The minimal state does not take block-scaled weights.");
