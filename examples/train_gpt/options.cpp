@@ -40,7 +40,7 @@ void add_optimizer_options(CLI::App& app, Options& options) {
     app.add_option_function<std::string>(flag, set, help);
   };
   add_override("--recipe", "fp8opt.recipe", "A name that `fp8opt recipes` lists");
-  add_override("--state", "fp8opt.state", "fp32, fp8, lean or minimal");
+  add_override("--state", "fp8opt.state", "fp32, fp8, lean, minimal or compact");
   add_override("--lr", "optimizer.params.lr", "The highest learning rate");
   add_override("--batch", "train_batch_size", "Sequences in a step, over all ranks");
   add_override("--accumulate", "gradient_accumulation_steps", "Backward passes in a step");

@@ -1,4 +1,4 @@
-# It takes 9 GiB of memory. Run it with: ctest --test-dir build --label-regex large
+# It takes 10 GiB of memory. Run it with: ctest --test-dir build --label-regex large
 if(FP8OPT_SANITIZE)
   return()
 endif()

@@ -4,6 +4,7 @@
 #include <limits>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "fp8opt/c.h"
 #include "tests/checkpoint/scratch.h"
@@ -124,6 +125,38 @@ TEST_F(CInterface, SavesAndLoadsWithOwnBytes) {
   corrupt_data(path);
   EXPECT_TRUE(
       fails(fp8opt_load(optimizer, path.c_str(), nullptr, nullptr), FP8OPT_CHECKPOINT_ERROR, "checksum"));
+}
+
+// One step with a gradient of 2 gives m = 1 and v = 1, and moves the master by the rate.
+TEST_F(CInterface, TrainsSavesAndReadsTheCompactState) {
+  constexpr const char* kCompact = R"({
+    "optimizer": {"type": "AdamW",
+                  "params": {"lr": 0.000244140625, "betas": [0.5, 0.75], "eps": 1e-20, "weight_decay": 0}},
+    "gradient_clipping": 0,
+    "fp8opt": {"state": "compact"}
+  })";
+  constexpr std::uint16_t kOne = 0x3F80;  // as bf16
+  shape = 4096;
+  std::vector<std::uint16_t> weights(shape, kOne);
+  std::vector<float> values(shape, 2);
+  parameter = {"w", &shape, 1, {weights.data(), FP8OPT_BF16}, {values.data()}};
+  const Scratch scratch;
+  fp8opt_destroy(std::exchange(optimizer, nullptr));
+  ASSERT_EQ(create({.config_json = kCompact}, &optimizer), FP8OPT_OK) << fp8opt_last_error();
+  ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
+  ASSERT_EQ(fp8opt_save(optimizer, (scratch / "c").c_str(), nullptr), FP8OPT_OK);
+  ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
+  ASSERT_EQ(fp8opt_load(optimizer, (scratch / "c").c_str(), nullptr, nullptr), FP8OPT_OK);
+
+  std::int64_t bytes = 0;
+  ASSERT_EQ(fp8opt_state_bytes(optimizer, &bytes), FP8OPT_OK);
+  EXPECT_EQ(bytes, 3 * 4096 + 2 * 32);
+  EXPECT_THAT(weights, testing::Each(kOne));
+  for (const auto& [slot, expected] :
+       {std::pair<const char*, float>{nullptr, 1 - 0x1p-12F}, {"m", 1}, {"v", 1}}) {
+    ASSERT_EQ(fp8opt_read(optimizer, "w", slot, values.data(), shape), FP8OPT_OK);
+    EXPECT_THAT(values, testing::Each(expected));
+  }
 }
 
 TEST_F(CInterface, TakesSettingsAndRedirectsItsLog) {

@@ -113,8 +113,8 @@ TEST(Parameters, WithoutInitialValuesTheWeightIsTheFirstMaster) {
 }
 
 TEST(Parameters, RefreshedMastersFollowWeightsChangedFromOutside) {
-  for (const StatePrecision state :
-       {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal}) {
+  for (const StatePrecision state : {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean,
+                                     StatePrecision::minimal, StatePrecision::compact}) {
     for (const DType dtype : {DType::f32, DType::f16, DType::bf16, DType::e4m3}) {
       Config config = adamw(0, 0);
       config.state = state;

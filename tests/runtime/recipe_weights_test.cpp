@@ -80,6 +80,7 @@ TEST_P(RecipeWeights, AreTheCastOfTheStoredMaster) {
   const int side = std::max(detail::block_of(GetParam().scaling).rows, 32);
   const std::vector<std::pair<Shape, StatePrecision>> cases{{{258, 130}, StatePrecision::fp8},
                                                             {{18, 640}, StatePrecision::lean},
+                                                            {{258, 130}, StatePrecision::compact},
                                                             {{2, side, 2 * side}, StatePrecision::fp32},
                                                             {{2, 6}, StatePrecision::fp8}};
   for (const Context& context : every_context()) {
@@ -160,7 +161,8 @@ TEST_P(RecipeWeights, AnOverflowInAGradientThatWeCastSkipsTheStep) {
   EXPECT_EQ(optimizer.last_step().grad_norm, 0);
 }
 
-void expect_exact_resume(TensorFormat format, bool frozen = false) {
+void expect_exact_resume(TensorFormat format, bool frozen = false,
+                         StatePrecision state = StatePrecision::fp8) {
   const Scratch scratch;
   Layer straight({130, 70}, format);
   Layer resumed({130, 70}, format);
@@ -169,11 +171,11 @@ void expect_exact_resume(TensorFormat format, bool frozen = false) {
     parameter.frozen = frozen;
     return std::vector{parameter};
   };
-  FP8Optimizer first(parameters(straight), adam(), test_context());
+  FP8Optimizer first(parameters(straight), adam(state), test_context());
   for (int step = 0; step < 4; ++step) straight.step(first, step);
   first.save(scratch / "saved");
   write(resumed.initial, Floats(resumed.size, 1));
-  FP8Optimizer second(FromCheckpoint{scratch / "saved"}, parameters(resumed), adam(), test_context());
+  FP8Optimizer second(FromCheckpoint{scratch / "saved"}, parameters(resumed), adam(state), test_context());
   for (int step = 4; step < 8; ++step) {
     EXPECT_TRUE(stored(resumed.weight) == stored(straight.weight)) << step;
     EXPECT_TRUE(stored(resumed.copy) == stored(straight.copy)) << step;
@@ -184,6 +186,9 @@ void expect_exact_resume(TensorFormat format, bool frozen = false) {
 
 TEST_P(RecipeWeights, ResumeExactly) { expect_exact_resume(GetParam()); }
 TEST_P(RecipeWeights, ResumeExactlyIfFrozen) { expect_exact_resume(GetParam(), true); }
+TEST_P(RecipeWeights, ResumeExactlyInTheCompactState) {
+  expect_exact_resume(GetParam(), false, StatePrecision::compact);
+}
 TEST(RecipeWeights, DelayedScalesResumeExactly) { expect_exact_resume(kDelayed); }
 
 TEST(RecipeWeights, DelayedScalesFollowTheMastersOfEarlierSteps) {
@@ -206,6 +211,7 @@ TEST(RecipeWeights, DelayedScalesFollowTheMastersOfEarlierSteps) {
 TEST(RecipeWeights, AWeightThatIsItsOwnMasterIsTransposedExactly) {
   for (const auto& [dtype, state] : {std::pair{DType::e4m3, StatePrecision::minimal},
                                      {DType::bf16, StatePrecision::lean},
+                                     {DType::f16, StatePrecision::compact},
                                      {DType::f32, StatePrecision::fp8}}) {
     Layer layer({130, 70}, {dtype});
     FP8Optimizer optimizer = layer.optimizer(adam(state));

@@ -18,8 +18,8 @@ using testing::Each;
 constexpr std::int64_t kWeightCount = 33'001;
 
 void for_each_format(const std::function<void(StatePrecision, DType)>& body) {
-  for (const StatePrecision state :
-       {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal}) {
+  for (const StatePrecision state : {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean,
+                                     StatePrecision::minimal, StatePrecision::compact}) {
     for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
       SCOPED_TRACE(fmt::format("state {}, {}", static_cast<int>(state), detail::name_of(dtype)));
       body(state, dtype);
@@ -48,10 +48,12 @@ TEST(WrittenWeights, ReplaceOnlyTheMastersOfChangedElements) {
     optimizer.take_weights(model.parameters());
 
     const Floats master = optimizer.read_master("w");
+    const bool has_remainder =
+        (state == StatePrecision::lean || state == StatePrecision::compact) && dtype != DType::f32;
     for (std::int64_t i = 0; i < kWeightCount; ++i) {
       if (weight[i] == old_weight[i]) {
         ASSERT_EQ(master[i], before[i]) << i;
-      } else if (state == StatePrecision::lean && dtype != DType::f32) {
+      } else if (has_remainder) {
         ASSERT_NEAR(master[i], weight[i], step_at(dtype, std::abs(weight[i])) / 2) << i;
       } else {
         ASSERT_EQ(master[i], weight[i]) << i;

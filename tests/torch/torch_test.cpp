@@ -136,6 +136,32 @@ TEST_P(EitherOptimizer, ResumesExactlyWithBuffersAndOwnBytes) {
   EXPECT_TRUE(same(resumed, unbroken));
 }
 
+TEST(TorchOptimizer, ResumesTheCompactStateExactly) {
+  const Scratch scratch;
+  const auto train = [](nn::Linear& layer, TorchOptimizer& optimizer, int step) {
+    torch::manual_seed(step);
+    optimizer.backward(layer(torch::randn({4, 64}, torch::kBFloat16)).square().mean());
+    optimizer.step();
+    optimizer.zero_grad();
+  };
+  nn::Linear unbroken(nn::LinearOptions(64, 80).bias(false));
+  nn::Linear resumed(unbroken->options);
+  unbroken->to(torch::kBFloat16);
+  resumed->to(torch::kBFloat16);
+  TorchOptimizer first(*unbroken, adamw(StatePrecision::compact));
+  TorchOptimizer second(*resumed, adamw(StatePrecision::compact));
+  EXPECT_EQ(first.state_bytes(), 3 * 64 * 80 + 2 * 40);
+  train(unbroken, first, 0);
+  first.save(scratch / "run");
+  second.load(scratch / "run");
+  for (int step = 1; step < 4; ++step) {
+    train(unbroken, first, step);
+    train(resumed, second, step);
+  }
+  EXPECT_TRUE(resumed->weight.equal(unbroken->weight));
+  EXPECT_EQ(second.read_master("weight"), first.read_master("weight"));
+}
+
 TEST_P(EitherOptimizer, AnotherBufferIsRefusedBeforeAnythingChanges) {
   const Scratch scratch;
   Net saved;

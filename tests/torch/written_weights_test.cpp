@@ -58,9 +58,11 @@ INSTANTIATE_TEST_SUITE_P(Kinds, Written,
                          testing::Values(Kind{torch::kBFloat16, StatePrecision::fp8},
                                          Kind{torch::kBFloat16, StatePrecision::lean},
                                          Kind{torch::kBFloat16, StatePrecision::minimal},
+                                         Kind{torch::kBFloat16, StatePrecision::compact},
                                          Kind{torch::kBFloat16, StatePrecision::fp32, true},
                                          Kind{torch::kFloat16, StatePrecision::fp32},
                                          Kind{torch::kFloat16, StatePrecision::lean},
+                                         Kind{torch::kFloat16, StatePrecision::compact},
                                          Kind{torch::kFloat32, StatePrecision::fp8},
                                          Kind{torch::kFloat32, StatePrecision::fp32, true}));
 

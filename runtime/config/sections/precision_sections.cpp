@@ -8,7 +8,7 @@
 namespace fp8opt::detail {
 namespace {
 
-constexpr std::string_view kUseLeanState = R"(for smaller masters, set fp8opt.state to "lean")";
+constexpr std::string_view kUseLeanState = R"(for smaller masters, set fp8opt.state to "lean" or "compact")";
 
 // An "auto" is settled by the other type being on, or by a recipe.
 std::optional<bool> enabled(Reading& reading, const ConfigEntry& entry, const ConfigEntry& other,

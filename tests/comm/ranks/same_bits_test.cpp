@@ -1,6 +1,7 @@
 // Random layouts and sharded state against one process that holds the whole model.
 #include <gmock/gmock.h>
 
+#include <array>
 #include <bit>
 #include <numeric>
 #include <random>
@@ -34,9 +35,10 @@ class RandomLayout {
     } while (rank_count() % model_ranks_ != 0 || (!on_blocks && model_ranks_ == 1 && rank_count() > 1));
     model_rank = this_rank() % model_ranks_;
 
-    config.state =
-        pick({StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal});
-    if (!on_blocks) config.state = StatePrecision::fp8;
+    // In turn, so that a few seeds reach them all.
+    constexpr std::array kStates{StatePrecision::compact, StatePrecision::fp8, StatePrecision::minimal,
+                                 StatePrecision::lean, StatePrecision::fp32};
+    config.state = on_blocks ? kStates[seed % kStates.size()] : StatePrecision::fp8;
     config.zero_stage = below(3);
     config.gradient_clipping = pick({0.0, 1.0});
     config.optimizer.weight_decay = 0.1;

@@ -10,7 +10,7 @@ namespace {
 
 RANK_TEST(WrittenWeights, AreTakenUpByEachRankForItself) {
   constexpr std::int64_t kSize = 8192;
-  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::lean}) {
+  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::lean, StatePrecision::compact}) {
     Context context = world_context();
     context.data_parallel = context.world;
     Config config = sgd(1);

@@ -90,6 +90,7 @@ TEST(DeepSpeedPrecision, MsampLevelsChooseTheState) {
   EXPECT_EQ(resolve("msamp: {enabled: true, opt_level: 'O3'}, zero_optimization: true").state,
             StatePrecision::fp8);
   EXPECT_EQ(resolve("msamp: {enabled: true}, fp8opt: {state: 'lean'}").state, StatePrecision::lean);
+  EXPECT_EQ(resolve("fp8opt: {state: 'compact'}").state, StatePrecision::compact);
   EXPECT_EQ(resolve("msamp: {enabled: true}").loss_scale.initial, 65536);
   EXPECT_FALSE(resolve("msamp: {enabled: false, opt_level: 'O9'}").recipe.low_precision());
 }
