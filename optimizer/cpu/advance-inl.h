@@ -1,58 +1,22 @@
-// The fused kernels that decode a tile, apply AdamW and find the new amax. This text is part of fused.cpp.
-
-// Vectors still to be reduced, in the order of FusedTile::amax. Reducing all together keeps each one full.
-struct BlockMaxima {
-  Bits lanes[4 * kTileBlocks];
-
-  // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
-  HWY_INLINE BlockMaxima() {}
-
-  template <int Count>
-  HWY_INLINE Bits reduced(int first) const {
-    if constexpr (Count == 1) {
-      return lanes[first];
-    } else {
-      const Bits low = reduced<Count / 2>(first);
-      const bool high_is_padding = first + Count / 2 >= kFusedArrays * kTileBlocks;
-      return max_of_neighbours(low, high_is_padding ? low : reduced<Count / 2>(first + Count / 2));
-    }
-  }
-
-  HWY_INLINE void finish(FusedTile& tile) {
-    for (int block = tile.blocks; block < kTileBlocks; ++block) {
-      for (int array = 0; array < kFusedArrays; ++array) lanes[array * kTileBlocks + block] = splat_bits(0);
-    }
-#pragma GCC unroll 4
-    for (int first = 0; first < kFusedArrays * kTileBlocks; first += kLanes) {
-      hn::StoreU(reduced<kLanes>(first), BitsTag(), &tile.amax[0][0] + first);
-    }
-  }
-};
-
-void maxima(FusedTile& tile) {
-  BlockMaxima all;
-  for (int block = 0; block < tile.blocks; ++block) {
-    for (int array = 0; array < kFusedArrays; ++array) {
-      const TileArray& from = tile.arrays[array];
-      all.lanes[array * kTileBlocks + block] =
-          from.scales != nullptr ? amax_lanes(from.values + block * kStateBlock) : splat_bits(0);
-    }
-  }
-  all.finish(tile);
-}
+// The fused kernels that apply a rule. This text is part of fused.cpp.
 
 // A bare register, because Real's members are compiled for no target and so cannot construct Highway's class.
 struct RuleLanes {
   using Vector = decltype(Float::raw);
   using In = const Vector&;
   static void splat(Vector& out, float a) { out = hn::Set(FloatTag(), a).raw; }
+  static void sub(Vector& out, In a, In b) { out = hn::Sub(Float{a}, Float{b}).raw; }
   static void mul(Vector& out, In a, In b) { out = hn::Mul(Float{a}, Float{b}).raw; }
   static void div(Vector& out, In a, In b) { out = hn::Div(Float{a}, Float{b}).raw; }
   static void sqrt(Vector& out, In a) { out = hn::Sqrt(Float{a}).raw; }
   static void add_product(Vector& sum, In a, In b) { sum = hn::MulAdd(Float{a}, Float{b}, Float{sum}).raw; }
+  static void take_if_greater(Vector& out, In a, In b, In then) {
+    out = hn::IfThenElse(hn::Gt(Float{a}, Float{b}), Float{then}, Float{out}).raw;
+  }
 };
 
 using Number = Real<RuleLanes>;
+using AdamW = AdamRule<true>;
 
 HWY_INLINE Number number(Float lanes) {
   Number result;
@@ -60,121 +24,214 @@ HWY_INLINE Number number(Float lanes) {
   return result;
 }
 
+HWY_INLINE Number number_at(const float* values) { return number(load_floats(values)); }
 HWY_INLINE Float floats(const Number& number) { return Float{number.lanes}; }
 
-// One block of an array. Bytes are first widened to FP16 all together, which fills the registers.
-template <class F>
-class BlockReader {
+// Each half of AdamW fetches half of the fp32 that lies ahead, so that all arrays stream at all times.
+class FloatPrefetcher {
  public:
-  HWY_INLINE BlockReader(const TileArray& array, int block)
-      : codes_(array.codes + block * kStateBlock * kCodeBytes<F::kCode>) {
-    if constexpr (F::kScaled) {
-      // A code of 0 comes only with zeros. Only 255 carries into bit 8, and so sets the mantissa of a NaN.
-      const std::uint32_t code = array.scales[block];
-      scale = scalar::to_float(code << 23 | (code + 1) >> 8 << 22) / kHalfAlignment<F::kCode>;
+  HWY_INLINE FloatPrefetcher(const FusedTile& tile, int half) {
+#pragma GCC unroll 3
+    for (int array = 0; array < 3; ++array) {
+      ahead_[array] = tile.arrays[array].codes + sizeof(float) * (kFusedTile + half * kFusedTile / 2);
     }
-    if constexpr (kWidened) {
-#pragma GCC unroll 16
-      for (int i = 0; i < kStateBlock; i += kPairLanes) {
-        store_pair(load_byte_pair<F::kCode>(codes_ + i), halves_ + 2 * i);
-      }
-      asm("" : "+m"(halves_));  // loads are cheaper than the shuffles that the compiler would make of them
-    }
+    has_master_ = tile.arrays[kMaster].is_in_place;
+    has_moments_ = tile.arrays[1].is_in_place;
   }
 
-  HWY_INLINE Float unscaled(std::ptrdiff_t offset) const {
-    return kWidened ? load_values<f16>(halves_, offset) : load_values<F::kCode>(codes_, offset);
+  HWY_INLINE void fetch(std::ptrdiff_t index, bool may_have_moments) const {
+    if (has_master_) fetch_from(ahead_[kMaster], index);
+    if (may_have_moments && has_moments_) {
+      fetch_from(ahead_[1], index);
+      fetch_from(ahead_[2], index);
+    }
   }
-  HWY_INLINE Float value(std::ptrdiff_t offset) const {
-    return F::kScaled ? mul(unscaled(offset), splat(scale)) : unscaled(offset);
-  }
-
-  float scale = 1;
 
  private:
-  static constexpr bool kWidened = F::kBytes == 1;
+  static HWY_INLINE void fetch_from(const std::uint8_t* ahead, std::ptrdiff_t index) {
+#pragma GCC unroll 2
+    for (int line = 0; line < 2 * kRunLanes; line += 64) __builtin_prefetch(ahead + 2 * index + line);
+  }
 
-  const std::uint8_t* codes_;
-  alignas(64) std::uint8_t halves_[kWidened ? 2 * kStateBlock : 1];
+  const std::uint8_t* ahead_[3];
+  bool has_master_;
+  bool has_moments_;
 };
 
-template <class Grad, class Master, class M, class V>
-__attribute__((flatten)) void advance(FusedTile& tile, const UpdateScalars& scalars) {
-  using AdamW = AdamRule<true>;
-  const auto [master, m, v] = tile.arrays;
-  const std::uint8_t* const grad = tile.grad;
-  const Float grad_factor = splat(scalars.grad_factor);
-  RuleStep<Number> step = step_in_lanes<Number>(scalars.step);
-  const float beta1 = scalars.step.beta1;
-  const float beta2 = scalars.step.beta2;
-  BlockMaxima all;
-  for (int block = 0; block < tile.blocks; ++block) {
-    const std::ptrdiff_t start = block * kStateBlock;
-
-    const BlockReader<Master> masters(master, block);
-    const BlockReader<M> momenta(m, block);
-    const BlockReader<V> variances(v, block);
+// The first half of AdamW. In one loop, the root and the division make a chain too long for a processor to
+// overlap. Even the root alone is taken a run late, when it has nothing to wait for.
+template <class Grad, class M, class V>
+__attribute__((flatten)) void advance_moments(FusedTile& tile) {
+  const int blocks = tile.blocks;
+  Widened<Grad> wide_grad;
+  Widened<M> wide_m;
+  Widened<V> wide_v;
+  const Reader<Grad> grad(tile.grad, blocks, wide_grad);
+  Reader<M> momenta(tile.arrays[1], blocks, wide_m);
+  Reader<V> variances(tile.arrays[2], blocks, wide_v);
+  float* const m = tile.arrays[1].values;
+  float* const v = tile.arrays[2].values;
+  float* const roots = tile.roots - kRunLanes;
+  const Float grad_factor = splat(tile.scalars.grad_factor);
+  RuleStep<Number> step = step_in_lanes<Number>(tile.scalars.step);
+  Run<Float> last_v = run_of([](int /*k*/) FP8OPT_INLINED { return splat(0); });
+  const FloatPrefetcher prefetcher(tile, 0);
+  BlockMaxima m_maxima;
+  BlockMaxima v_maxima;
+  for (int block = 0; block < blocks; ++block) {
+    momenta.begin(block);
+    variances.begin(block);
     // The rule only ever multiplies a moment by its beta, so a power-of-two scale can go in there for free.
-    step.beta1 = beta1 * momenta.scale;
-    step.beta2 = beta2 * variances.scale;
-    Bits amax[kFusedArrays] = {splat_bits(0), splat_bits(0), splat_bits(0)};
-
-    // In one loop, the root and the division make a chain too long for a processor to overlap.
-    alignas(64) float roots[kStateBlock];
-#pragma GCC unroll 1
-    for (std::ptrdiff_t run = 0; run < kStateBlock; run += kRunLanes) {
-      prefetch_ahead<Grad::kCode, kRunLanes>(grad, start + run);
-      if constexpr (!V::kScaled) prefetch_ahead<V::kCode, kRunLanes>(v.codes, start + run);
+    step.beta1 = number(momenta.times_scale(splat(tile.scalars.step.beta1)));
+    step.beta2 = number(variances.times_scale(splat(tile.scalars.step.beta2)));
+    Bits m_amax = splat_bits(0);
+    Bits v_amax = splat_bits(0);
+    for_each_run(block, [&](auto index) FP8OPT_INLINED {
+      grad.prefetch(index);
+      prefetcher.fetch(index, !M::kScaled);
 #pragma GCC unroll 4
-      for (int lane = 0; lane < kRunLanes; lane += kLanes) {
-        const std::ptrdiff_t i = run + lane;
+      for (int k = 0; k < 4; ++k) {
+        const std::ptrdiff_t i = index + k * kLanes;
+        store_floats(square_root(last_v.of[k]), roots + i);
         Number state[] = {number(momenta.unscaled(i)), number(variances.unscaled(i))};
-        AdamW::advance_moments(step, number(mul(load_values<Grad::kCode>(grad, start + i), grad_factor)),
-                               state);
-        store_floats(floats(state[0]), m.values + start + i);
-        store_floats(floats(state[1]), v.values + start + i);
-        store_floats(floats(sqrt(state[1])), roots + i);
-        // Whatever is not finite in a moment shows in the master, and that maximum keeps a NaN.
-        amax[1] = raise_amax(amax[1], floats(state[0]));
-        amax[2] = max_bits(amax[2], to_bits(floats(state[1])));
+        AdamW::advance_moments(step, number(mul(grad.value(i), grad_factor)), state);
+        last_v.of[k] = floats(state[1]);
+        store_floats(floats(state[0]), m + i);
+        store_floats(floats(state[1]), v + i);
+        m_amax = max_bits(m_amax, magnitude_bits(floats(state[0])));
+        v_amax = hn::Max(v_amax, to_bits(floats(state[1])));  // unsigned, since only a NaN has a sign
       }
-    }
-    if constexpr (M::kScaled) prefetch_ahead<M::kCode>(m.codes, start);
-#pragma GCC unroll 1
-    for (std::ptrdiff_t run = 0; run < kStateBlock; run += kRunLanes) {
-      if constexpr (!Master::kScaled) prefetch_ahead<Master::kCode, kRunLanes>(master.codes, start + run);
-      if constexpr (!M::kScaled) prefetch_ahead<M::kCode, kRunLanes>(m.codes, start + run);
-#pragma GCC unroll 4
-      for (int lane = 0; lane < kRunLanes; lane += kLanes) {
-        const std::ptrdiff_t i = run + lane;
-        Number weight = number(masters.value(i));
-        AdamW::advance_weight(step, weight, number(load_floats(m.values + start + i)),
-                              number(load_floats(roots + i)));
-        store_floats(floats(weight), master.values + start + i);
-        amax[0] = max_bits(amax[0], magnitude_bits(floats(weight)));
-      }
-    }
-    for (int array = 0; array < kFusedArrays; ++array) all.lanes[array * kTileBlocks + block] = amax[array];
+    });
+    m_maxima.of[block] = m_amax;
+    v_maxima.of[block] = magnitude_bits(to_float(v_amax));
   }
-  if constexpr (Master::kScaled || M::kScaled) all.finish(tile);
+  store_run(run_of([&](int k) FP8OPT_INLINED { return square_root(last_v.of[k]); }),
+            roots + blocks * kStateBlock);
+  if constexpr (M::kScaled) m_maxima.finish(blocks, tile.arrays[1]);
+  if constexpr (V::kScaled) v_maxima.finish(blocks, tile.arrays[2]);
 }
 
-template <class F>
-HWY_INLINE void decode_block(const TileArray& array, int block) {
-  if constexpr (F::kScaled) {
-    const BlockReader<F> reader(array, block);
-    float* const values = array.values + block * kStateBlock;
-#pragma GCC unroll 16
-    for (int i = 0; i < kStateBlock; i += kLanes) store_floats(reader.value(i), values + i);
-  }
-}
+using Momentum = Form<Storage::momentum_8>;
 
-template <class Master, class M, class V>
-void decode_state(FusedTile& tile) {
-  for (int block = 0; block < tile.blocks; ++block) {
-    decode_block<V>(tile.arrays[2], block);
-    if constexpr (M::kScaled) prefetch_ahead<M::kCode>(tile.arrays[1].codes, block * kStateBlock);
-    decode_block<M>(tile.arrays[1], block);
-    decode_block<Master>(tile.arrays[0], block);
+// A step returns a run of new masters, given a reader of the old ones. It has begin, end and finish, as a
+// writer does.
+
+// The second half of AdamW.
+class AdamWeightStep : public NoHooks {
+ public:
+  struct Scratch {};
+
+  HWY_INLINE AdamWeightStep(FusedTile& tile, Scratch& /*scratch*/)
+      : step_(step_in_lanes<Number>(tile.scalars.step)),
+        m_(tile.arrays[1].values),
+        roots_(tile.roots),
+        prefetcher_(tile, 1) {}
+
+  template <class Old>
+  HWY_INLINE Run<Float> take(std::ptrdiff_t index, const Old& old) const {
+    if constexpr (Old::kIsFloat) {
+      prefetcher_.fetch(index, true);
+    } else {
+      old.prefetch(index);
+    }
+    return run_of([&](int k) FP8OPT_INLINED {
+      const std::ptrdiff_t i = index + k * kLanes;
+      Number weight = number(old.value(i));
+      AdamW::advance_weight(step_, weight, number_at(m_ + i), number_at(roots_ + i));
+      return floats(weight);
+    });
   }
+
+ private:
+  RuleStep<Number> step_;
+  const float* m_;
+  const float* roots_;
+  FloatPrefetcher prefetcher_;
+};
+
+class SgdStep : public NoHooks {
+ public:
+  struct Scratch {};
+
+  HWY_INLINE SgdStep(FusedTile& tile, Scratch& /*scratch*/)
+      : step_(step_in_lanes<Number>(tile.scalars.step)), grads_(tile.grad.values) {}
+
+  template <class Old>
+  HWY_INLINE Run<Float> take(std::ptrdiff_t index, const Old& old) const {
+    old.prefetch(index);
+    return run_of([&](int k) FP8OPT_INLINED {
+      Number weight = number(old.value(index + k * kLanes));
+      SgdRule()(step_, weight, number_at(grads_ + index + k * kLanes), static_cast<Number*>(nullptr));
+      return floats(weight);
+    });
+  }
+
+ private:
+  RuleStep<Number> step_;
+  const float* grads_;
+};
+
+// A rule whose one slot is a momentum.
+template <class Rule>
+class MomentumStep : public Pending {
+ public:
+  struct Scratch {
+    BlockMaxima maxima;
+    Widened<Momentum> widened;
+
+    // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
+    HWY_INLINE Scratch() {}
+  };
+
+  HWY_INLINE MomentumStep(FusedTile& tile, Scratch& scratch)
+      : Pending(tile.arrays[1], scratch.maxima),
+        rule_(*static_cast<const Rule*>(tile.functor)),
+        step_(step_in_lanes<Number>(tile.scalars.step)),
+        grads_(tile.grad.values),
+        momenta_(tile.arrays[1], tile.blocks, scratch.widened) {}
+
+  HWY_INLINE void begin(int block) {
+    Pending::begin(block);
+    momenta_.begin(block);
+  }
+
+  template <class Old>
+  HWY_INLINE Run<Float> take(std::ptrdiff_t index, const Old& old) {
+    old.prefetch(index);
+    return run_of([&](int k) FP8OPT_INLINED {
+      const std::ptrdiff_t i = index + k * kLanes;
+      Number weight = number(old.value(i));
+      Number m = number(momenta_.value(i));
+      rule_(step_, weight, number_at(grads_ + i), &m);
+      keep(i, floats(m));
+      return floats(weight);
+    });
+  }
+
+ private:
+  Rule rule_;
+  RuleStep<Number> step_;
+  const float* grads_;
+  Reader<Momentum> momenta_;
+};
+
+template <class Step, class Master, class Writer>
+__attribute__((flatten)) void advance_master(FusedTile& tile) {
+  const int blocks = tile.blocks;
+  Widened<Master> widened;
+  BlockMaxima maxima;
+  typename Step::Scratch scratch;
+  Reader<Master, Master::kCode == e4m3> old(tile.arrays[kMaster], blocks, widened);
+  Step step(tile, scratch);
+  Writer writer(tile, maxima);
+  for (int block = 0; block < blocks; ++block) {
+    old.begin(block);
+    step.begin(block);
+    writer.begin(block);
+    for_each_run(block, [&](auto index) FP8OPT_INLINED { writer.store(index, step.take(index, old)); });
+    step.end(block);
+    writer.end(block);
+  }
+  step.finish(blocks);
+  writer.finish(blocks);
 }

@@ -1,105 +1,117 @@
-// The fused kernel that rounds and stores a tile's state and weights. This text is part of fused.cpp.
+// The fused kernel that rounds and stores the arrays with block scales. This text is part of fused.cpp.
 
-// A value for each block of a tile. They are computed together, in the first lanes of a vector.
+// A value for each block of a tile. They are computed together, in the lanes of a vector or two.
 struct alignas(64) PerBlock {
-  std::uint32_t of[std::max(kLanes, kTileBlocks)];
+  std::uint32_t of[kMostLanes];
 
-  HWY_INLINE void set(Bits bits) { hn::Store(bits, BitsTag(), of); }
+  // Sets each to value(amax).
+  template <class Value>
+  HWY_INLINE void set(const TileArray& array, const Value& value) {
+#pragma GCC unroll 4
+    for (int first = 0; first < kTileBlocks; first += kLanes) {
+      hn::Store(value(hn::Load(BitsTag(), array.amax + first)), BitsTag(), of + first);
+    }
+  }
+
   HWY_INLINE Bits bits(int block) const { return splat_bits(of[block]); }
-  HWY_INLINE Float value(int block) const { return to_float(bits(block)); }
 };
 
-HWY_INLINE Bits amax_of(const FusedTile& tile, int array) {
-  return hn::LoadDup128(BitsTag(), tile.amax[array]);
+HWY_INLINE Pair as_pair(Bits bits) { return hn::BitCast(PairTag(), bits); }
+
+template <class F>
+HWY_INLINE void store_scales(const TileArray& array, int blocks) {
+  std::uint8_t bytes[kMostLanes];
+  for (int first = 0; first < kTileBlocks; first += kLanes) {
+    store_bytes(block_scale_code<F::kCode>(hn::Load(BitsTag(), array.amax + first)), bytes + first);
+  }
+  if (HWY_LIKELY(blocks == kTileBlocks)) {
+    std::memcpy(array.scales, bytes, kTileBlocks);
+  } else {
+    // Neighbouring scales may be another thread's. A call of memcpy would cost every tile its registers.
+    for (int block = 0; block < kTileBlocks - 1; ++block) {
+      if (block < blocks) array.scales[block] = bytes[block];
+    }
+  }
 }
 
-struct TwoPairs {
-  Pair of[2];
+// What an array's blocks need besides their values.
+template <class F>
+struct BlockFactors {
+  // Such a code is never subnormal, so it is the top of the float itself, less a bias.
+  static constexpr bool kIsShortFloat = F::kFloor == Floor::raised && F::kBytes == 1;
+
+  PerBlock scaling;  // a multiplier, or that bias in both halves of a lane
+  PerBlock floors;   // the least normal number, likewise
+
+  HWY_INLINE explicit BlockFactors(const TileArray& array) {
+    if constexpr (!F::kScaled) return;
+    scaling.set(array, [](Bits amax) FP8OPT_INLINED {
+      const Bits code = block_scale_code<F::kCode>(amax);
+      if constexpr (!kIsShortFloat) return to_bits(mul(e8m0_inverse(code), splat(kHalfAlignment<F::kCode>)));
+      const Bits bias = shift_left<3>(code - splat_bits(15));
+      return bias | shift_left<16>(bias);
+    });
+    if constexpr (F::kFloor != Floor::raised) return;
+    floors.set(array, [](Bits amax) FP8OPT_INLINED {
+      return if_above(amax, splat_bits(0), splat_bits(kIsShortFloat ? 0x00080008 : 0x04000400),
+                      splat_bits(0));
+    });
+  }
 };
 
-struct RunNoise {
-  Bits of[4];
-
-  // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
-  HWY_INLINE RunNoise() {}
-};
-
-// One array of a tile, stored as encode_dithered defines it.
+// One array of a tile, stored as encode_dithered defines it. For fp32 it does nothing.
 template <class F>
 class ArrayWriter {
  public:
-  HWY_INLINE ArrayWriter(const FusedTile& tile, int array)
-      : values_(tile.arrays[array].values), codes_(tile.arrays[array].codes) {
-    if constexpr (F::kScaled) {
-      const Bits amax = amax_of(tile, array);
-      scale_codes = block_scale_code<F::kCode>(amax);
-      multipliers_.set(to_bits(mul(e8m0_inverse(scale_codes), splat(kHalfAlignment<F::kCode>))));
-      // The least normal number, as FP16 in both halves of a lane.
-      const Bits floor = splat_bits(0x04000400);
-      if constexpr (kRaised) floors_.set(if_above(amax, splat_bits(0), floor, splat_bits(0)));
-      std::uint8_t bytes[kLanes];
-      store_bytes(scale_codes, bytes);
-      if (HWY_LIKELY(tile.blocks == kTileBlocks)) {
-        std::memcpy(tile.arrays[array].scales, bytes, kTileBlocks);
-      } else {
-        for (int block = 0; block < kTileBlocks - 1; ++block) {
-          if (block < tile.blocks) tile.arrays[array].scales[block] = bytes[block];
-        }
-      }
-    }
+  HWY_INLINE ArrayWriter(const TileArray& array, int blocks, const BlockFactors<F>& factors)
+      : values_(array.values),
+        codes_(array.codes),
+        factors_(factors),
+        scaling_(splat_bits(0)),
+        floor_(splat_pair(0)) {
+    if constexpr (F::kScaled) store_scales<F>(array, blocks);
   }
 
   HWY_INLINE void begin(int block) {
     if constexpr (F::kScaled) {
-      multiplier_ = multipliers_.value(block);
-      if constexpr (kRaised) floor_ = floors_.bits(block);
+      prefetch_ahead<F::kCode>(codes_, block * kStateBlock);
+      scaling_ = factors_.scaling.bits(block);
     }
+    if constexpr (F::kFloor == Floor::raised) floor_ = as_pair(factors_.floors.bits(block));
   }
 
-  HWY_INLINE void prefetch(std::ptrdiff_t start) const {
-    if constexpr (F::kScaled) prefetch_ahead<F::kCode>(codes_, start);
-  }
-
-  HWY_INLINE TwoPairs halves(std::ptrdiff_t index, const RunNoise& noise) const {
-    if constexpr (!F::kScaled) return {};
-    const auto half = [&](int i) HWY_ATTR {
-      const Float scaled = mul(load_floats(values_ + index + i * kLanes), multiplier_);
-      return to_half_toward_zero(dithered(scaled, dither_for<F::kCode>(noise.of[i])));
+  HWY_INLINE void store(std::ptrdiff_t index, const Run<Bits>& noise) const {
+    const auto value = [&](int k) FP8OPT_INLINED {
+      const Float x = load_floats(values_ + index + k * kLanes);
+      return dithered(kIsShortFloat ? x : mul(x, to_float(scaling_)), dither_for<F::kCode>(noise.of[k]));
     };
-    const Half four[] = {half(0), half(1), half(2), half(3)};
-    return {raised(join(four[0], four[1])), raised(join(four[2], four[3]))};
-  }
-
-  HWY_INLINE void store(std::ptrdiff_t index, TwoPairs halves) const {
-    if constexpr (F::kCode == f16) {
-      store_pair(halves.of[0], codes_ + 2 * index);
-      store_pair(halves.of[1], codes_ + 2 * (index + kPairLanes));
-    } else if constexpr (F::kScaled) {
-      store_two_pairs_bytes(bytes(halves.of[0]), bytes(halves.of[1]), codes_ + index);
+    const auto halves = [&](int k) FP8OPT_INLINED {
+      const Half first = to_half_toward_zero(value(k));
+      const Pair pair = join(first, to_half_toward_zero(value(k + 1)));
+      return F::kFloor == Floor::raised ? signed_max(pair, floor_) : pair;
+    };
+    if constexpr (kIsShortFloat) {
+      const auto code = [&](Pair floats)
+                            FP8OPT_INLINED { return signed_max(floats - as_pair(scaling_), floor_); };
+      store_short_floats(run_of([&](int k) FP8OPT_INLINED { return to_bits(value(k)); }).of, code,
+                         codes_ + index);
+    } else if constexpr (F::kCode == e4m3) {
+      const Pair first = e4m3_of_halves(halves(0));
+      store_two_pairs_bytes(first, e4m3_of_halves(halves(2)), codes_ + index);
+    } else {
+      store_pair(halves(0), codes_ + 2 * index);
+      store_pair(halves(2), codes_ + 2 * (index + kPairLanes));
     }
   }
-
-  Bits scale_codes = splat_bits(0);
 
  private:
-  static constexpr bool kRaised = F::kFloor == Floor::raised;
-
-  HWY_INLINE Pair raised(Pair halves) const {
-    if constexpr (!kRaised) return halves;
-    const hn::RebindToSigned<PairTag> tag;
-    return hn::BitCast(PairTag(), hn::Max(hn::BitCast(tag, halves), hn::BitCast(tag, floor_)));
-  }
-
-  static HWY_INLINE Pair bytes(Pair halves) {
-    return F::kCode == e4m3 ? e4m3_of_halves(halves) : hn::ShiftRight<7>(halves);
-  }
+  static constexpr bool kIsShortFloat = BlockFactors<F>::kIsShortFloat;
 
   const float* values_;
   std::uint8_t* codes_;
-  PerBlock multipliers_;
-  PerBlock floors_;
-  Float multiplier_ = splat(0);
-  Bits floor_ = splat_bits(0);
+  const BlockFactors<F>& factors_;
+  Bits scaling_;
+  Pair floor_;
 };
 
 // The weights of a block of stored masters.
@@ -115,68 +127,77 @@ HWY_INLINE void write_weights(const std::uint8_t* masters, Float master_scale, s
 
 // Huge and non-finite values need the general code. So do masters that would saturate their weights, and
 // those so small that their block's scale does not lift them out of FP16's subnormals.
-template <class Master, bool WritesWeight>
-HWY_INLINE bool is_ordinary(const FusedTile& tile, float weight_scale) {
-  const Bits masters = amax_of(tile, 0);
-  const Bits largest = hn::Max(masters, hn::Max(amax_of(tile, 1), amax_of(tile, 2)));
-  auto unusual = hn::Gt(largest, to_bits(splat(0x1p100F)));
-  if constexpr (Master::kScaled)
-    unusual = hn::Or(unusual, hn::Lt(masters - splat_bits(1), to_bits(splat(0x1p-85F))));  // a zero wraps
-  if constexpr (WritesWeight) {
-    unusual =
-        hn::Or(unusual, hn::Gt(to_bits(mul(to_float(masters), splat(weight_scale))), to_bits(splat(448))));
+template <class Master, class M, class V, bool WritesWeight>
+HWY_INLINE bool is_ordinary(const FusedTile& tile) {
+  const float weight_scale = tile.scalars.weight_scale;
+  for (int first = 0; first < kTileBlocks; first += kLanes) {
+    const auto amax_of = [&](int array, bool is_stored) FP8OPT_INLINED {
+      return is_stored ? hn::Load(BitsTag(), tile.arrays[array].amax + first) : splat_bits(0);
+    };
+    const Bits masters = amax_of(kMaster, Master::kScaled);
+    const Bits moments = hn::Max(amax_of(tile.momentum, M::kScaled), amax_of(tile.variance, V::kScaled));
+    auto unusual = hn::Gt(hn::Max(masters, moments), to_bits(splat(0x1p100F)));
+    if constexpr (Master::kScaled)
+      unusual = hn::Or(unusual, hn::Lt(masters - splat_bits(1), to_bits(splat(0x1p-85F))));  // a zero wraps
+    if constexpr (WritesWeight) {
+      unusual =
+          hn::Or(unusual, hn::Gt(to_bits(mul(to_float(masters), splat(weight_scale))), to_bits(splat(448))));
+    }
+    if (!hn::AllFalse(BitsTag(), unusual)) return false;
   }
-  return hn::AllFalse(BitsTag(), unusual) && (!WritesWeight || weight_scale <= 0x1p90F);
+  return !WritesWeight || weight_scale <= 0x1p90F;
 }
 
+// One loop for all arrays shares their noise, and keeps more of a processor's ports busy.
 template <class Master, class M, class V, bool WritesWeight>
-bool commit(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& master_amax) {
-  if (!is_ordinary<Master, WritesWeight>(tile, scalars.weight_scale)) return false;
-  ArrayWriter<Master> master(tile, 0);
-  ArrayWriter<M> m(tile, 1);
-  ArrayWriter<V> v(tile, 2);
+bool commit(FusedTile& tile) {
+  if (!is_ordinary<Master, M, V, WritesWeight>(tile)) return false;
+  const int blocks = tile.blocks;
+  const TileArray& masters = tile.arrays[kMaster];
+  const BlockFactors<V> v_factors(tile.arrays[tile.variance]);
+  const BlockFactors<M> m_factors(tile.arrays[tile.momentum]);
+  const BlockFactors<Master> master_factors(masters);
+  ArrayWriter<V> v(tile.arrays[tile.variance], blocks, v_factors);
+  ArrayWriter<M> m(tile.arrays[tile.momentum], blocks, m_factors);
+  ArrayWriter<Master> master(masters, blocks, master_factors);
+
+  const float weight_scale = tile.scalars.weight_scale;
   PerBlock master_scales;
-  master_scales.set(shift_left<23>(master.scale_codes));
   PerBlock last_subnormals;
-  const Bits exponent = encoding_exponent(splat(scalars.weight_scale));
-  last_subnormals.set(last_subnormal_after(exponent - master.scale_codes));
+  if constexpr (Master::kScaled) {
+    master_scales.set(masters,
+                      [](Bits amax) FP8OPT_INLINED { return shift_left<23>(block_scale_code<f16>(amax)); });
+    last_subnormals.set(masters, [&](Bits amax) FP8OPT_INLINED {
+      return last_subnormal_after(encoding_exponent(splat(weight_scale)) - block_scale_code<f16>(amax));
+    });
+  }
 
-  const NoiseKey key = scalars.noise;
+  const NoiseKey key = tile.scalars.noise;
+  const std::uint8_t* const master_codes = masters.codes;
   std::uint8_t* const weights = tile.weight;
-  const std::uint8_t* const master_codes = tile.arrays[0].codes;
-  Bits tile_amax = hn::Load(BitsTag(), master_amax.bits);
-
-  for (int block = 0; block < tile.blocks; ++block) {
-    const std::ptrdiff_t start = block * kStateBlock;
-    master.prefetch(start);
-    v.prefetch(start);
-    if constexpr (WritesWeight) prefetch_ahead<e4m3>(weights, start);
+  Bits amax = hn::Load(BitsTag(), tile.master_amax);
+  for (int block = 0; block < blocks; ++block) {
     master.begin(block);
     m.begin(block);
     v.begin(block);
     NoiseSequence sequence(key, tile.whole_index[block]);
-#pragma GCC unroll 1
-    for (int offset = 0; offset < kStateBlock; offset += kRunLanes) {
-      const std::ptrdiff_t index = start + offset;
-      RunNoise noise;
-#pragma GCC unroll 4
-      for (Bits& lanes : noise.of) lanes = sequence.next();
-      const TwoPairs masters = master.halves(index, noise);
-      const TwoPairs momenta = m.halves(index, noise);
-      const TwoPairs variances = v.halves(index, noise);
-      master.store(index, masters);
-      m.store(index, momenta);
-      v.store(index, variances);
-    }
+    for_each_run(block, [&](auto index) FP8OPT_INLINED {
+      const Run<Bits> noise = run_of([&](int /*k*/) FP8OPT_INLINED { return sequence.next(); });
+      if constexpr (Master::kScaled) master.store(index, noise);
+      if constexpr (V::kScaled) v.store(index, noise);
+      if constexpr (M::kScaled) m.store(index, noise);
+    });
     if constexpr (Master::kScaled) {
+      const std::ptrdiff_t start = block * kStateBlock;
       const std::uint8_t* const stored = master_codes + 2 * start;
-      const Float scale = master_scales.value(block);
-      tile_amax = max_bits(tile_amax, to_bits(mul(folded_maxima(half_maxima<kStateBlock>(stored)), scale)));
+      const Float scale = to_float(master_scales.bits(block));
+      amax = max_bits(amax, to_bits(mul(folded_maxima(half_maxima<kStateBlock>(stored)), scale)));
       if constexpr (WritesWeight) {
-        write_weights(stored, scale, last_subnormals.of[block], scalars.weight_scale, weights + start);
+        prefetch_ahead<e4m3>(weights, start);
+        write_weights(stored, scale, last_subnormals.of[block], weight_scale, weights + start);
       }
     }
   }
-  hn::Store(tile_amax, BitsTag(), master_amax.bits);
+  hn::Store(amax, BitsTag(), tile.master_amax);
   return true;
 }

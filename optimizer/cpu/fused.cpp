@@ -1,8 +1,11 @@
+// Says which storages each stage is compiled for.
 #include "optimizer/cpu/fused.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
+#include "fp8opt/detail/optimizer/error_feedback.h"
 #include "fp8opt/detail/optimizer/rules.h"
 #include "fp8opt/detail/real.h"
 #include "tensor/cpu/targets.h"
@@ -21,42 +24,105 @@ namespace {
 
 using enum DType;
 
+// Each of these uses those before it.
+#include "optimizer/cpu/decode-inl.h"
+//
+#include "optimizer/cpu/master-inl.h"
+//
 #include "optimizer/cpu/advance-inl.h"
 #include "optimizer/cpu/commit-inl.h"
+#include "optimizer/cpu/own_master-inl.h"
 
-template <StorageSet Fused, class Use>
-auto visit_fused(Storage storage, const Use& use) {
-  return visit<Fused | set_of(DType::f32)>(set_of(storage), use);
+constexpr StorageSet kFusedVariances = set_of(Storage::variance_16, Storage::variance_8);
+constexpr StorageSet kFusedScaled = set_of(Storage::scaled_f16, Storage::momentum_8) | kFusedVariances;
+constexpr StorageSet kOwnMasters = set_of(bf16, e4m3);
+constexpr StorageSet kFusedMasters = set_of(f32, Storage::scaled_f16, Storage::split_bf16) | kOwnMasters;
+
+template <class F>
+using WriterOf =
+    std::conditional_t<F::kScaled, ScaledWriter, std::conditional_t<F::kSplit, SplitWriter, FloatWriter>>;
+
+// kernel_of(Form<storage>{}), or null.
+template <StorageSet Set, class KernelOf>
+auto if_among(Storage storage, const KernelOf& kernel_of) {
+  return is_among(storage, Set) ? visit<Set>(set_of(storage), kernel_of) : nullptr;
 }
 
-template <class Master, class M, class V>
-FusedKernels kernels_for(const FusedFormats& formats) {
-  FusedKernels kernels{.decode = decode_state<Master, M, V>, .maxima = maxima};
-  // AdamW's moments are compressed together, and a master only beside them.
-  if constexpr (M::kScaled ? V::kScaled : !V::kScaled && !Master::kScaled) {
-    const auto for_grad = [](auto grad) { return &advance<decltype(grad), Master, M, V>; };
-    if (formats.is_adamw) kernels.advance = visit_fused<kFusedGrads>(formats.grad, for_grad);
-  }
-  if constexpr (Master::kScaled || M::kScaled || V::kScaled) {
-    kernels.commit =
-        formats.writes_weight ? commit<Master, M, V, Master::kScaled> : commit<Master, M, V, false>;
-  }
-  return kernels;
+TileKernel choose_decode_gradient(Storage grad) {
+  return if_among<kCommonStorages>(grad, [](auto form) { return &decode_gradient<decltype(form)>; });
 }
 
-FusedKernels choose(const FusedFormats& formats) {
-  return visit_fused<kFusedState[0]>(formats.state[0], [&](auto master) {
-    return visit_fused<kFusedState[1]>(formats.state[1], [&](auto m) {
-      return visit_fused<kFusedState[2]>(formats.state[2], [&](auto v) {
-        return kernels_for<decltype(master), decltype(m), decltype(v)>(formats);
-      });
-    });
+template <class M, class V>
+TileKernel moments_for(Storage grad) {
+  return if_among<kCommonStorages>(grad, [](auto form) { return &advance_moments<decltype(form), M, V>; });
+}
+
+TileKernel choose_advance_moments(Storage grad, Storage m, Storage v) {
+  if (m == Storage::f32 && v == Storage::f32) return moments_for<PlainForm<f32>, PlainForm<f32>>(grad);
+  if (m != Storage::momentum_8) return nullptr;
+  return if_among<kFusedVariances>(v, [&](auto form) { return moments_for<Momentum, decltype(form)>(grad); });
+}
+
+template <class Step>
+TileKernel master_for(Storage master, Storage weight) {
+  if (weight == Storage::none) {
+    return if_among<kFusedMasters>(
+        master, [](auto form) { return &advance_master<Step, decltype(form), WriterOf<decltype(form)>>; });
+  }
+  const bool is_known = master == Storage::f32 && weight == plain_storage(bf16);
+  return is_known ? advance_master<Step, PlainForm<f32>, FloatAndWeightWriter> : nullptr;
+}
+
+TileKernel choose_advance_master(FusedRule rule, Storage master, Storage weight) {
+  switch (rule) {
+    case FusedRule::adamw: return master_for<AdamWeightStep>(master, weight);
+    case FusedRule::sgd: return master_for<SgdStep>(master, weight);
+    case FusedRule::momentum: return master_for<MomentumStep<MomentumRule>>(master, weight);
+    case FusedRule::lion: return master_for<MomentumStep<LionRule>>(master, weight);
+    default: return nullptr;
+  }
+}
+
+ArrayKernel choose_decode(Storage storage) {
+  return if_among<kFusedScaled>(storage, [](auto form) { return &decode_array<decltype(form)>; });
+}
+
+TileKernel choose_store_own_master(Storage master, bool feeds_back) {
+  return if_among<kOwnMasters>(master, [&](auto form) {
+    constexpr DType kCode = decltype(form)::kCode;
+    return feeds_back ? &store_own_master<kCode, true> : &store_own_master<kCode, false>;
   });
+}
+
+template <class M, class V>
+CommitKernel commit_for(Storage master, Storage weight) {
+  using Scaled = Form<Storage::scaled_f16>;
+  if (master == Scaled::kStorage && weight == plain_storage(e4m3)) return commit<Scaled, M, V, true>;
+  if (weight != Storage::none) return nullptr;
+  if (master == Scaled::kStorage) return commit<Scaled, M, V, false>;
+  if constexpr (M::kScaled || V::kScaled) {
+    if (master == Storage::f32) return commit<PlainForm<f32>, M, V, false>;
+  }
+  return nullptr;
+}
+
+CommitKernel choose_commit(Storage master, Storage m, Storage v, Storage weight) {
+  return if_among<set_of(f32, Storage::momentum_8)>(m, [&](auto m_form) {
+    return if_among<set_of(f32) | kFusedVariances>(
+        v, [&](auto v_form) { return commit_for<decltype(m_form), decltype(v_form)>(master, weight); });
+  });
+}
+
+const FusedKernels* all_kernels() {
+  static constexpr FusedKernels kKernels{
+      choose_decode_gradient,  choose_advance_moments, choose_advance_master, choose_decode, measure,
+      choose_store_own_master, choose_commit};
+  return &kKernels;
 }
 
 #else
 
-FusedKernels choose(const FusedFormats& /*formats*/) { return {}; }
+const FusedKernels* all_kernels() { return nullptr; }
 
 #endif
 
@@ -67,8 +133,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace fp8opt::detail {
 
-FusedKernels fused_kernels(InstructionSet instruction_set, const FusedFormats& formats) {
-  return FP8OPT_FOR_INSTRUCTION_SET(instruction_set, choose)(formats);
+const FusedKernels* fused_kernels(InstructionSet instruction_set) {
+  return FP8OPT_FOR_INSTRUCTION_SET(instruction_set, all_kernels)();
 }
 
 }  // namespace fp8opt::detail

@@ -1,5 +1,5 @@
-// Kernels for whole blocks in the common formats. They give the bits of the tile operations, but keep several
-// arrays in registers at once.
+// Kernels for whole blocks in the common formats. They give the bits of the tile operations, with fewer
+// passes over a tile. Each is compiled for the storages of its own stage, so their numbers add up.
 #pragma once
 
 #include <cstdint>
@@ -9,63 +9,78 @@
 
 namespace fp8opt::detail {
 
-// The master, the momentum and the variance.
-inline constexpr int kFusedArrays = 3;
-inline constexpr int kTileBlocks = kTile / kStateBlock;
+// What a kernel does once for each tile, such as finding its blocks' scales, is shared by this many elements.
+inline constexpr int kFusedTile = 2 * kTile;
+inline constexpr int kTileBlocks = kFusedTile / kStateBlock;
+
+// The master is array 0, and the slots follow it.
+inline constexpr int kMaster = 0;
+inline constexpr int kArrays = 1 + kMaxSlots;
+
+// As many as the widest vector has.
+inline constexpr int kMostLanes = 16;
+static_assert(kTileBlocks <= kMostLanes);
 
 // A tile's part of one array, from its first element.
 struct TileArray {
-  std::uint8_t* codes;
-  std::uint8_t* scales;  // null for fp32
-  float* values;         // the new ones, between the two kernels; for fp32, may be the codes
+  std::uint8_t* codes;  // for an array that the tile operations decode, its values
+  std::uint8_t* scales;
+  std::uint8_t* remainders;
+  float* values;                               // between the stages
+  bool is_in_place;                            // the values are the codes
+  float scale;                                 // of the whole tensor's codes
+  alignas(64) std::uint32_t amax[kMostLanes];  // bits, of each block's new values
 };
 
 struct FusedTile {
-  TileArray arrays[kFusedArrays];
-  const std::uint8_t* grad;
+  TileArray arrays[kArrays];
+  TileArray grad;
+  alignas(64) std::uint32_t master_amax[kMostLanes];  // bits, so far in the range, still to be reduced
   std::uint8_t* weight;
+  float* roots;  // of AdamW's new variances; a run before them may be overwritten
+  int momentum;  // which array the commit kernel takes for it, if any
+  int variance;
   int blocks;
-  std::uint32_t whole_index[kTileBlocks];          // of each block's first element
-  alignas(64) std::uint32_t amax[4][kTileBlocks];  // bits, of each array's new values; one row is padding
+  std::uint32_t whole_index[kTileBlocks];  // of each block's first element
+  UpdateScalars scalars;
+  const void* functor;
 };
 
-// Float bits, still to be reduced.
-struct alignas(64) LaneMaxima {
-  std::uint32_t bits[16] = {};
-};
+// The rules that have kernels of their own.
+enum class FusedRule : std::uint8_t { none, adamw, sgd, momentum, lion };
 
-// Decodes the gradient and the state, applies AdamW, and fills the new values and their amax.
-using AdvanceKernel = void (*)(FusedTile& tile, const UpdateScalars& scalars);
-
-// For any other rule: one decodes the arrays that are not fp32, and one fills the amax afterwards.
 using TileKernel = void (*)(FusedTile& tile);
+using ArrayKernel = void (*)(const FusedTile& tile, TileArray& array);
 
-// Stores the arrays that are not fp32, and raises master_amax to the stored masters if they are among them.
-// Returns false, having written nothing, if values are not finite or do not suit the weight's scale.
-using CommitKernel = bool (*)(const FusedTile& tile, const UpdateScalars& scalars, LaneMaxima& master_amax);
+// Returns false, having written nothing, if the values are extreme or do not suit the weight's scale.
+using CommitKernel = bool (*)(FusedTile& tile);
 
-// What the kernels decode and store by themselves, besides fp32.
-inline constexpr StorageSet kFusedGrads = set_of(DType::f16, DType::bf16);
-inline constexpr StorageSet kFusedState[kFusedArrays] = {set_of(Storage::scaled_f16),
-                                                         set_of(Storage::momentum_8),
-                                                         set_of(Storage::variance_16, Storage::variance_8)};
-
-// An array that is absent, or that the caller decodes or stores, counts as fp32.
-struct FusedFormats {
-  Storage grad = Storage::f32;
-  Storage state[kFusedArrays] = {Storage::f32, Storage::f32, Storage::f32};
-  bool writes_weight = false;  // as E4M3 with a power-of-two scale, from a scaled master
-  bool is_adamw = false;
-};
-
-// Each is null where the instruction set or the formats have none.
+// The stages of a tile, in their order. Each function returns null for storages that have no kernel.
 struct FusedKernels {
-  AdvanceKernel advance = nullptr;
-  TileKernel decode = nullptr;
-  TileKernel maxima = nullptr;
-  CommitKernel commit = nullptr;
+  // Fills the gradient's values, unscaled and clipped.
+  TileKernel (*decode_gradient)(Storage grad);
+
+  // Or, for AdamW, fills the roots, and the moments' values and amax.
+  TileKernel (*advance_moments)(Storage grad, Storage m, Storage v);
+
+  // The rest of the rule. It stores an fp32 or split master, and leaves the values of any other array, with
+  // their amax if it has block scales. `weight` is a bf16 weight to write beside an fp32 master, or else
+  // none.
+  TileKernel (*advance_master)(FusedRule rule, Storage master, Storage weight);
+
+  // Or, around any other rule, these fill the values of an array with block scales, and then their amax.
+  ArrayKernel (*decode)(Storage storage);
+  ArrayKernel measure;
+
+  // Rounds a weight that is its own master. Only after advance_moments can it feed the error back.
+  TileKernel (*store_own_master)(Storage master, bool feeds_back);
+
+  // Stores the arrays with block scales, where fp32 stands for any that it is to leave alone. `weight` is an
+  // E4M3 weight to write beside its master, or else none.
+  CommitKernel (*commit)(Storage master, Storage m, Storage v, Storage weight);
 };
 
-FusedKernels fused_kernels(InstructionSet instruction_set, const FusedFormats& formats);
+// Null for an instruction set without vectors.
+const FusedKernels* fused_kernels(InstructionSet instruction_set);
 
 }  // namespace fp8opt::detail

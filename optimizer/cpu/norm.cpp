@@ -3,6 +3,7 @@
 #include "optimizer/cpu/norm.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -12,7 +13,7 @@
 #define HWY_TARGET_INCLUDE "optimizer/cpu/norm.cpp"
 #include <hwy/foreach_target.h>
 
-#include "tensor/cpu/lanes-inl.h"
+#include "tensor/cpu/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
@@ -58,19 +59,61 @@ HWY_INLINE Float paired_sums(const std::uint8_t* codes, int index, Float scale) 
                         partial_sums<Type, Scaled>(codes, index + kLanes, scale));
 }
 
+// Sums the blocks of a batch as far as pairs of partials.
+template <DType Type, bool Scaled>
+struct BlockSummer {
+  float scale;
+
+  HWY_INLINE explicit BlockSummer(float of_codes) : scale(of_codes) {}
+
+  HWY_INLINE void sum(const std::uint8_t* codes, float* pairs) const {
+    for (int j = 0; j < kPartials; j += 2 * kLanes) {
+      store_floats(paired_sums<Type, Scaled>(codes, j, splat(scale)), pairs + j / 2);
+    }
+  }
+  HWY_INLINE bool hid_a_nan() const { return false; }
+};
+
+#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+
+// FP8 is first widened to FP16 in pairs, which fill the registers.
+template <DType Type>
+requires(kCodeBytes<Type> == 1) struct BlockSummer<Type, true> {
+  float scale;
+  Pair largest;
+
+  HWY_INLINE explicit BlockSummer(float of_codes) : scale(of_codes), largest(splat_pair(0)) {}
+
+  HWY_INLINE void sum(const std::uint8_t* codes, float* pairs) {
+    alignas(64) std::uint8_t halves[2 * kNormBlock];
+#pragma GCC unroll 16
+    for (int i = 0; i < kNormBlock; i += kPairLanes) {
+      // E4M3's NaN is the largest magnitude, and a square needs no sign.
+      const Pair pair = load_byte_pair<Type>(codes + i);
+      const Pair kept = Type == DType::e4m3 ? half_magnitudes(pair) : pair;
+      if constexpr (Type == DType::e4m3) largest = hn::Max(largest, kept);
+      store_pair(kept, halves + 2 * i);
+    }
+    asm("" : "+m"(halves));  // loads are cheaper than the shuffles that the compiler would make of them
+    BlockSummer<DType::f16, true>(scale / kHalfAlignment<Type>).sum(halves, pairs);
+  }
+  HWY_INLINE bool hid_a_nan() const { return !hn::AllFalse(PairTag(), hn::Eq(largest, splat_pair(0x3F80))); }
+};
+
+#endif
+
+// For FP8, a sum that is not finite only says that the batch has to be decoded.
 template <DType Type, bool Scaled>
 void sum_blocks(const std::uint8_t* codes, int blocks, float scale, Sums& sums) {
   alignas(64) float level[kBatchBlocks * kPartials / 2];
+  BlockSummer<Type, Scaled> summer(scale);
   for (int block = 0; block < blocks; ++block) {
     const int start = block * kNormBlock;
 #pragma GCC unroll 8
     for (int line = 0; line < kNormBlock * kCodeBytes<Type>; line += 64) {
       __builtin_prefetch(codes + start * kCodeBytes<Type> + line + kPrefetchBytes);
     }
-    for (int j = 0; j < kPartials; j += 2 * kLanes) {
-      store_floats(paired_sums<Type, Scaled>(codes, start + j, splat(scale)),
-                   level + (block * kPartials + j) / 2);
-    }
+    summer.sum(codes + start * kCodeBytes<Type>, level + block * kPartials / 2);
   }
   std::fill(level + blocks * kPartials / 2, std::end(level), 0.0F);
   for (int count = kBatchBlocks * kPartials / 2; count > kBatchBlocks; count /= 2) {
@@ -79,6 +122,7 @@ void sum_blocks(const std::uint8_t* codes, int blocks, float scale, Sums& sums) 
     }
   }
   std::copy_n(level, kBatchBlocks, sums);
+  if (summer.hid_a_nan()) sums[0] = NAN;
 }
 
 void sum_decoded_blocks(const float* values, int blocks, float prescale, Sums& sums) {
@@ -136,14 +180,40 @@ bool add_decoded_batch(const Caster& caster, const TensorRef& grad, Range batch,
   return true;
 }
 
+// Ordinary sums that lie within a digit of each other, as nearly all do, make one integer without rounding.
+bool add_together(const Sums& sums, int blocks, ExactSum& total) {
+  std::uint32_t least = ~0U;
+  std::uint32_t most = 0;
+  for (int block = 0; block < blocks; ++block) {
+    least = std::min(least, scalar::to_bits(sums[block]));
+    most = std::max(most, scalar::to_bits(sums[block]));
+  }
+  const std::uint32_t field = least >> 23;
+  if (!is_ordinary_sum(least) || !is_ordinary_sum(most) || (most >> 23) - field > ExactSum::kDigitBits)
+    return false;
+
+  std::uint64_t units = 0;
+  for (int block = 0; block < blocks; ++block) {
+    const std::uint32_t bits = scalar::to_bits(sums[block]);
+    units += std::uint64_t{(bits & 0x7FFFFF) | 0x800000} << ((bits >> 23) - field);
+  }
+  // The least sum's power of two is 2^23 of those units.
+  const ExactSum::Term power = ExactSum::term(field << 23, 0);
+  const std::uint64_t unit = power.digits >> 23;
+  total.add(ExactSum::Term{power.word, (units & ExactSum::kDigitMask) * unit});
+  total.add(ExactSum::Term{power.word + 1, (units >> ExactSum::kDigitBits) * unit});
+  return true;
+}
+
 bool add_squares(const Caster& caster, const TensorRef& grad, Range range, ExactSum& total) {
   FP8OPT_CHECK(range.begin % kNormBlock == 0);
   for (std::int64_t begin = range.begin; begin < range.end; begin += kBatch) {
     const Range batch{begin, std::min(begin + kBatch, range.end)};
     const int blocks = static_cast<int>(batch.size() / kNormBlock);
     Sums sums;
-    if (batch.size() % kNormBlock == 0 && sum_in_place(grad, begin, blocks, sums) &&
-        are_ordinary_or_zeros(grad, begin, blocks, sums)) {
+    const bool has_sums = batch.size() % kNormBlock == 0 && sum_in_place(grad, begin, blocks, sums);
+    if (has_sums && add_together(sums, blocks, total)) continue;
+    if (has_sums && are_ordinary_or_zeros(grad, begin, blocks, sums)) {
       for (int block = 0; block < blocks; ++block) total.add(ExactSum::term(scalar::to_bits(sums[block]), 0));
     } else if (!add_decoded_batch(caster, grad, batch, total)) {
       return false;

@@ -11,47 +11,53 @@
 namespace fp8opt::detail {
 namespace {
 
-constexpr int kMaster = 0;
-constexpr int kArrays = 1 + kMaxSlots;
+// Buffers a multiple of 4 KiB apart would share the sets of the cache, and make loads wait for unrelated
+// stores.
+constexpr int kBufferStride = kFusedTile + 5 * kMostLanes;
+
+constexpr int kLongestRun = 4 * kMostLanes;
 
 bool has(ArraySet set, int array) { return (set >> array & 1) != 0; }
 
-const TensorRef& state_of(const ParameterPlan& parameter, int array) {
-  return array == kMaster ? parameter.master : parameter.slots[array - 1];
-}
+std::uint8_t* bytes_of(float* values) { return reinterpret_cast<std::uint8_t*>(values); }
 
-int first_array_of(const Rule& rule, SlotKind kind) {
-  const auto slot = std::ranges::find(rule.slots, kind, &Slot::kind);
-  return slot == rule.slots.end() ? -1 : 1 + static_cast<int>(slot - rule.slots.begin());
-}
+// How far an array's pointers move from one tile to the next.
+struct Strides {
+  int codes = 0;
+  int scales = 0;
+  int remainders = 0;
+  int values = 0;
 
-// Then a beta times a block's scale is never subnormal, and the fused kernel may multiply them first.
-bool folds_into_scale(float beta) { return beta == 0 || beta >= 0x1p-20F; }
-
-struct alignas(64) Tile {
-  float buffers[kArrays][kTile];
-  FusedTile fused;
-  float* values[kArrays];  // the buffers, or fp32 state itself
-  TileSpan span;
-};
-
-// Where an array's elements are, from the start of a range.
-struct Cursor {
-  std::uint8_t* codes = nullptr;
-  std::uint8_t* scales = nullptr;
-  int bits = 0;
-
-  Cursor() = default;
-  Cursor(const TensorRef& tensor, std::int64_t first, bool with_scales = false)
-      : codes(tensor.codes_at(first)),
-        scales(with_scales ? tensor.flat_scale_at(first) : nullptr),
-        bits(format_of(tensor.dtype).bits) {}
-
-  std::uint8_t* codes_at(std::size_t offset) const { return codes + offset * bits / 8; }
-  std::uint8_t* scales_at(std::size_t offset) const {
-    return scales == nullptr ? nullptr : scales + offset / kStateBlock;
+  void move(TileArray& array) const {
+    array.codes += codes;
+    array.scales += scales;
+    array.remainders += remainders;
+    array.values += values;
   }
 };
+
+// For an array that the tile operations decode, which the kernels then take for fp32.
+Strides point_at_buffer(TileArray& array, float* buffer) {
+  array.codes = bytes_of(buffer);
+  array.scales = array.remainders = nullptr;
+  array.values = buffer;
+  array.is_in_place = false;
+  array.scale = 1;
+  return {};
+}
+
+// Without a buffer, the new values replace the codes.
+Strides point_at_tensor(TileArray& array, const TensorRef& tensor, std::int64_t first, float* buffer) {
+  const StorageTraits traits = traits_of(tensor.storage());
+  array.codes = tensor.codes_at(first);
+  array.scales = traits.block != 0 ? tensor.flat_scale_at(first) : nullptr;
+  array.remainders = traits.remainder_bytes != 0 ? tensor.remainder_at(first) : nullptr;
+  array.values = buffer != nullptr ? buffer : reinterpret_cast<float*>(array.codes);
+  array.is_in_place = buffer == nullptr;
+  array.scale = tensor.scale_inv != nullptr ? *tensor.scale_inv : 1;
+  return {kFusedTile / 8 * format_of(tensor.dtype).bits, traits.block != 0 ? kTileBlocks : 0,
+          kFusedTile * traits.remainder_bytes, buffer != nullptr ? 0 : kFusedTile};
+}
 
 }  // namespace
 
@@ -66,198 +72,165 @@ class RangeUpdate::Pass {
         ops_(update.caster_.tiles()),
         route_(route),
         range_(range),
-        grad_(parameter.grad, range.begin),
-        weight_(parameter.weight, range.begin) {
-    for (int i = 0; i < kFusedArrays; ++i) {
-      const int array = update.array_of_[i];
-      if (array >= 0) cursors_[i] = {state_of(parameter, array), range.begin, has(route.fused, array)};
+        by_tiles_(((1U << update.array_count_) - 1) & ~(route.fused | route.in_place)) {
+    for (int array = 0; array < update.array_count_; ++array) {
+      std::ranges::fill(tile_.arrays[array].amax, 0);
+      float* const buffer = has(route.in_place, array) ? nullptr : buffers_[array];
+      strides_[array] =
+          has(by_tiles_, array)
+              ? point_at_buffer(tile_.arrays[array], buffer)
+              : point_at_tensor(tile_.arrays[array], state_of(parameter, array), range.begin, buffer);
     }
+    grad_strides_ = route.grad_in_place ? point_at_tensor(tile_.grad, parameter.grad, range.begin, grads_)
+                                        : point_at_buffer(tile_.grad, grads_);
+    std::ranges::fill(tile_.master_amax, 0);
+    tile_.roots = roots_ + kLongestRun;
+    tile_.momentum = update.router_.momentum();
+    tile_.variance = update.router_.variance();
+    tile_.scalars = scalars;
+    if (!route.grad_in_place) tile_.scalars.grad_factor = 1;  // the tile operations apply it
+    tile_.functor = update.functor_.get();
   }
 
   void run(Result& result) {
-    // A tile is committed after the next is advanced, which hides the latency of its maxima.
-    Tile tiles[2];
-    int count = 0;
-    for_each_tile(range_, [&](TileSpan span) {
-      advance(tiles[count % 2], span);
-      if (++count > 1) commit(tiles[count % 2], result);
-    });
-    if (count > 0) commit(tiles[(count - 1) % 2], result);
-    result.amax_bits = std::max(result.amax_bits, std::ranges::max(amax_.bits));
+    for (std::int64_t begin = range_.begin; begin < range_.end; begin += kFusedTile) {
+      enter({begin, std::min(begin + kFusedTile, range_.end)});
+      advance();
+      commit(result);
+    }
+    result.amax_bits = std::max(result.amax_bits, std::ranges::max(tile_.master_amax));
   }
 
  private:
-  void advance(Tile& tile, TileSpan span) {
-    tile.span = span;
-#pragma GCC unroll 4
-    for (int array = 0; array < kArrays; ++array) tile.values[array] = tile.buffers[array];
-
-    const std::int64_t offset = span.begin - range_.begin;
-    FusedTile& fused = tile.fused;
-#pragma GCC unroll 3
-    for (int i = 0; i < kFusedArrays; ++i) {
-      fused.arrays[i] = {cursors_[i].codes_at(offset), cursors_[i].scales_at(offset),
-                         tile.values[std::max(update_.array_of_[i], 0)]};
+  void enter(Range elements) {
+    elements_ = elements;
+    if (elements.begin != range_.begin) {
+      for (int array = 0; array < update_.array_count_; ++array) strides_[array].move(tile_.arrays[array]);
+      grad_strides_.move(tile_.grad);
     }
-    fused.grad = grad_.codes_at(offset);
-    fused.weight = weight_.codes_at(offset);
-    fused.blocks = span.count / kStateBlock;
+    if ((route_.fused & kWeightBit) != 0) tile_.weight = parameter_.weight.codes_at(elements.begin);
+    tile_.blocks = static_cast<int>(elements.size() / kStateBlock);
     const Placement placement = parameter_.placement;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int block = 0; block < kTileBlocks; ++block) {
-      fused.whole_index[block] =
-          static_cast<std::uint32_t>(placement.whole_index(span.begin + block * kStateBlock));
-    }
-
-    if (route_.kernels.advance != nullptr) {
-      advance_fused(tile);
-    } else {
-      advance_by_stages(tile);
+      tile_.whole_index[block] =
+          static_cast<std::uint32_t>(placement.whole_index(elements.begin + block * kStateBlock));
     }
   }
 
-  // AdamW's arrays are the kernels', in the same order.
-  void advance_fused(Tile& tile) {
-    if (!route_.grad_in_place) {
-      update_.caster_.load(parameter_.grad, tile.span, 1, grads_);
-      tile.fused.grad = reinterpret_cast<const std::uint8_t*>(grads_);
-    }
-#pragma GCC unroll 3
-    for (int array = 0; array < kFusedArrays; ++array) {
-      TileArray& fused = tile.fused.arrays[array];
-      if (has(route_.in_place, array)) {
-        fused.values = tile.values[array] = reinterpret_cast<float*>(fused.codes);
-      } else if (!has(route_.fused, array)) {
-        ops_.load(state_of(parameter_, array), tile.span, 1, fused.values);
-        fused.codes = reinterpret_cast<std::uint8_t*>(fused.values);
-      }
-    }
-    route_.kernels.advance(tile.fused, scalars_);
-  }
-
-  void advance_by_stages(Tile& tile) {
-    const TileSpan span = tile.span;
-    update_.caster_.load(parameter_.grad, span, scalars_.grad_factor, grads_);
-    if (route_.fused != 0) route_.kernels.decode(tile.fused);
+  void advance() {
+    if (!route_.grad_in_place) load(parameter_.grad, scalars_.grad_factor, grads_);
+    if (route_.take_gradient != nullptr) route_.take_gradient(tile_);
     for (int array = 0; array < update_.array_count_; ++array) {
-      if (!has(route_.fused, array)) ops_.load(state_of(parameter_, array), span, 1, tile.values[array]);
+      if (route_.decode[array] != nullptr) route_.decode[array](tile_, tile_.arrays[array]);
+      if (has(by_tiles_, array)) load(state_of(parameter_, array), 1, buffers_[array]);
     }
-    update_.rule_kernel_(update_.functor_.get(), scalars_.step, tile.values[kMaster], grads_, tile.values[1],
-                         kTile, span.padded());
-    if (span.count == span.padded()) return;
+    if (route_.advance_master != nullptr) return route_.advance_master(tile_);
+
+    update_.rule_kernel_(tile_.functor, scalars_.step, masters(), grads_, buffers_[1], kBufferStride,
+                         padded());
     // Whatever the rule made of the padding must not reach a block's scale.
     for (int array = 0; array < update_.array_count_; ++array) {
-      std::fill(tile.values[array] + span.count, tile.values[array] + span.padded(), 0.0F);
+      std::fill(buffers_[array] + elements_.size(), buffers_[array] + padded(), 0.0F);
     }
   }
 
-  void commit(Tile& tile, Result& result) {
-    const bool feeds_back = scalars_.feedback_gain != 0;
-    if (feeds_back) feed_back_error(tile);
-
-    ArraySet stored = route_.in_place | (feeds_back ? kMasterBit : 0);
-    if (route_.fused != 0) {
-      if (feeds_back || route_.kernels.advance == nullptr) route_.kernels.maxima(tile.fused);
-      // The one point where a tile falls back from its route to the tile operations.
-      if (route_.kernels.commit(tile.fused, scalars_, amax_)) {
-        stored |= route_.fused;
-      } else {
-        ++result.declined_tiles;
-      }
+  void commit(Result& result) {
+    ArraySet left = by_tiles_;
+    if (scalars_.feedback_gain != 0 && has(left, kMaster)) {
+      feed_back_error();
+      left &= ~kMasterBit;
     }
-    store_all_but(stored, tile);
+    if (route_.store_own_master != nullptr) route_.store_own_master(tile_);
+    for (int array = 0; route_.unmeasured >> array != 0; ++array) {
+      if (has(route_.unmeasured, array)) route_.measure(tile_, tile_.arrays[array]);
+    }
+
+    // The one point where a tile falls back from its route to the tile operations.
+    ArraySet fused = route_.fused;
+    if (route_.commit != nullptr && !route_.commit(tile_)) {
+      ++result.declined_tiles;
+      left |= route_.committed & ~kWeightBit;
+      fused &= ~route_.committed;
+    }
+    for (int array = 0; left >> array != 0; ++array) {
+      if (has(left, array)) store(array);
+    }
+    follow_masters(fused);
   }
 
-  void store_all_but(ArraySet stored, Tile& tile) {
-    for (int array = 0; array < update_.array_count_; ++array) {
-      if (!has(stored, array)) store(tile, array);
+  // Writes the weight and raises the amax, unless a kernel has.
+  void follow_masters(ArraySet fused) {
+    if (parameter_.policy.weight == WeightWrite::with_master && (fused & kWeightBit) == 0) {
+      // A kernel does not leave what it stored in the buffer.
+      if (has(fused, kMaster)) load(parameter_.master, 1, masters());
+      store(parameter_.weight, {.scale = scalars_.weight_scale}, masters());
     }
-    // A kernel that stores the masters raises their amax, but does not leave what it stored in the buffer.
-    const bool by_kernel = has(stored & route_.fused, kMaster);
-    float* const masters = tile.values[kMaster];
-    if (parameter_.policy.weight == WeightWrite::with_master && (stored & kWeightBit) == 0) {
-      if (by_kernel) ops_.load(parameter_.master, tile.span, 1, masters);
-      ops_.store(parameter_.weight, tile.span, {.scale = scalars_.weight_scale}, masters);
-    }
-    if (!by_kernel && has_tensor_scale(parameter_)) {
-      amax_.bits[0] = std::max(amax_.bits[0], ops_.amax_bits(masters, tile.span.padded()));
+    if (!has(fused, kMaster) && has_tensor_scale(parameter_)) {
+      tile_.master_amax[0] = std::max(tile_.master_amax[0], ops_.amax_bits(masters(), padded()));
     }
   }
 
-  void store(Tile& tile, int array) const {
+  // Stores the weight, and adds what its rounding lost to the momentum.
+  void feed_back_error() {
+    store(kMaster);
+    TensorRef codes = parameter_.master;
+    codes.scale_inv = nullptr;  // it is still the last step's
+    float* const stored = grads_;
+    load(codes, 1 / scalars_.weight_scale, stored);
+    const ErrorFeedback feedback{scalars_.feedback_gain};
+    update_.feedback_kernel_(&feedback, scalars_.step, masters(), stored, buffers_[1], kBufferStride,
+                             padded());
+  }
+
+  void store(int array) {
     const bool is_weight = array == kMaster && parameter_.weight_is_master();
     const TileRounding rounding{.scale = is_weight ? scalars_.weight_scale : 1,
                                 .stochastic = true,
                                 .noise = scalars_.noise,
                                 .placement = parameter_.placement,
                                 .read_back = array == kMaster};
-    ops_.store(state_of(parameter_, array), tile.span, rounding, tile.values[array]);
+    store(state_of(parameter_, array), rounding, buffers_[array]);
   }
 
-  // Stores the weight, and adds what its rounding lost to the momentum.
-  void feed_back_error(Tile& tile) {
-    store(tile, kMaster);
-    TensorRef codes = parameter_.master;
-    codes.scale_inv = nullptr;  // it is still the last step's
-    float* const stored = grads_;
-    ops_.load(codes, tile.span, 1 / scalars_.weight_scale, stored);
-    const ErrorFeedback feedback{scalars_.feedback_gain};
-    update_.feedback_kernel_(&feedback, scalars_.step, tile.values[kMaster], stored, tile.values[1], kTile,
-                             tile.span.padded());
+  void store(const TensorRef& destination, const TileRounding& rounding, float* values) const {
+    for_each_tile(elements_, [&](TileSpan span) {
+      ops_.store(destination, span, rounding, values + (span.begin - elements_.begin));
+    });
   }
+
+  void load(const TensorRef& source, float factor, float* values) const {
+    for_each_tile(elements_, [&](TileSpan span) {
+      update_.caster_.load(source, span, factor, values + (span.begin - elements_.begin));
+    });
+  }
+
+  float* masters() const { return tile_.arrays[kMaster].values; }
+  int padded() const { return static_cast<int>(round_up(elements_.size(), kStateBlock)); }
 
   const RangeUpdate& update_;
   const ParameterPlan& parameter_;
   const UpdateScalars& scalars_;
   const TileOps& ops_;
-  UpdateRoute route_;
+  const UpdateRoute& route_;
   Range range_;
-  Cursor cursors_[kFusedArrays];
-  Cursor grad_;
-  Cursor weight_;
-  LaneMaxima amax_;
-  alignas(64) float grads_[kTile];
+  Range elements_;     // of the tile
+  ArraySet by_tiles_;  // decoded and stored by the tile operations
+  Strides strides_[kArrays];
+  Strides grad_strides_;
+  FusedTile tile_;
+  alignas(64) float grads_[kBufferStride];
+  alignas(64) float roots_[kLongestRun + kBufferStride];
+  alignas(64) float buffers_[kArrays][kBufferStride];
 };
 
 RangeUpdate::RangeUpdate(InstructionSet instruction_set, const Rule& rule)
-    : instruction_set_(instruction_set),
+    : router_(instruction_set, rule),
       caster_(instruction_set),
       functor_(rule.compiled.functor),
       rule_kernel_(rule.compiled.cpu_kernel(instruction_set)),
       feedback_kernel_(cpu_rule_kernel<ErrorFeedback>(instruction_set)),
-      is_adamw_(rule.compiled.cpu_kernel == cpu_rule_kernel<AdamRule<true>>),
-      array_count_(1 + static_cast<int>(rule.slots.size())),
-      array_of_{kMaster, first_array_of(rule, SlotKind::momentum), first_array_of(rule, SlotKind::variance)} {
-}
-
-UpdateRoute RangeUpdate::route(const ParameterPlan& parameter, const UpdateScalars& scalars) const {
-  UpdateRoute route;
-  FusedFormats formats;
-  for (int i = 0; i < kFusedArrays; ++i) {
-    if (array_of_[i] < 0) continue;
-    const Storage storage = state_of(parameter, array_of_[i]).storage();
-    if (storage == Storage::f32) route.in_place |= 1U << array_of_[i];
-    if (!is_among(storage, kFusedState[i])) continue;
-    route.fused |= 1U << array_of_[i];
-    formats.state[i] = storage;
-  }
-  formats.writes_weight = has(route.fused, kMaster) && parameter.policy.weight == WeightWrite::with_master &&
-                          parameter.weight.dtype == DType::e4m3 &&
-                          parameter.weight.scaling == Scaling::tensor_pow2;
-  if (formats.writes_weight) route.fused |= kWeightBit;
-
-  const TensorRef& grad = parameter.grad;
-  route.grad_in_place = is_among(grad.storage(), kFusedGrads | set_of(Storage::f32)) &&
-                        (grad.scale_inv == nullptr || *grad.scale_inv == 1);
-  if (route.grad_in_place) formats.grad = grad.storage();
-  formats.is_adamw =
-      is_adamw_ && folds_into_scale(scalars.step.beta1) && folds_into_scale(scalars.step.beta2);
-
-  route.kernels = fused_kernels(instruction_set_, formats);
-  if (route.kernels.advance == nullptr) route.in_place = 0;
-  if (route.kernels.commit == nullptr) route.fused = 0;
-  return route;
-}
+      array_count_(1 + static_cast<int>(rule.slots.size())) {}
 
 RangeUpdate::Result RangeUpdate::run(const ParameterPlan& parameter, const UpdateScalars& scalars,
                                      Range range) const {
@@ -265,7 +238,7 @@ RangeUpdate::Result RangeUpdate::run(const ParameterPlan& parameter, const Updat
   Result result;
   // The kernels take whole blocks only, so a tensor's last few elements have the empty route.
   const std::int64_t tail = range.end - range.size() % kStateBlock;
-  Pass(*this, parameter, scalars, route(parameter, scalars), {range.begin, tail}).run(result);
+  Pass(*this, parameter, scalars, router_.route(parameter, scalars), {range.begin, tail}).run(result);
   if (tail != range.end) Pass(*this, parameter, scalars, {}, {tail, range.end}).run(result);
 
   // Now the range's masters are complete, and still in the cache.

@@ -29,6 +29,33 @@ HWY_INLINE void store_pair(Pair pair, std::uint8_t* to) {
 HWY_INLINE Pair load_pair(const void* from) {
   return hn::LoadU(PairTag(), static_cast<const std::uint16_t*>(from));
 }
+
+// The upper, or the lower, 16 bits of each lane of two vectors.
+HWY_INLINE Pair join_upper(Bits first, Bits second) {
+  return hn::ConcatOdd(PairTag(), hn::BitCast(PairTag(), second), hn::BitCast(PairTag(), first));
+}
+HWY_INLINE Pair join_lower(Bits first, Bits second) {
+  return hn::ConcatEven(PairTag(), hn::BitCast(PairTag(), second), hn::BitCast(PairTag(), first));
+}
+
+HWY_INLINE Pair signed_max(Pair a, Pair b) {
+  const hn::RebindToSigned<PairTag> tag;
+  return hn::BitCast(PairTag(), hn::Max(hn::BitCast(tag, a), hn::BitCast(tag, b)));
+}
+
+HWY_INLINE Float load_bf16(const std::uint8_t* from) {
+#if HWY_TARGET == HWY_AVX2
+  // The load copies the codes into both halves for free, and one shuffle then does for a widening and a
+  // shift.
+  const __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  const __m256i order = _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080,
+                                          0x0B0A8080, 0x0D0C8080, 0x0F0E8080);
+  return to_float(Bits{_mm256_shuffle_epi8(both, order)});
+#else
+  return load_values<DType::bf16>(from, 0);
+#endif
+}
+
 HWY_INLINE Pair half_magnitudes(Pair halves) { return halves & splat_pair(0x7FFF); }
 
 // The larger of each two FP16 magnitudes.
@@ -45,18 +72,19 @@ HWY_INLINE Pair e4m3_of_halves(Pair halves) {
 // Added to just under half of E4M3's step, it rounds ties to even.
 HWY_INLINE Pair last_kept_bit(Pair halves) { return hn::ShiftRight<7>(halves) & splat_pair(1); }
 
-// Codes of one byte as FP16, times kHalfAlignment. Three mantissa bits line up after a shift by 7. E4M3's
-// sign is extended into bits 15 and 14, and the mask clears the second. Its NaN comes out finite.
+// Codes of one byte as FP16, times kHalfAlignment. A shift lines up the mantissas. E4M3's sign is extended
+// into bits 15 and 14, and the mask clears the second. Its NaN comes out finite.
 template <DType Type>
 HWY_INLINE Pair load_byte_pair(const std::uint8_t* from) {
-  static_assert(Minifloat<Type>::kBits == 8 && Minifloat<Type>::kMantissa == 3 && Type != DType::hif8);
-  if constexpr (Minifloat<Type>::kSigned) {
+  static_assert(Minifloat<Type>::kBits == 8 && Type != DType::hif8);
+  if constexpr (Type == DType::e4m3) {
     const auto bytes =
         hn::LoadU(hn::Rebind<std::int8_t, PairTag>(), reinterpret_cast<const std::int8_t*>(from));
     const Pair extended = hn::BitCast(PairTag(), hn::PromoteTo(hn::RebindToSigned<PairTag>(), bytes));
     return shift_left<7>(extended) & splat_pair(0xBF80);
   } else {
-    return shift_left<7>(hn::PromoteTo(PairTag(), hn::LoadU(hn::Rebind<std::uint8_t, PairTag>(), from)));
+    const Pair codes = hn::PromoteTo(PairTag(), hn::LoadU(hn::Rebind<std::uint8_t, PairTag>(), from));
+    return shift_left<10 - Minifloat<Type>::kMantissa>(codes);
   }
 }
 
@@ -73,20 +101,12 @@ HWY_INLINE void store_pair_bytes(Pair pair, std::uint8_t* to) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtepi16_epi8(~0U, pair.raw));
 }
 
-// It may pass over a NaN.
-HWY_INLINE Bits raise_amax(Bits amax, Float x) {
-  constexpr int kLargerMagnitude = 0b1011;
-  return to_bits(Float{_mm512_maskz_range_ps(0xFFFF, to_float(amax).raw, x.raw, kLargerMagnitude)});
-}
-
 #else
 
 HWY_INLINE void store_pair_bytes(Pair pair, std::uint8_t* to) {
   const hn::Rebind<std::uint8_t, PairTag> bytes;
   hn::StoreU(hn::DemoteTo(bytes, hn::BitCast(hn::RebindToSigned<PairTag>(), pair)), bytes, to);
 }
-
-HWY_INLINE Bits raise_amax(Bits amax, Float x) { return max_bits(amax, magnitude_bits(x)); }
 
 #endif
 
@@ -97,6 +117,28 @@ HWY_INLINE void store_two_pairs_bytes(Pair first, Pair second, std::uint8_t* to)
 #else
   store_pair_bytes(first, to);
   store_pair_bytes(second, to + kPairLanes);
+#endif
+}
+
+// Stores a byte for each float of a run. code(pair) makes them, as lanes below 256, from the floats' signs,
+// exponents and first three mantissa bits, which it is given sign-extended and in any order.
+template <class Code>
+HWY_INLINE void store_short_floats(const Bits (&floats)[4], const Code& code, std::uint8_t* to) {
+#if HWY_TARGET == HWY_AVX2
+  // Packs work in 128-bit halves, and one permute at the end puts all of them right.
+  const auto codes = [&](int i) HWY_ATTR {
+    const __m256i first = _mm256_srai_epi32(floats[i].raw, 20);
+    return code(Pair{_mm256_packs_epi32(first, _mm256_srai_epi32(floats[i + 1].raw, 20))}).raw;
+  };
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permutevar8x32_epi32(_mm256_packus_epi16(codes(0), codes(2)), order));
+#else
+  const auto codes = [&](int i) HWY_ATTR {
+    const auto upper = hn::BitCast(hn::RebindToSigned<PairTag>(), join_upper(floats[i], floats[i + 1]));
+    return code(hn::BitCast(PairTag(), hn::ShiftRight<4>(upper)));
+  };
+  store_two_pairs_bytes(codes(0), codes(2), to);
 #endif
 }
 

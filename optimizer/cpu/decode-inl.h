@@ -1,0 +1,184 @@
+// How the fused kernels walk over a tile, read its arrays and find their amax. This text is part of
+// fused.cpp.
+
+// A lambda needs the target too, and one that is left as a call would spill every register.
+#define FP8OPT_INLINED HWY_ATTR __attribute__((always_inline))
+
+template <class Lanes>
+struct Run {
+  Lanes of[4];
+};
+
+template <class Make>
+HWY_INLINE auto run_of(const Make& make) {
+  return Run<decltype(make(0))>{{make(0), make(1), make(2), make(3)}};
+}
+
+HWY_INLINE void store_run(const Run<Float>& run, float* to) {
+#pragma GCC unroll 4
+  for (int k = 0; k < 4; ++k) store_floats(run.of[k], to + k * kLanes);
+}
+
+// Calls body(index) for the first element of each run of a block.
+template <class Body>
+HWY_INLINE void for_each_run(std::ptrdiff_t block, const Body& body) {
+#pragma GCC unroll 1
+  for (std::ptrdiff_t run = 0; run < kStateBlock; run += kRunLanes) body(block * kStateBlock + run);
+}
+
+// Half a line of bytes is a whole run on AVX2, but fetching it twice costs less than a branch.
+template <class F>
+HWY_INLINE void prefetch_run(const std::uint8_t* codes, std::ptrdiff_t index) {
+  prefetch_ahead<F::kCode, kRunLanes>(codes, index);
+}
+
+// The bits of each E8M0 code's value, which a load then spreads over a vector for free. A code of 0 comes
+// only with zeros.
+constexpr auto kScaleBits = [] {
+  std::array<std::uint32_t, 256> bits{};
+  for (std::uint32_t code = 0; code < 255; ++code) bits[code] = code << 23;
+  bits[255] = 0x7FC00000;
+  return bits;
+}();
+
+// Room for a tile of one-byte codes as FP16.
+template <class F>
+struct alignas(64) Widened {
+  std::uint8_t halves[F::kBytes == 1 ? 2 * kFusedTile : 1];
+};
+
+// A tile's array in memory. Only a weight's E4M3 codes may be NaN: a block with one has a NaN for its scale,
+// and a gradient with one is never applied.
+template <class F, bool MayBeNan = false>
+class Reader {
+ public:
+  static constexpr bool kIsFloat = F::kStorage == Storage::f32;
+
+  // Bytes are widened first, in pairs, which fill the registers.
+  HWY_INLINE Reader(const TileArray& array, int blocks, Widened<F>& widened)
+      : codes_(array.codes),
+        halves_(widened.halves),
+        scales_(array.scales),
+        remainders_(array.remainders),
+        scale_(splat(array.scale / kHalfAlignment<F::kCode>)) {
+    if constexpr (F::kBytes == 1) {
+      for (std::ptrdiff_t start = 0; start < blocks * kStateBlock; start += kStateBlock) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kStateBlock; i += kPairLanes) {
+          const Pair pair = load_byte_pair<F::kCode>(codes_ + start + i);
+          store_pair(MayBeNan ? with_e4m3_nans(pair) : pair, widened.halves + 2 * (start + i));
+        }
+      }
+    }
+  }
+
+  HWY_INLINE void begin(std::ptrdiff_t block) {
+    if constexpr (F::kScaled) {
+      scale_ = to_float(splat_bits(kScaleBits[scales_[block]]));
+      if constexpr (F::kCode == e4m3) scale_ = mul(scale_, splat(1 / kHalfAlignment<e4m3>));
+    }
+  }
+
+  // The commit kernel fetches an array with block scales.
+  HWY_INLINE void prefetch(std::ptrdiff_t index) const {
+    if constexpr (!F::kScaled) prefetch_run<F>(codes_, index);
+    if constexpr (F::kSplit) prefetch_run<F>(remainders_, index);
+  }
+
+  HWY_INLINE Float unscaled(std::ptrdiff_t index) const {
+    if constexpr (F::kBytes == 1) {
+      return load_values<f16>(halves_, index);
+    } else if constexpr (F::kCode != bf16) {
+      return load_values<F::kCode>(codes_, index);
+    } else if constexpr (F::kSplit) {
+      static_assert(F::kRemainderBytes == F::kBytes);
+      return join_master<F>(load_bf16(codes_ + 2 * index), widen(load_halves(remainders_ + 2 * index)));
+    } else {
+      return load_bf16(codes_ + 2 * index);
+    }
+  }
+
+  HWY_INLINE Float times_scale(Float x) const { return F::kScaled || F::kBytes == 1 ? mul(x, scale_) : x; }
+  HWY_INLINE Float value(std::ptrdiff_t index) const { return times_scale(unscaled(index)); }
+
+ private:
+  const std::uint8_t* codes_;
+  const std::uint8_t* halves_;
+  const std::uint8_t* scales_;
+  const std::uint8_t* remainders_;
+  Float scale_;
+};
+
+// The larger of each two neighbouring lanes of type Lane: one of `a`, then one of `b`, in each 128 bits.
+template <class Lane>
+HWY_INLINE Bits interleaved_maxima(Bits a, Bits b) {
+  const hn::Repartition<Lane, BitsTag> tag;
+  const auto lower = hn::InterleaveLower(tag, hn::BitCast(tag, a), hn::BitCast(tag, b));
+  const auto upper = hn::InterleaveUpper(tag, hn::BitCast(tag, a), hn::BitCast(tag, b));
+  return max_bits(hn::BitCast(BitsTag(), lower), hn::BitCast(BitsTag(), upper));
+}
+
+// Stores the largest of each of the four lanes of all 128-bit parts.
+template <class Tag>
+HWY_INLINE void store_folded(Tag /*tag*/, hn::Vec<Tag> bits, std::uint32_t* to) {
+  if constexpr (sizeof bits == 16) {
+    hn::Store(bits, Tag(), to);
+  } else {
+    const hn::Half<Tag> half;
+    store_folded(half, hn::Max(hn::LowerHalf(half, bits), hn::UpperHalf(half, bits)), to);
+  }
+}
+
+// A vector for each block, still to be reduced. Reducing four together keeps the vectors full.
+struct BlockMaxima {
+  Bits of[kTileBlocks];
+
+  // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
+  HWY_INLINE BlockMaxima() {}
+
+  HWY_INLINE void finish(int blocks, TileArray& array) {
+    for (int block = blocks; block < kTileBlocks; ++block) of[block] = splat_bits(0);
+#pragma GCC unroll 4
+    for (int first = 0; first < kTileBlocks; first += 4) {
+      const Bits low = interleaved_maxima<std::uint32_t>(of[first], of[first + 1]);
+      const Bits high = interleaved_maxima<std::uint32_t>(of[first + 2], of[first + 3]);
+      store_folded(BitsTag(), interleaved_maxima<std::uint64_t>(low, high), array.amax + first);
+    }
+  }
+};
+
+void measure(const FusedTile& tile, TileArray& array) {
+  BlockMaxima maxima;
+  for (int block = 0; block < tile.blocks; ++block) {
+    maxima.of[block] = amax_lanes(array.values + block * kStateBlock);
+  }
+  maxima.finish(tile.blocks, array);
+}
+
+template <class F>
+void decode_array(const FusedTile& tile, TileArray& array) {
+  Widened<F> widened;
+  Reader<F> reader(array, tile.blocks, widened);
+  float* const values = array.values;
+  for (int block = 0; block < tile.blocks; ++block) {
+    reader.begin(block);
+    for_each_run(block, [&](auto index) FP8OPT_INLINED {
+      store_run(run_of([&](int k) FP8OPT_INLINED { return reader.value(index + k * kLanes); }),
+                values + index);
+    });
+  }
+}
+
+template <class F>
+void decode_gradient(FusedTile& tile) {
+  Widened<F> widened;
+  const Reader<F> grad(tile.grad, tile.blocks, widened);
+  const Float factor = splat(tile.scalars.grad_factor);
+  float* const values = tile.grad.values;
+  const std::ptrdiff_t count = tile.blocks * kStateBlock;
+  for (std::ptrdiff_t index = 0; index < count; index += kRunLanes) {
+    grad.prefetch(index);
+    store_run(run_of([&](int k) FP8OPT_INLINED { return mul(grad.value(index + k * kLanes), factor); }),
+              values + index);
+  }
+}
