@@ -20,7 +20,7 @@ namespace fp8opt::detail::HWY_NAMESPACE {
 namespace {
 
 constexpr int kPartials = 32;
-constexpr int kBatchBlocks = 16;  // reduced together, so that the last additions still fill a vector
+constexpr int kBatchBlocks = 32;  // reduced together, so that the last additions still fill a vector
 constexpr int kBatch = kBatchBlocks * kNormBlock;
 constexpr int kPrefetchBytes = 4096;
 
@@ -59,61 +59,26 @@ HWY_INLINE Float paired_sums(const std::uint8_t* codes, int index, Float scale) 
                         partial_sums<Type, Scaled>(codes, index + kLanes, scale));
 }
 
-// Sums the blocks of a batch as far as pairs of partials.
-template <DType Type, bool Scaled>
-struct BlockSummer {
-  float scale;
-
-  HWY_INLINE explicit BlockSummer(float of_codes) : scale(of_codes) {}
-
-  HWY_INLINE void sum(const std::uint8_t* codes, float* pairs) const {
-    for (int j = 0; j < kPartials; j += 2 * kLanes) {
-      store_floats(paired_sums<Type, Scaled>(codes, j, splat(scale)), pairs + j / 2);
-    }
-  }
-  HWY_INLINE bool hid_a_nan() const { return false; }
-};
-
-#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
-
-// FP8 is first widened to FP16 in pairs, which fill the registers.
 template <DType Type>
-requires(kCodeBytes<Type> == 1) struct BlockSummer<Type, true> {
-  float scale;
-  Pair largest;
-
-  HWY_INLINE explicit BlockSummer(float of_codes) : scale(of_codes), largest(splat_pair(0)) {}
-
-  HWY_INLINE void sum(const std::uint8_t* codes, float* pairs) {
-    alignas(64) std::uint8_t halves[2 * kNormBlock];
-#pragma GCC unroll 16
-    for (int i = 0; i < kNormBlock; i += kPairLanes) {
-      // E4M3's NaN is the largest magnitude, and a square needs no sign.
-      const Pair pair = load_byte_pair<Type>(codes + i);
-      const Pair kept = Type == DType::e4m3 ? half_magnitudes(pair) : pair;
-      if constexpr (Type == DType::e4m3) largest = hn::Max(largest, kept);
-      store_pair(kept, halves + 2 * i);
-    }
-    asm("" : "+m"(halves));  // loads are cheaper than the shuffles that the compiler would make of them
-    BlockSummer<DType::f16, true>(scale / kHalfAlignment<Type>).sum(halves, pairs);
+HWY_INLINE void prefetch_beyond(const std::uint8_t* block) {
+#pragma GCC unroll 8
+  for (int line = 0; line < kNormBlock * kCodeBytes<Type>; line += 64) {
+    __builtin_prefetch(block + line + kPrefetchBytes);
   }
-  HWY_INLINE bool hid_a_nan() const { return !hn::AllFalse(PairTag(), hn::Eq(largest, splat_pair(0x3F80))); }
-};
+}
 
-#endif
-
-// For FP8, a sum that is not finite only says that the batch has to be decoded.
-template <DType Type, bool Scaled>
-void sum_blocks(const std::uint8_t* codes, int blocks, float scale, Sums& sums) {
+// `source` is the gradient's own memory, which `codes` may be a wider copy of.
+template <DType Type, bool Scaled, DType Source = Type>
+HWY_INLINE void sum_codes(const std::uint8_t* codes, const std::uint8_t* source, int blocks, float scale,
+                          Sums& sums) {
   alignas(64) float level[kBatchBlocks * kPartials / 2];
-  BlockSummer<Type, Scaled> summer(scale);
   for (int block = 0; block < blocks; ++block) {
     const int start = block * kNormBlock;
-#pragma GCC unroll 8
-    for (int line = 0; line < kNormBlock * kCodeBytes<Type>; line += 64) {
-      __builtin_prefetch(codes + start * kCodeBytes<Type> + line + kPrefetchBytes);
+    prefetch_beyond<Source>(source + start * kCodeBytes<Source>);
+    for (int j = 0; j < kPartials; j += 2 * kLanes) {
+      store_floats(paired_sums<Type, Scaled>(codes, start + j, splat(scale)),
+                   level + (block * kPartials + j) / 2);
     }
-    summer.sum(codes + start * kCodeBytes<Type>, level + block * kPartials / 2);
   }
   std::fill(level + blocks * kPartials / 2, std::end(level), 0.0F);
   for (int count = kBatchBlocks * kPartials / 2; count > kBatchBlocks; count /= 2) {
@@ -122,7 +87,34 @@ void sum_blocks(const std::uint8_t* codes, int blocks, float scale, Sums& sums) 
     }
   }
   std::copy_n(level, kBatchBlocks, sums);
-  if (summer.hid_a_nan()) sums[0] = NAN;
+}
+
+// For FP8, a sum that is not finite only says that the batch has to be decoded.
+template <DType Type, bool Scaled>
+void sum_blocks(const std::uint8_t* codes, int blocks, float scale, Sums& sums) {
+#if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
+  if constexpr (kCodeBytes<Type> == 1) {
+    // FP8 is first widened to FP16 in pairs, which fill the registers.
+    alignas(64) std::uint8_t halves[2 * kBatch];
+    Pair largest = splat_pair(0);
+    for (int start = 0; start < blocks * kNormBlock; start += kNormBlock) {
+      Pair largest_here = splat_pair(0);
+#pragma GCC unroll 16
+      for (int i = 0; i < kNormBlock; i += kPairLanes) {
+        // E4M3's NaN is the largest magnitude, and a square needs no sign.
+        const Pair pair = load_byte_pair<Type>(codes + start + i);
+        const Pair kept = Type == DType::e4m3 ? half_magnitudes(pair) : pair;
+        largest_here = i == 0 ? kept : hn::Max(largest_here, kept);
+        store_pair(kept, halves + 2 * (start + i));
+      }
+      largest = hn::Max(largest, largest_here);
+    }
+    sum_codes<DType::f16, true, Type>(halves, codes, blocks, scale / kHalfAlignment<Type>, sums);
+    if (Type == DType::e4m3 && !hn::AllFalse(PairTag(), hn::Eq(largest, splat_pair(0x3F80)))) sums[0] = NAN;
+    return;
+  }
+#endif
+  sum_codes<Type, Scaled>(codes, codes, blocks, scale, sums);
 }
 
 void sum_decoded_blocks(const float* values, int blocks, float prescale, Sums& sums) {

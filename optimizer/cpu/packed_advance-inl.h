@@ -19,7 +19,7 @@ HWY_INLINE BlockNumbers advance_moments(PackedSpan& span, const UpdateScalars& s
   const Float factor = splat(span.grad_factor);
   BlockMaxima maxima(span.blocks);
   for_each_block(span, [&](int block, std::ptrdiff_t start) HWY_ATTR {
-    prefetch_ahead<Grad>(grad, start);
+    prefetch_next_span<Grad>(grad, start);
     const Float unit = float_of(units, block);
     const Bits least = bits_of(leasts, block);
     Bits amax = splat_bits(0);
@@ -55,7 +55,7 @@ HWY_INLINE BlockNumbers store_roots_and_divide(PackedSpan& span, const UpdateSca
   TwinNoise<kRootNoiseShift> noise(scalars.noise);
   BlockMaxima maxima(span.blocks);
   for_each_block(span, [&](int block, std::ptrdiff_t start) HWY_ATTR {
-    prefetch_ahead<DType::i16>(words, start);
+    prefetch_next_span<DType::i16>(words, start);
     const Bits least = least_root(bits_of(codes, block));
     const Bits leasts = least_roots(bits_of(codes, block));
     noise.begin(span.whole_index[block]);

@@ -65,6 +65,11 @@ HWY_INLINE void for_each_block(const PackedSpan& span, const Body& body) {
   for (int block = 0; block < blocks; ++block) body(block, std::ptrdiff_t{block} * kStateBlock);
 }
 
+template <DType Type>
+HWY_INLINE void prefetch_next_span(const std::uint8_t* codes, std::ptrdiff_t start) {
+  prefetch_ahead<Type, kStateBlock, kPackedSpan>(codes, start);
+}
+
 // The 16-bit codes of a block that is not finite.
 void fill_with_ones(std::uint8_t* codes) { std::memset(codes, 0xFF, std::size_t{2} * kStateBlock); }
 
@@ -108,6 +113,11 @@ HWY_INLINE BlockNumbers load_scales(const std::uint8_t* scales, int blocks) {
 }
 
 HWY_INLINE void store_scales(const BlockNumbers& codes, std::uint8_t* scales, int blocks) {
+  if (HWY_LIKELY(blocks == kPackedBlocks)) {
+    for (int first = 0; first < kPackedBlocks; first += kLanes)
+      store_bytes(load_bits(codes.of + first), scales + first);
+    return;
+  }
   for (int block = 0; block < blocks; ++block) scales[block] = static_cast<std::uint8_t>(codes.of[block]);
 }
 

@@ -22,7 +22,7 @@ std::uint32_t move_floats(PackedSpan& span, const UpdateScalars& scalars) {
   const Mover moved(span, scalars);
   std::uint8_t* const codes = span.master;
   for_each_block(span, [&](int /*block*/, std::ptrdiff_t start) HWY_ATTR {
-    prefetch_ahead<DType::f32>(codes, start);
+    prefetch_next_span<DType::f32>(codes, start);
     for (std::ptrdiff_t i = start; i < start + kStateBlock; i += kTwinLanes) {
       const Twins masters = moved(i, load_as_twins<DType::f32>(codes, i));
       store_interleaved(masters.even, masters.odd, codes + 4 * i);
@@ -62,8 +62,8 @@ std::uint32_t move_split_bf16(PackedSpan& span, const UpdateScalars& scalars) {
     return hn::ShiftRight<8>(as_pair(low_halves(even, odd)));
   };
   for_each_block(span, [&](int block, std::ptrdiff_t start) HWY_ATTR {
-    prefetch_ahead<DType::bf16>(codes, start);
-    prefetch_ahead<DType::e4m3>(remainders, start);
+    prefetch_next_span<DType::bf16>(codes, start);
+    prefetch_next_span<DType::e4m3>(remainders, start);
     noise.begin(span.whole_index[block]);
 #pragma GCC unroll 1
     for (std::ptrdiff_t i = start; i < start + kStateBlock; i += 2 * kTwinLanes) {
@@ -89,7 +89,7 @@ HWY_INLINE void write_weights(const PackedSpan& span, const BlockNumbers& scale_
   const std::uint8_t* const integers = span.master;
   std::uint8_t* const weights = span.weight;
   for_each_block(span, [&](int block, std::ptrdiff_t start) HWY_ATTR {
-    prefetch_ahead<DType::e4m3>(weights, start);
+    prefetch_next_span<DType::e4m3>(weights, start);
     cast_integers_to_e4m3<kStateBlock>(
         integers + 2 * start, fields.of[block], weights + start, [&](int, int) {
           write_tiny_weights(integers + 2 * start, scalar::e8m0_value(scale_codes.of[block]), weight_scale,
@@ -134,7 +134,7 @@ std::uint32_t move_integers(PackedSpan& span, const UpdateScalars& scalars) {
   const std::uint8_t* const codes = span.master;
   BlockMaxima maxima(span.blocks);
   for_each_block(span, [&](int block, std::ptrdiff_t start) HWY_ATTR {
-    prefetch_ahead<DType::i16>(codes, start);
+    prefetch_next_span<DType::i16>(codes, start);
     const Float unit = float_of(units, block);
     const auto value = [&](Float fixed_point)
                            HWY_ATTR { return mul(from_integer(to_bits(fixed_point)), unit); };
