@@ -76,8 +76,8 @@ __attribute__((flatten)) void advance_moments(FusedTile& tile) {
   RuleStep<Number> step = step_in_lanes<Number>(tile.scalars.step);
   Run<Float> last_v = run_of([](int /*k*/) FP8OPT_INLINED { return splat(0); });
   const FloatPrefetcher prefetcher(tile, 0);
-  BlockMaxima m_maxima;
-  BlockMaxima v_maxima;
+  BlockMaxima m_maxima(blocks);
+  BlockMaxima v_maxima(blocks);
   for (int block = 0; block < blocks; ++block) {
     momenta.begin(block);
     variances.begin(block);
@@ -102,16 +102,24 @@ __attribute__((flatten)) void advance_moments(FusedTile& tile) {
         v_amax = hn::Max(v_amax, to_bits(floats(state[1])));  // unsigned, since only a NaN has a sign
       }
     });
-    m_maxima.of[block] = m_amax;
-    v_maxima.of[block] = magnitude_bits(to_float(v_amax));
+    m_maxima.set(block, m_amax);
+    v_maxima.set(block, magnitude_bits(to_float(v_amax)));
   }
   store_run(run_of([&](int k) FP8OPT_INLINED { return square_root(last_v.of[k]); }),
             roots + blocks * kStateBlock);
-  if constexpr (M::kScaled) m_maxima.finish(blocks, tile.arrays[1]);
-  if constexpr (V::kScaled) v_maxima.finish(blocks, tile.arrays[2]);
+  if constexpr (M::kScaled) tile.arrays[1].amax = m_maxima.reduced();
+  if constexpr (V::kScaled) tile.arrays[2].amax = v_maxima.reduced();
 }
 
 using Momentum = Form<Storage::momentum_8>;
+
+// Arrays that are indexed stand apart from a step, so that its own members can live in registers.
+struct StepScratch {
+  BlockMaxima maxima;
+  Widened<Momentum> widened;
+
+  HWY_INLINE explicit StepScratch(int blocks) : maxima(blocks) {}
+};
 
 // A step returns a run of new masters, given a reader of the old ones. It has begin, end and finish, as a
 // writer does.
@@ -119,9 +127,7 @@ using Momentum = Form<Storage::momentum_8>;
 // The second half of AdamW.
 class AdamWeightStep : public NoHooks {
  public:
-  struct Scratch {};
-
-  HWY_INLINE AdamWeightStep(FusedTile& tile, Scratch& /*scratch*/)
+  HWY_INLINE AdamWeightStep(FusedTile& tile, StepScratch& /*scratch*/)
       : step_(step_in_lanes<Number>(tile.scalars.step)),
         m_(tile.arrays[1].values),
         roots_(tile.roots),
@@ -151,9 +157,7 @@ class AdamWeightStep : public NoHooks {
 
 class SgdStep : public NoHooks {
  public:
-  struct Scratch {};
-
-  HWY_INLINE SgdStep(FusedTile& tile, Scratch& /*scratch*/)
+  HWY_INLINE SgdStep(FusedTile& tile, StepScratch& /*scratch*/)
       : step_(step_in_lanes<Number>(tile.scalars.step)), grads_(tile.grad.values) {}
 
   template <class Old>
@@ -175,15 +179,7 @@ class SgdStep : public NoHooks {
 template <class Rule>
 class MomentumStep : public Pending {
  public:
-  struct Scratch {
-    BlockMaxima maxima;
-    Widened<Momentum> widened;
-
-    // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
-    HWY_INLINE Scratch() {}
-  };
-
-  HWY_INLINE MomentumStep(FusedTile& tile, Scratch& scratch)
+  HWY_INLINE MomentumStep(FusedTile& tile, StepScratch& scratch)
       : Pending(tile.arrays[1], scratch.maxima),
         rule_(*static_cast<const Rule*>(tile.functor)),
         step_(step_in_lanes<Number>(tile.scalars.step)),
@@ -219,8 +215,8 @@ template <class Step, class Master, class Writer>
 __attribute__((flatten)) void advance_master(FusedTile& tile) {
   const int blocks = tile.blocks;
   Widened<Master> widened;
-  BlockMaxima maxima;
-  typename Step::Scratch scratch;
+  BlockMaxima maxima(blocks);
+  StepScratch scratch(blocks);
   Reader<Master, Master::kCode == e4m3> old(tile.arrays[kMaster], blocks, widened);
   Step step(tile, scratch);
   Writer writer(tile, maxima);
@@ -232,6 +228,6 @@ __attribute__((flatten)) void advance_master(FusedTile& tile) {
     step.end(block);
     writer.end(block);
   }
-  step.finish(blocks);
-  writer.finish(blocks);
+  step.finish();
+  writer.finish();
 }

@@ -1,37 +1,8 @@
 // The fused kernel that rounds and stores the arrays with block scales. This text is part of fused.cpp.
 
-// A value for each block of a tile. They are computed together, in the lanes of a vector or two.
-struct alignas(64) PerBlock {
-  std::uint32_t of[kMostLanes];
-
-  // Sets each to value(amax).
-  template <class Value>
-  HWY_INLINE void set(const TileArray& array, const Value& value) {
-#pragma GCC unroll 4
-    for (int first = 0; first < kTileBlocks; first += kLanes) {
-      hn::Store(value(hn::Load(BitsTag(), array.amax + first)), BitsTag(), of + first);
-    }
-  }
-
-  HWY_INLINE Bits bits(int block) const { return splat_bits(of[block]); }
-};
-
-HWY_INLINE Pair as_pair(Bits bits) { return hn::BitCast(PairTag(), bits); }
-
-template <class F>
-HWY_INLINE void store_scales(const TileArray& array, int blocks) {
-  std::uint8_t bytes[kMostLanes];
-  for (int first = 0; first < kTileBlocks; first += kLanes) {
-    store_bytes(block_scale_code<F::kCode>(hn::Load(BitsTag(), array.amax + first)), bytes + first);
-  }
-  if (HWY_LIKELY(blocks == kTileBlocks)) {
-    std::memcpy(array.scales, bytes, kTileBlocks);
-  } else {
-    // Neighbouring scales may be another thread's. A call of memcpy would cost every tile its registers.
-    for (int block = 0; block < kTileBlocks - 1; ++block) {
-      if (block < blocks) array.scales[block] = bytes[block];
-    }
-  }
+template <DType Code>
+HWY_INLINE BlockNumbers scale_codes(const TileArray& array) {
+  return mapped(array.amax, [](Bits amax) FP8OPT_INLINED { return block_scale_code<Code>(amax); });
 }
 
 // What an array's blocks need besides their values.
@@ -40,19 +11,19 @@ struct BlockFactors {
   // Such a code is never subnormal, so it is the top of the float itself, less a bias.
   static constexpr bool kIsShortFloat = F::kFloor == Floor::raised && F::kBytes == 1;
 
-  PerBlock scaling;  // a multiplier, or that bias in both halves of a lane
-  PerBlock floors;   // the least normal number, likewise
+  BlockNumbers scaling;  // a multiplier, or that bias in both halves of a lane
+  BlockNumbers floors;   // the least normal number, likewise
 
   HWY_INLINE explicit BlockFactors(const TileArray& array) {
     if constexpr (!F::kScaled) return;
-    scaling.set(array, [](Bits amax) FP8OPT_INLINED {
+    scaling = mapped(array.amax, [](Bits amax) FP8OPT_INLINED {
       const Bits code = block_scale_code<F::kCode>(amax);
       if constexpr (!kIsShortFloat) return to_bits(mul(e8m0_inverse(code), splat(kHalfAlignment<F::kCode>)));
       const Bits bias = shift_left<3>(code - splat_bits(15));
       return bias | shift_left<16>(bias);
     });
     if constexpr (F::kFloor != Floor::raised) return;
-    floors.set(array, [](Bits amax) FP8OPT_INLINED {
+    floors = mapped(array.amax, [](Bits amax) FP8OPT_INLINED {
       return if_above(amax, splat_bits(0), splat_bits(kIsShortFloat ? 0x00080008 : 0x04000400),
                       splat_bits(0));
     });
@@ -69,15 +40,15 @@ class ArrayWriter {
         factors_(factors),
         scaling_(splat_bits(0)),
         floor_(splat_pair(0)) {
-    if constexpr (F::kScaled) store_scales<F>(array, blocks);
+    if constexpr (F::kScaled) store_scales(scale_codes<F::kCode>(array), array.scales, blocks);
   }
 
   HWY_INLINE void begin(int block) {
     if constexpr (F::kScaled) {
       prefetch_ahead<F::kCode>(codes_, block * kStateBlock);
-      scaling_ = factors_.scaling.bits(block);
+      scaling_ = bits_of(factors_.scaling, block);
     }
-    if constexpr (F::kFloor == Floor::raised) floor_ = as_pair(factors_.floors.bits(block));
+    if constexpr (F::kFloor == Floor::raised) floor_ = as_pair(bits_of(factors_.floors, block));
   }
 
   HWY_INLINE void store(std::ptrdiff_t index, const Run<Bits>& noise) const {
@@ -132,7 +103,7 @@ HWY_INLINE bool is_ordinary(const FusedTile& tile) {
   const float weight_scale = tile.scalars.weight_scale;
   for (int first = 0; first < kTileBlocks; first += kLanes) {
     const auto amax_of = [&](int array, bool is_stored) FP8OPT_INLINED {
-      return is_stored ? hn::Load(BitsTag(), tile.arrays[array].amax + first) : splat_bits(0);
+      return is_stored ? load_bits(tile.arrays[array].amax.of + first) : splat_bits(0);
     };
     const Bits masters = amax_of(kMaster, Master::kScaled);
     const Bits moments = hn::Max(amax_of(tile.momentum, M::kScaled), amax_of(tile.variance, V::kScaled));
@@ -162,13 +133,13 @@ bool commit(FusedTile& tile) {
   ArrayWriter<Master> master(masters, blocks, master_factors);
 
   const float weight_scale = tile.scalars.weight_scale;
-  PerBlock master_scales;
-  PerBlock last_subnormals;
+  BlockNumbers master_scales;
+  BlockNumbers last_subnormals;
   if constexpr (Master::kScaled) {
-    master_scales.set(masters,
-                      [](Bits amax) FP8OPT_INLINED { return shift_left<23>(block_scale_code<f16>(amax)); });
-    last_subnormals.set(masters, [&](Bits amax) FP8OPT_INLINED {
-      return last_subnormal_after(encoding_exponent(splat(weight_scale)) - block_scale_code<f16>(amax));
+    const BlockNumbers codes = scale_codes<f16>(masters);
+    master_scales = mapped(codes, [](Bits code) FP8OPT_INLINED { return shift_left<23>(code); });
+    last_subnormals = mapped(codes, [&](Bits code) FP8OPT_INLINED {
+      return last_subnormal_after(encoding_exponent(splat(weight_scale)) - code);
     });
   }
 
@@ -190,7 +161,7 @@ bool commit(FusedTile& tile) {
     if constexpr (Master::kScaled) {
       const std::ptrdiff_t start = block * kStateBlock;
       const std::uint8_t* const stored = master_codes + 2 * start;
-      const Float scale = to_float(master_scales.bits(block));
+      const Float scale = float_of(master_scales, block);
       amax = max_bits(amax, to_bits(mul(folded_maxima(half_maxima<kStateBlock>(stored)), scale)));
       if constexpr (WritesWeight) {
         prefetch_ahead<e4m3>(weights, start);

@@ -109,50 +109,12 @@ class Reader {
   Float scale_;
 };
 
-// The larger of each two neighbouring lanes of type Lane: one of `a`, then one of `b`, in each 128 bits.
-template <class Lane>
-HWY_INLINE Bits interleaved_maxima(Bits a, Bits b) {
-  const hn::Repartition<Lane, BitsTag> tag;
-  const auto lower = hn::InterleaveLower(tag, hn::BitCast(tag, a), hn::BitCast(tag, b));
-  const auto upper = hn::InterleaveUpper(tag, hn::BitCast(tag, a), hn::BitCast(tag, b));
-  return max_bits(hn::BitCast(BitsTag(), lower), hn::BitCast(BitsTag(), upper));
-}
-
-// Stores the largest of each of the four lanes of all 128-bit parts.
-template <class Tag>
-HWY_INLINE void store_folded(Tag /*tag*/, hn::Vec<Tag> bits, std::uint32_t* to) {
-  if constexpr (sizeof bits == 16) {
-    hn::Store(bits, Tag(), to);
-  } else {
-    const hn::Half<Tag> half;
-    store_folded(half, hn::Max(hn::LowerHalf(half, bits), hn::UpperHalf(half, bits)), to);
-  }
-}
-
-// A vector for each block, still to be reduced. Reducing four together keeps the vectors full.
-struct BlockMaxima {
-  Bits of[kTileBlocks];
-
-  // NOLINTNEXTLINE(modernize-use-equals-default): an implicit one lacks the target's attribute
-  HWY_INLINE BlockMaxima() {}
-
-  HWY_INLINE void finish(int blocks, TileArray& array) {
-    for (int block = blocks; block < kTileBlocks; ++block) of[block] = splat_bits(0);
-#pragma GCC unroll 4
-    for (int first = 0; first < kTileBlocks; first += 4) {
-      const Bits low = interleaved_maxima<std::uint32_t>(of[first], of[first + 1]);
-      const Bits high = interleaved_maxima<std::uint32_t>(of[first + 2], of[first + 3]);
-      store_folded(BitsTag(), interleaved_maxima<std::uint64_t>(low, high), array.amax + first);
-    }
-  }
-};
-
 void measure(const FusedTile& tile, TileArray& array) {
-  BlockMaxima maxima;
+  BlockMaxima maxima(tile.blocks);
   for (int block = 0; block < tile.blocks; ++block) {
-    maxima.of[block] = amax_lanes(array.values + block * kStateBlock);
+    maxima.set(block, amax_lanes(array.values + block * kStateBlock));
   }
-  maxima.finish(tile.blocks, array);
+  array.amax = maxima.reduced();
 }
 
 template <class F>

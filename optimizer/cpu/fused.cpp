@@ -24,7 +24,10 @@ namespace {
 
 using enum DType;
 
+constexpr int kBlocks = kTileBlocks;
+
 // Each of these uses those before it.
+#include "optimizer/cpu/block_numbers-inl.h"
 #include "optimizer/cpu/decode-inl.h"
 //
 #include "optimizer/cpu/master-inl.h"

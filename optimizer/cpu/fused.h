@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "fp8opt/detail/optimizer/decide.h"
+#include "optimizer/cpu/block_numbers.h"
 #include "tensor/cpu/tiles.h"
 
 namespace fp8opt::detail {
@@ -17,19 +18,15 @@ inline constexpr int kTileBlocks = kFusedTile / kStateBlock;
 inline constexpr int kMaster = 0;
 inline constexpr int kArrays = 1 + kMaxSlots;
 
-// As many as the widest vector has.
-inline constexpr int kMostLanes = 16;
-static_assert(kTileBlocks <= kMostLanes);
-
 // A tile's part of one array, from its first element.
 struct TileArray {
   std::uint8_t* codes;  // for an array that the tile operations decode, its values
   std::uint8_t* scales;
   std::uint8_t* remainders;
-  float* values;                               // between the stages
-  bool is_in_place;                            // the values are the codes
-  float scale;                                 // of the whole tensor's codes
-  alignas(64) std::uint32_t amax[kMostLanes];  // bits, of each block's new values
+  float* values;      // between the stages
+  bool is_in_place;   // the values are the codes
+  float scale;        // of the whole tensor's codes
+  BlockNumbers amax;  // bits, of each block's new values
 };
 
 struct FusedTile {

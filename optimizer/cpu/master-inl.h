@@ -1,6 +1,6 @@
 // What becomes of the new masters, straight from the registers. This text is part of fused.cpp.
 //
-// A writer has begin(block), store(index, run), end(block) and finish(blocks). A run with an unusual value
+// A writer has begin(block), store(index, run), end(block) and finish(). A run with an unusual value
 // goes through the codecs, so no writer declines a tile.
 
 // The loop stays rolled, since it is seldom taken.
@@ -25,7 +25,7 @@ HWY_INLINE void store_upper_halves(const Run<Bits>& run, std::uint8_t* codes, st
 struct NoHooks {
   HWY_INLINE void begin(int /*block*/) {}
   HWY_INLINE void end(int /*block*/) {}
-  HWY_INLINE void finish(int /*blocks*/) {}
+  HWY_INLINE void finish() {}
 };
 
 // Keeps values that have block scales, and finds their amax, for the commit kernel.
@@ -39,8 +39,8 @@ class Pending {
     store_floats(value, values_ + index);
     amax_ = max_bits(amax_, magnitude_bits(value));
   }
-  HWY_INLINE void end(int block) { maxima_.of[block] = amax_; }
-  HWY_INLINE void finish(int blocks) { maxima_.finish(blocks, array_); }
+  HWY_INLINE void end(int block) { maxima_.set(block, amax_); }
+  HWY_INLINE void finish() { array_.amax = maxima_.reduced(); }
 
  private:
   TileArray& array_;

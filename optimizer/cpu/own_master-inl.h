@@ -96,7 +96,7 @@ __attribute__((flatten)) void store_own_master(FusedTile& tile) {
   const float* const ideal = tile.arrays[kMaster].values;
   const float* const m = tile.arrays[1].values;
   const float* const roots = tile.roots;
-  BlockMaxima maxima;
+  BlockMaxima maxima(blocks);
   Pending momenta(tile.arrays[1], maxima);
   WeightRounder<Type> rounder(tile);
   for (int block = 0; block < blocks; ++block) {
@@ -115,6 +115,6 @@ __attribute__((flatten)) void store_own_master(FusedTile& tile) {
     });
     momenta.end(block);
   }
-  if constexpr (FeedsBack) momenta.finish(blocks);
+  if constexpr (FeedsBack) momenta.finish();
   hn::Store(rounder.amax(), BitsTag(), tile.master_amax);
 }

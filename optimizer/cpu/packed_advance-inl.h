@@ -39,10 +39,9 @@ HWY_INLINE BlockNumbers advance_moments(PackedSpan& span, const UpdateScalars& s
       advance_at(i, counts.even, roots.even, grads.even);
       advance_at(i + kLanes, counts.odd, roots.odd, grads.odd);
     }
-    maxima.lanes[block] = amax;
+    maxima.set(block, amax);
   });
-  return for_all_blocks([&](int first)
-                            HWY_ATTR { return to_bits(square_root(to_float(maxima.reduced(first)))); });
+  return mapped(maxima.reduced(), [](Bits v) HWY_ATTR { return to_bits(square_root(to_float(v))); });
 }
 
 // Turns the values into directions, and returns the codes of their scales.
@@ -71,10 +70,11 @@ HWY_INLINE BlockNumbers store_roots_and_divide(PackedSpan& span, const UpdateSca
       store_twins(directions, span.values + i);
       amax = max_bits(amax, twin_amax(directions));
     }
-    maxima.lanes[block] = amax;
+    maxima.set(block, amax);
   });
+  const BlockNumbers amax = maxima.reduced();
   return for_all_blocks([&](int first) HWY_ATTR {
-    return direction_scale_code(maxima.reduced(first), load_bits(root_amax.of + first));
+    return direction_scale_code(load_bits(amax.of + first), load_bits(root_amax.of + first));
   });
 }
 

@@ -1,8 +1,8 @@
 #include "optimizer/cpu/packed_kernels.h"
 
-#include <algorithm>
 #include <cstring>
 
+#include "optimizer/cpu/block_numbers.h"
 #include "tensor/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -19,11 +19,12 @@ namespace {
 #include "fp8opt/detail/optimizer/packed_adam-inl.h"
 #undef FP8OPT_LANE
 
+constexpr int kBlocks = kPackedBlocks;
+#include "optimizer/cpu/block_numbers-inl.h"
+
 // The elements of a vector of words. The lanes keep their twins, so that no shuffle is needed.
 constexpr std::ptrdiff_t kTwinLanes = std::ptrdiff_t{2} * kLanes;
 
-HWY_INLINE Bits load_bits(const void* from) { return to_bits(load_floats(from)); }
-HWY_INLINE void store_bits(Bits bits, void* to) { store_floats(to_float(bits), to); }
 HWY_INLINE Twins load_twins(const float* from) { return {load_floats(from), load_floats(from + kLanes)}; }
 
 HWY_INLINE void store_twins(Twins twins, float* to) {
@@ -82,66 +83,11 @@ HWY_INLINE Bits add_halves(Bits a, Bits b) {
 #endif
 }
 
-// A number for each block, and enough of them to fill a vector.
-struct alignas(64) BlockNumbers {
-  std::uint32_t of[std::max(kLanes, kPackedBlocks)];
-};
-
-// Those from make(first), which gives those of the blocks from `first` on.
-template <class Make>
-HWY_INLINE BlockNumbers for_all_blocks(const Make& make) {
-  BlockNumbers numbers;
-#pragma GCC unroll 16
-  for (int first = 0; first < kPackedBlocks; first += kLanes) store_bits(make(first), numbers.of + first);
-  return numbers;
-}
-
-template <class Function>
-HWY_INLINE BlockNumbers mapped(const BlockNumbers& numbers, const Function& function) {
-  return for_all_blocks([&](int first) HWY_ATTR { return function(load_bits(numbers.of + first)); });
-}
-
-HWY_INLINE Bits bits_of(const BlockNumbers& numbers, int block) { return splat_bits(numbers.of[block]); }
-HWY_INLINE Float float_of(const BlockNumbers& numbers, int block) {
-  return to_float(bits_of(numbers, block));
-}
-
 HWY_INLINE BlockNumbers load_scales(const std::uint8_t* scales, int blocks) {
-  std::uint8_t bytes[std::size(BlockNumbers{}.of)] = {};
+  std::uint8_t bytes[kMostLanes] = {};
   std::memcpy(bytes, scales, blocks == kPackedBlocks ? kPackedBlocks : blocks);
   return for_all_blocks([&](int first) HWY_ATTR { return widen(load_bytes(bytes + first)); });
 }
-
-HWY_INLINE void store_scales(const BlockNumbers& codes, std::uint8_t* scales, int blocks) {
-  if (HWY_LIKELY(blocks == kPackedBlocks)) {
-    for (int first = 0; first < kPackedBlocks; first += kLanes)
-      store_bytes(load_bits(codes.of + first), scales + first);
-    return;
-  }
-  for (int block = 0; block < blocks; ++block) scales[block] = static_cast<std::uint8_t>(codes.of[block]);
-}
-
-// A vector for each block. Reducing all together keeps each one full.
-class BlockMaxima {
- public:
-  HWY_INLINE explicit BlockMaxima(int blocks) {
-    for (int block = blocks; block < kPackedBlocks; ++block) lanes[block] = splat_bits(0);
-  }
-
-  template <int Count = kLanes>
-  HWY_INLINE Bits reduced(int first) const {
-    if constexpr (Count == 1) {
-      return lanes[first];
-    } else if constexpr (Count > kPackedBlocks) {
-      const Bits all = reduced<Count / 2>(first);
-      return max_of_neighbours(all, all);
-    } else {
-      return max_of_neighbours(reduced<Count / 2>(first), reduced<Count / 2>(first + Count / 2));
-    }
-  }
-
-  Bits lanes[kPackedBlocks];
-};
 
 // The noise of a block's twins, shifted left. It is linear in the index, so one addition advances it.
 template <int Shift = 0>

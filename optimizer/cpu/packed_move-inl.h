@@ -146,10 +146,10 @@ std::uint32_t move_integers(PackedSpan& span, const UpdateScalars& scalars) {
       store_twins(masters, span.values + i);
       amax = max_bits(amax, twin_amax(masters));
     }
-    maxima.lanes[block] = amax;
+    maxima.set(block, amax);
   });
   const BlockNumbers scale_codes =
-      for_all_blocks([&](int first) HWY_ATTR { return block_scale_code<DType::i16>(maxima.reduced(first)); });
+      mapped(maxima.reduced(), [](Bits amax) HWY_ATTR { return block_scale_code<DType::i16>(amax); });
   store_scales(scale_codes, span.master_extra, span.blocks);
   const std::uint32_t amax = store_integers(span, scalars.noise, scale_codes);
   if (span.weight != nullptr) write_weights(span, scale_codes, scalars.weight_scale);

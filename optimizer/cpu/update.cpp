@@ -74,7 +74,7 @@ class RangeUpdate::Pass {
         range_(range),
         by_tiles_(((1U << update.array_count_) - 1) & ~(route.fused | route.in_place)) {
     for (int array = 0; array < update.array_count_; ++array) {
-      std::ranges::fill(tile_.arrays[array].amax, 0);
+      tile_.arrays[array].amax = {};
       float* const buffer = has(route.in_place, array) ? nullptr : buffers_[array];
       strides_[array] =
           has(by_tiles_, array)

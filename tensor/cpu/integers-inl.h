@@ -12,8 +12,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
 
-HWY_INLINE Bits as_bits(Pair pair) { return hn::BitCast(BitsTag(), pair); }
-HWY_INLINE Pair as_pair(Bits bits) { return hn::BitCast(PairTag(), bits); }
 HWY_INLINE Float from_integer(Bits integer) { return hn::ConvertTo(FloatTag(), to_signed(integer)); }
 
 HWY_INLINE Pair integer_magnitudes(Pair integers) {

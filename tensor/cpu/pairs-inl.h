@@ -18,6 +18,8 @@ using Pair = hn::Vec<PairTag>;
 
 inline constexpr int kPairLanes = 2 * kLanes;
 
+HWY_INLINE Bits as_bits(Pair pair) { return hn::BitCast(BitsTag(), pair); }
+HWY_INLINE Pair as_pair(Bits bits) { return hn::BitCast(PairTag(), bits); }
 HWY_INLINE Pair splat_pair(std::uint32_t value) {
   return hn::Set(PairTag(), static_cast<std::uint16_t>(value));
 }
