@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/format/manifest.h"
 #include "fp8opt/detail/optimizer/decide.h"
@@ -24,6 +25,25 @@ void check_lr(double lr) {
   }
 }
 
+double largest_beta1(const Config& config) {
+  const ScheduleConfig& schedule = config.schedule;
+  const bool cycles = schedule.type == ScheduleType::one_cycle && schedule.cycle_momentum;
+  return cycles ? schedule.max_momentum : config.optimizer.beta1;
+}
+
+// Then v fades faster than the square of m once a gradient goes away, and their ratio has no bound.
+bool has_unbounded_steps(const Config& config) {
+  return largest_beta1(config) * largest_beta1(config) > config.optimizer.beta2;
+}
+
+void warn_of_unbounded_steps(const Config& config) {
+  log_warning(fmt::format(
+      "beta1 reaches {}, which is above the root of beta2 = {}. Adam's steps then have no bound, and the "
+      "compact "
+      "state follows them poorly on sparse gradients; lower beta1, raise beta2 or choose the fp8 state",
+      largest_beta1(config), config.optimizer.beta2));
+}
+
 }  // namespace
 
 std::vector<GroupState> configured_groups(const Config& config) {
@@ -41,6 +61,8 @@ std::vector<GroupState> configured_groups(const Config& config) {
 StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateStore& store, Config config)
     : device_(ranks.device()),
       config_(std::move(config)),
+      watches_betas_(ranks.world().rank() == 0 &&
+                     std::ranges::any_of(store.plans(), &ParameterPlan::has_packed_moments)),
       parameters_(device_, std::vector<ParameterState>(store.plans().size()), kBookkeeping),
       groups_(device_, configured_groups(config_), kBookkeeping),
       scalars_(device_, 1, kBookkeeping),
@@ -66,6 +88,7 @@ StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateSt
   }
   write_scalars({.scaler = {.scale = static_cast<float>(config_.loss_scale.initial),
                             .overflows_left = config_.loss_scale.hysteresis}});
+  if (watches_betas_ && has_unbounded_steps(config_)) warn_of_unbounded_steps(config_);
 }
 
 // The settings and the scale in use follow from the rest.
@@ -170,6 +193,8 @@ std::uint32_t StepState::id_of(const std::string& name) {
 
 void StepState::restore(const Config& config, const ScalerState& scaler, const StepCounts& counts,
                         const std::vector<StepReport>& history) {
+  if (watches_betas_ && has_unbounded_steps(config) && !has_unbounded_steps(config_))
+    warn_of_unbounded_steps(config);
   config_ = config;
   write_scalars({.scaler = scaler, .counts = counts});
   std::vector<StepRecord> ring(history_.size());

@@ -63,6 +63,7 @@ class StepState {
 
   std::shared_ptr<Device> device_;
   Config config_;
+  bool watches_betas_;                     // some do not suit packed moments, and one rank says so
   std::vector<std::string> tensor_names_;  // by id; a load may append names that its history uses
   bool overridden_ = false;  // mirrors ScalerState::override_scale, so that setters need not wait
   std::string broken_;

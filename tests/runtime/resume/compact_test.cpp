@@ -9,6 +9,7 @@
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
 #include "tests/support/errors.h"
+#include "tests/support/warnings.h"
 
 namespace fp8opt::test {
 namespace {
@@ -56,6 +57,32 @@ TEST_F(CompactCheckpoint, HoldsEachByteOnceAndResumesExactly) {
     train(other, second, 2);
     EXPECT_TRUE(everything(other, second) == everything(model, first));
   }
+}
+
+TEST_F(CompactCheckpoint, WarnsOnceOfABeta1AboveTheRootOfBeta2) {
+  const auto warnings = collect_warnings();
+  const auto count = [&] {
+    return std::ranges::count_if(
+        *warnings, [](const std::string& line) { return line.find("root of beta2") != std::string::npos; });
+  };
+  Model model = model_of(DType::bf16, 1);
+  config_.optimizer.beta2 = 0.82;
+  FP8Optimizer usual = model.optimizer(config_);
+  model.optimizer({.optimizer = {{.beta2 = 0.8}}});
+  EXPECT_EQ(count(), 0);
+
+  Config unusual = config_;
+  unusual.optimizer.beta2 = 0.8;
+  FP8Optimizer warned = model.optimizer(unusual);
+  warned.save(path_);
+  warned.load(path_);
+  EXPECT_EQ(count(), 1);
+  usual.load(path_);
+  EXPECT_EQ(count(), 2);
+
+  config_.schedule = {.type = ScheduleType::one_cycle, .cycle_momentum = true, .max_momentum = 0.95};
+  model.optimizer(config_);
+  EXPECT_EQ(count(), 3);
 }
 
 // With no gradient, a step multiplies m by the new beta1. Rounding is without bias, so the sums show that.
