@@ -34,7 +34,8 @@ class Engine {
   // engine. Throws ArgumentError if the rule has no code for the backend.
   virtual std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) = 0;
 
-  // Runs `settle_weight` for each parameter (weight_scale.h), then casts those that it marks `recast`.
+  // Runs `settle_weight` for each parameter (weight_scale.h), casts those that it marks `recast`, and enters
+  // Phase::idle.
   virtual void finish_weights() = 0;
 
   // For any other Updater: writes each marked parameter's unscaled, clipped gradient to its array.

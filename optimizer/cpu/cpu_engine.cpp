@@ -94,6 +94,7 @@ class CpuEngine final : public Engine {
       any_recast = any_recast || plan_.states[index].recast != 0;
     }
     if (any_recast) for_each(tasks_, [&](const Task& task, int /*thread*/) { recast(task); });
+    enter(Phase::idle);
   }
 
   void unscale_gradients(Range parameters, float* const* destinations) override {

@@ -1,26 +1,10 @@
-// The small kernels between the passes, and the optional passes over gradients.
+// The optional passes over gradients, and the kernel that only reads the clock.
 #include "fp8opt/detail/optimizer/cuda/chunks.h"
 #include "fp8opt/detail/tensor/cuda/store.h"
 
 namespace fp8opt::detail {
 namespace gpu {
 namespace {
-
-__global__ void decide_kernel(const __grid_constant__ PassArguments pass, bool veto,
-                              std::uint32_t* fault_flag) {
-  const StepPlan& plan = pass.plan;
-  if (threadIdx.x == 0) {
-    pass.clock->enter(Phase::update, ptx::nanoseconds());
-    decide(plan, veto);
-    if (plan.scalars->fault != 0) __stwb(fault_flag, 1U);
-  }
-  __syncthreads();  // the decision stands
-  for (int index = threadIdx.x; index < plan.parameter_count; index += blockDim.x) {
-    begin_update(plan, index);
-    if (plan.states[index].change != Change::none) pass.updates[index] = update_scalars(plan, index);
-  }
-  for (int slot = threadIdx.x; slot < plan.amax_count; slot += blockDim.x) plan.weight_amax[slot] = 0;
-}
 
 __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
     unscale_kernel(const __grid_constant__ PassArguments pass, float* const* destinations) {
@@ -67,13 +51,6 @@ __global__ void enter_phase_kernel(const __grid_constant__ PassArguments pass, P
 }  // namespace gpu
 
 std::int64_t chunk_elements() { return gpu::kChunk; }
-
-void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fault_flag) {
-  constexpr std::int64_t kMostThreads = 256;
-  const std::int64_t threads =
-      std::clamp<std::int64_t>(launch.arguments.plan.parameter_count, 1, kMostThreads);
-  launch.run("deciding the step", gpu::decide_kernel, 1, threads, veto, fault_flag);
-}
 
 void launch_unscale_gradients(const CudaUpdateLaunch& launch, float* const* destinations) {
   launch.run("unscaling the gradients", gpu::unscale_kernel,

@@ -54,9 +54,11 @@ class CudaEngine final : public Engine {
         owned_(setup, launch_.stream, [](const ParameterPlan& parameter) { return parameter.owned; }),
         whole_(setup, launch_.stream, [](const ParameterPlan& parameter) { return parameter.weight.all(); }),
         panel_shares_(setup, launch_.stream, panel_extent, kPanelShare),
-        updates_(device_, setup.parameters.size(), "the scalars of each update"),
+        updates_(device_, setup.parameters.size() * prepared_update_bytes(), "the prepared updates"),
+        finished_blocks_(device_, 1, "the phase times"),
         clock_(device_, 1, "the phase times") {
-    launch_.arguments = {setup.plan, owned_.chunks(), updates_.data(), clock_.data()};
+    launch_.arguments = {setup.plan, owned_.chunks(), reinterpret_cast<PreparedUpdate*>(updates_.data()),
+                         clock_.data()};
     preload();
   }
 
@@ -68,7 +70,9 @@ class CudaEngine final : public Engine {
     return std::make_unique<RuleUpdater>(*this, algorithm);
   }
 
-  void finish_weights() override { launch_finish_weights(launch_, panel_shares_.chunks()); }
+  void finish_weights() override {
+    launch_finish_weights(launch_, panel_shares_.chunks(), finished_blocks_.data());
+  }
   void unscale_gradients(Range parameters, float* const* destinations) override {
     launch_unscale_gradients(launch_over(parameters), destinations);
   }
@@ -137,7 +141,8 @@ class CudaEngine final : public Engine {
   ChunkTables owned_;
   ChunkTables whole_;
   ChunkTables panel_shares_;
-  Buffer<UpdateScalars> updates_;
+  Buffer<std::uint8_t> updates_;
+  Buffer<unsigned> finished_blocks_;
   Buffer<PhaseClock> clock_;
 };
 

@@ -61,7 +61,7 @@ FP8OPT_DEVICE void add_block(TeamSums& sums, std::uint32_t sum, int exponent) {
 template <class F>
 FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range, bool counts,
                                              TeamSums& sums) {
-  const Array array = array_as(F::kStorage, grad);
+  const Array array{grad.codes_at(0), nullptr, set_of(F::kStorage)};
   const float scale = grad.scale_inv != nullptr ? __ldca(grad.scale_inv) : 1;
   if (F::kBytes > 1 && scale != 1) return range.begin;
 #pragma unroll 1

@@ -1,14 +1,14 @@
-// One update kernel for all built-in optimizers, with straight-line loops for AdamW's usual layouts.
+// One update kernel for all built-in optimizers, with straight-line loops for the usual layouts.
 #include "fp8opt/detail/optimizer/cuda/update.h"
 
 #include "fp8opt/detail/optimizer/rules.h"
+#include "optimizer/cuda/packed_adam.h"
 
 namespace fp8opt::detail {
 namespace gpu {
 namespace {
 
-constexpr int kBuiltInSlots = 2;
-using BuiltInHeld = Held<kBuiltInSlots>;
+using AdamW = AdamRule<true>;
 
 // Adam, leaving the root of v in the gradient's place, where the error feedback finds it.
 template <bool Decoupled>
@@ -21,19 +21,44 @@ struct AdamKeepingRoot : AdamRule<Decoupled> {
   }
 };
 
-template <class Functor>
-FP8OPT_DEVICE void apply_built_in(const Functor& rule, const RuleStep<float>& step, BuiltInHeld& held) {
+template <class Functor, int Slots>
+FP8OPT_DEVICE void apply_built_in(const Functor& rule, const RuleStep<float>& step, Held<Slots>& held) {
   apply_rule(rule, step, held);
 }
 
-template <bool Decoupled>
+template <bool Decoupled, int Slots>
 FP8OPT_DEVICE void apply_built_in(AdamRule<Decoupled> /*rule*/, const RuleStep<float>& step,
-                                  BuiltInHeld& held) {
+                                  Held<Slots>& held) {
   apply_rule(AdamKeepingRoot<Decoupled>{}, step, held);
 }
 
-struct WithFeedback {
+template <class Functor>
+struct Choice {
+  bool chosen;
+  Functor rule;
+};
+
+// The chosen one of these rules. With only one, the choice costs nothing.
+template <class... Functors>
+struct OneOf : Choice<Functors>... {
   static constexpr bool kFeedsBack = true;
+
+  template <class Functor>
+  FP8OPT_DEVICE bool is() const {
+    return sizeof...(Functors) == 1 || Choice<Functor>::chosen;
+  }
+
+  template <int Slots>
+  FP8OPT_DEVICE void advance(const RuleStep<float>& step, Held<Slots>& held) const {
+    ((is<Functors>() && (apply_built_in(Choice<Functors>::rule, step, held), true)) || ...);
+  }
+
+  template <class Run, int Slots>
+  FP8OPT_DEVICE void advance_packed(const UpdateScalars& scalars, Run run, const Rounding& rounding,
+                                    Codes<kHeld> (&slots)[kMaxSlots], Held<Slots>& held) const {
+    PackedMoments<Run>(scalars, run, slots[0], slots[1])
+        .advance(is<AdamW>(), rounding, held.grad, held.master);
+  }
 
   // Only Adam has a gain.
   template <int Slots>
@@ -50,80 +75,75 @@ struct WithFeedback {
   }
 };
 
-struct AdamW : WithFeedback {
-  FP8OPT_DEVICE static void advance(const RuleStep<float>& step, BuiltInHeld& held) {
-    apply_built_in(AdamRule<true>{}, step, held);
-  }
-};
-
-using Momentum = FormsOf<Storage::momentum_8>;
-
-// Each parameter is a Storage, or a DType for its plain one. A weight that is its own master is left out.
-template <auto MasterIs, auto VarianceIs, auto WeightIs = MasterIs>
-struct AdamLayout {
+// A master, the formats of a weight that may be written beside it, and the slots.
+template <Storage Master, StorageSet Weights, Storage... Slots>
+struct Straight {
   static constexpr bool kGeneral = false;
-  static constexpr bool kOwnMaster = set_of(WeightIs) == set_of(MasterIs);
-  static constexpr bool kMayFeedBack = kOwnMaster && (set_of(MasterIs) & kPlainStorages) != 0;
-  using Grad = CommonForms;
-  using Master = FormsOf<MasterIs>;
-  using Weight = FormsOf<WeightIs>;
+  static constexpr int kSlots = sizeof...(Slots);
+  static constexpr int kPiece = kPieceFor<set_of(Master, Slots...)>;
+  static constexpr StorageSet kMasters = set_of(Master);
+  static constexpr StorageSet kWeights = Weights;
+  static constexpr StorageSet kSlotSets[] = {set_of(Slots)...};
   template <int Index>
-  using Slot = std::conditional_t<Index == 0, Momentum, FormsOf<VarianceIs>>;
+  static constexpr StorageSet kSlot = kSlotSets[Index];
 
-  FP8OPT_DEVICE static WeightWrite weight_write(const UpdateTask& /*task*/) {
-    return kOwnMaster ? WeightWrite::as_master : WeightWrite::with_master;
-  }
-
+  // The rule fixes the number of the slots, and the order of their kinds.
   FP8OPT_DEVICE static bool fits(const UpdateTask& task) {
-    return Master::contains(task.arrays[UpdateTask::kMaster]) &&
-           Slot<1>::contains(task.arrays[UpdateTask::kFirstSlot + 1]) &&
-           (kOwnMaster ? task.weight_write == WeightWrite::as_master
-                       : Weight::contains(task.arrays[UpdateTask::kWeight]));
+    const Array* slots = &task.array(PreparedUpdate::kFirstSlot);
+    return task.array(PreparedUpdate::kMaster).storage == kMasters &&
+           (slots[0].storage | slots[1].storage) == set_of(Slots...) &&
+           (task.array(PreparedUpdate::kWeight).storage & ~Weights) == 0 &&
+           ((kMasters & kCoarseMasters) == 0 || task.scalars().feedback_gain != 0);
   }
 };
 
-// Returns whether one of them fits.
-template <class... Layouts>
-FP8OPT_DEVICE bool update_straight(const UpdateTask& task, std::uint32_t& amax) {
-  if (!task.is_aligned || task.count % kHeldByWarp != 0 || task.grad_with_blocks != nullptr ||
-      !CommonForms::contains(task.arrays[UpdateTask::kGrad]) ||
-      !Momentum::contains(task.arrays[UpdateTask::kFirstSlot])) {
-    return false;
+// The straight loops of a rule.
+template <class Functor, class... Layouts>
+struct LoopsOf {
+  // Returns whether the rule is chosen and one of them fits.
+  FP8OPT_DEVICE static bool update(const Choice<Functor>& choice, UpdateTask& task, std::uint32_t& amax) {
+    const OneOf<Functor> rule{choice};
+    return choice.chosen &&
+           ((Layouts::fits(task) && (amax = update_chunk<Layouts>(task, rule), true)) || ...);
   }
-  return ((Layouts::fits(task) && (amax = update_chunk<Layouts, kBuiltInSlots>(task, AdamW{}), true)) || ...);
-}
+};
 
+constexpr StorageSet kHalfWeights = set_of(DType::bf16, DType::f16);
+constexpr StorageSet kFp8Weights = set_of(DType::e4m3);
+
+using enum Storage;
+
+// Each is tried in turn, so those with the most instructions come first.
+using AdamWLoops = LoopsOf<AdamW,                                                            //
+                           Straight<scaled_i16, kFp8Weights, direction_5, root_11>,          // compact
+                           Straight<split_bf16_8, 0, direction_5, root_11>,                  //
+                           Straight<f32, 0, direction_5, root_11>,                           //
+                           Straight<plain_storage(DType::e4m3), 0, momentum_8, variance_8>,  // minimal
+                           Straight<plain_storage(DType::bf16), 0, momentum_8, variance_8>,  //
+                           Straight<scaled_f16, kFp8Weights, momentum_8, variance_8>,        // lean
+                           Straight<split_bf16, 0, momentum_8, variance_8>,                  //
+                           Straight<scaled_f16, kFp8Weights, momentum_8, variance_16>,       // fp8
+                           Straight<f32, kHalfWeights, momentum_8, variance_16>,             //
+                           Straight<f32, kHalfWeights | kFp8Weights, f32, f32>>;             // fp32
+
+// A rule with only a momentum, in the default state.
 template <class Functor>
-struct Choice {
-  bool chosen;
-  Functor rule;
-};
+using MomentumLoops =
+    LoopsOf<Functor, Straight<f32, kHalfWeights, momentum_8>, Straight<scaled_f16, kFp8Weights, momentum_8>>;
 
-template <class... Functors>
-struct UpdateWithOneOf : WithFeedback, Choice<Functors>... {
+struct BuiltInUpdate : OneOf<AdamW, AdamRule<false>, SgdRule, MomentumRule, LionRule, AdagradRule> {
   static constexpr int kResidentBlocks = FP8OPT_TUNE_RESIDENT;
 
-  FP8OPT_DEVICE void advance(const RuleStep<float>& step, BuiltInHeld& held) const {
-    ((Choice<Functors>::chosen && (apply_built_in(Choice<Functors>::rule, step, held), true)) || ...);
-  }
-
-  FP8OPT_DEVICE std::uint32_t operator()(const UpdateTask& task) const {
+  FP8OPT_DEVICE std::uint32_t operator()(UpdateTask& task) const {
     std::uint32_t amax = 0;
-    if (FP8OPT_TUNE_STRAIGHT && Choice<AdamRule<true>>::chosen &&
-        update_straight<AdamLayout<Storage::scaled_f16, Storage::variance_16, DType::e4m3>,
-                        AdamLayout<DType::f32, Storage::variance_16, DType::bf16>,
-                        AdamLayout<Storage::scaled_f16, Storage::variance_8, DType::e4m3>,
-                        AdamLayout<Storage::split_bf16, Storage::variance_8>,
-                        AdamLayout<DType::e4m3, Storage::variance_8>,
-                        AdamLayout<DType::bf16, Storage::variance_8>>(task, amax)) {
+    if (FP8OPT_TUNE_STRAIGHT && task.is_aligned() && task.count % kHeldByWarp == 0 && is_plain_grad(task) &&
+        (AdamWLoops::update(*this, task, amax) || MomentumLoops<LionRule>::update(*this, task, amax) ||
+         MomentumLoops<MomentumRule>::update(*this, task, amax))) {
       return amax;
     }
-    return update_chunk<AnyLayout, kBuiltInSlots>(task, *this);
+    return update_chunk<AnyLayout<2, kSlotStorages | kPackedStorages>>(task, *this);
   }
 };
-
-using BuiltInUpdate =
-    UpdateWithOneOf<AdamRule<true>, AdamRule<false>, SgdRule, MomentumRule, LionRule, AdagradRule>;
 
 }  // namespace
 }  // namespace gpu

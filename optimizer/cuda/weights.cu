@@ -13,8 +13,9 @@ __global__ void settle_kernel(const __grid_constant__ PassArguments pass) {
   if (index < pass.plan.parameter_count) settle_weight(pass.plan, index, WeightWrite::with_master);
 }
 
+// It is a step's last launch, so the block that finishes last stops the clock.
 __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
-    recast_kernel(const __grid_constant__ PassArguments pass) {
+    recast_kernel(const __grid_constant__ PassArguments pass, unsigned* finished_blocks) {
   const auto is_marked = [&](int index) {
     return (pass.plan.states[index].recast & kRecastWeight) != 0 &&
            !needs_panels(pass.plan.parameters[index].weight);
@@ -22,16 +23,21 @@ __global__ void __launch_bounds__(kSparseThreads, kResidentSparseBlocks)
   for_each_wanted_chunk(pass.chunks, is_marked, [&](int index, std::int64_t chunk) {
     const ParameterPlan& parameter = pass.plan.parameters[index];
     const float scale = pass.plan.states[index].scale;
-    const Array master = array_of(parameter.master);
-    const Array weight = array_of(parameter.weight);
+    using Masters = FormSet<set_of(DType::f32) | (kMasterStorages & kScaledStorages)>;
+    const Array master = array_of(parameter.master, Masters::kSet);
+    const Array weight = array_of(parameter.weight, kCommonStorages);
     for_each_run(elements_of(pass, index, chunk, chunk + 1), 0, 1, [&](Run run) {
-      using Masters = FormSet<set_of(DType::f32) | (kMasterStorages & kScaledStorages)>;
       RunValues values;
       decode<Masters>(master, fetch<Masters>(master, run), values);
       clear_tail(values, run);
-      store<CommonForms>(weight, run, {scale}, values, amax_of(values));
+      store<CommonForms>(weight, run, {scale}, values);
     });
   });
+  __syncthreads();  // this block has finished
+  if (threadIdx.x == 0 && atomicAdd(finished_blocks, 1U) == gridDim.x - 1) {
+    *finished_blocks = 0;
+    pass.clock->enter(Phase::idle, ptx::nanoseconds());
+  }
 }
 
 // Which of the marked casts go by panels.
@@ -68,14 +74,16 @@ bool has_panel_casts(const ParameterPlan& parameter) {
   return gpu::needs_panels(parameter.weight) || !parameter.transposed.empty();
 }
 
-void launch_finish_weights(const CudaUpdateLaunch& launch, const Chunks& panel_shares) {
+void launch_finish_weights(const CudaUpdateLaunch& launch, const Chunks& panel_shares,
+                           unsigned* finished_blocks) {
   const unsigned blocks = launch.arguments.plan.parameter_count / gpu::kWarp + 1;
   launch.run("settling the weights' scales", gpu::settle_kernel, blocks, gpu::kWarp);
+  if (!panel_shares.numbers.empty()) {
+    launch.run("casting the weights' blocks", gpu::recast_panels_kernel, panel_shares.numbers.end,
+               gpu::kPanelThreads, panel_shares);
+  }
   launch.run("casting the weights", gpu::recast_kernel,
-             gpu::sparse_grid(launch.stream, launch.arguments.chunks), gpu::kSparseThreads);
-  if (panel_shares.numbers.empty()) return;
-  launch.run("casting the weights' blocks", gpu::recast_panels_kernel, panel_shares.numbers.end,
-             gpu::kPanelThreads, panel_shares);
+             gpu::sparse_grid(launch.stream, launch.arguments.chunks), gpu::kSparseThreads, finished_blocks);
 }
 
 }  // namespace fp8opt::detail

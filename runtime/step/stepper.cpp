@@ -55,7 +55,6 @@ void Stepper::apply(bool veto) {
   engine_->decide(veto);
   for (const Segment& segment : segments_) segment.updater->update(segment.parameters);
   finish_weights();
-  engine_->enter(Phase::idle);
   throw_fault_if_due();
 }
 

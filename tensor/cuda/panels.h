@@ -31,8 +31,8 @@ struct PanelCast {
   FP8OPT_DEVICE PanelCast(const TensorRef& from, const TensorRef& to, Range range, Arrangement arrangement,
                           const Rounding& settings)
       : source(from),
-        source_array(unscaled_array_of(from)),
-        destination(unscaled_array_of(to)),
+        source_array(array_of(from, SourceForms::kSet)),
+        destination(array_of(to, kPlainStorages)),
         panels(from, to, range, arrangement),
         scales(to, panels.destination_cols()),
         block(block_of(to.scaling)),
@@ -104,8 +104,8 @@ FP8OPT_DEVICE std::uint32_t recipe_code(const RunValues& values, int i, const Ro
              : scalar::encode_narrow<Type, false>(values[i], rounding.scale, 0);
 }
 
-FP8OPT_DEVICE void store_codes(const PanelCast& cast, Run run, const Rounding& rounding,
-                               const RunValues& values, float amax) {
+FP8OPT_DEVICE void store_run(const PanelCast& cast, Run run, const Rounding& rounding,
+                             const RunValues& values, float amax) {
   std::uint32_t words[kRunLength / 4];
   if (cast.dtype == DType::e2m1) {
     pack<1, kRunLength / 2>(words, [&](int pair) {
@@ -117,7 +117,7 @@ FP8OPT_DEVICE void store_codes(const PanelCast& cast, Run run, const Rounding& r
     pack<1, kRunLength>(words, [&](int i) { return recipe_code<DType::hif8>(values, i, rounding); });
     store_words<1>(cast.destination.codes, run, words);
   } else {
-    store<CommonForms>(cast.destination, run, rounding, values, amax);
+    store_codes<CommonForms>(cast.destination, run, rounding, values, amax);
   }
 }
 
@@ -165,7 +165,7 @@ FP8OPT_DEVICE void cast_panel(const PanelCast& cast, std::int64_t index, PanelMe
       }
       Rounding rounding = cast.rounding.from(own.run.begin);
       if (cast.block.rows != 0) rounding.scale = scale_block(cast, panel, own, block_amax);
-      store_codes(cast, own.run, rounding, own.values, amax);
+      store_run(cast, own.run, rounding, own.values, amax);
     }
   }
 }

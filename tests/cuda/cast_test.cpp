@@ -42,8 +42,8 @@ class Tensor {
 
  private:
   static std::int64_t extra_bytes(const TensorRef& shape) {
-    if (detail::is_among(shape.storage(), detail::kSplitStorages)) return 2 * shape.size();
-    return detail::block_scale_bytes(shape.scaling, shape.rows, shape.cols);
+    return detail::traits_of(shape.storage()).remainder_bytes * shape.size() +
+           detail::block_scale_bytes(shape.scaling, shape.rows, shape.cols);
   }
 
   static std::int64_t skipped(const TensorRef& shape, int offset) {
@@ -162,9 +162,24 @@ TEST_F(CudaCast, StateThatIsNotFiniteHasTheSameBytes) {
     for (int storage = detail::kDTypeCount; storage < static_cast<int>(Storage::none); ++storage) {
       TensorRef state{.rows = source.rows, .cols = source.cols};
       state.keep_as(static_cast<Storage>(storage));
+      if (!detail::is_among(state.kept, detail::kWritableStorages)) continue;
       for (const bool stochastic : {false, true}) {
         compare({source, state, source.all(), {.stochastic = stochastic, .noise = {0x9E3779B9, 7}}, true});
       }
+    }
+  }
+}
+
+TEST_F(CudaCast, FromEveryMasterToAnyFormat) {
+  for (int storage = detail::kDTypeCount; storage < static_cast<int>(Storage::none); ++storage) {
+    if (!detail::is_among(static_cast<Storage>(storage), detail::kMasterStorages)) continue;
+    for (int round = 0; round < 20 && !HasFailure(); ++round) {
+      TensorRef master{.rows = random_side(), .cols = random_side()};
+      master.keep_as(static_cast<Storage>(storage));
+      const Arrangement arrangement{.transpose = round % 2 == 0};
+      const TensorRef destination = arrangement.transpose ? random_tensor(master.cols, master.rows, false)
+                                                          : random_tensor(master.rows, master.cols, true);
+      compare_with_random_settings({master, destination, master.all(), {.arrangement = arrangement}});
     }
   }
 }

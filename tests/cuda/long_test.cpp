@@ -42,7 +42,9 @@ void expect_the_cpus_bits(const std::vector<TensorKind>& kinds, StatePrecision s
 }
 
 TEST(CudaLong, SixtyFourMillionElements) {
-  expect_the_cpus_bits({{.shape = long_shape(), .weight = DType::e4m3}}, StatePrecision::fp8);
+  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::compact}) {
+    expect_the_cpus_bits({{.shape = long_shape(), .weight = DType::e4m3}}, state);
+  }
 }
 
 TEST(CudaLong, SixtyFourMillionElementsInPanels) {
@@ -52,6 +54,19 @@ TEST(CudaLong, SixtyFourMillionElementsInPanels) {
                          .grad = DType::e4m3,
                          .transposed = true}},
                        StatePrecision::lean);
+}
+
+TEST(CudaLong, AnIntegerMasterUnderEveryScaling) {
+  const std::pair<DType, Scaling> formats[] = {
+      {DType::e5m2, Scaling::tensor},      {DType::e4m3, Scaling::delayed},
+      {DType::e4m3, Scaling::block_1x128}, {DType::e4m3, Scaling::block_128x128},
+      {DType::e4m3, Scaling::mxfp8},       {DType::e2m1, Scaling::nvfp4_16x16},
+      {DType::hif8, Scaling::tensor_pow2}};
+  for (const auto& [weight, scaling] : formats) {
+    SCOPED_TRACE(std::string(detail::name_of(scaling)));
+    expect_the_cpus_bits({{.shape = {96, 256}, .weight = weight, .scaling = scaling, .transposed = true}},
+                         StatePrecision::compact);
+  }
 }
 
 // Each is a chunk, and a multiprocessor of the recast looks at 640 chunks in one round.

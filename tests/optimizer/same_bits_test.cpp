@@ -187,6 +187,7 @@ TEST(SameBitsWhenCompact, AsTheReferenceUnderOtherSettings) {
 
 // The decay of a few large weights overflows: AdamW's in the master, and Adam's in the moments.
 TEST(SameBitsWhenCompact, AfterAnOverflow) {
+  CPU_ONLY();  // a GPU reads a master as another NaN, so tests/cuda compares the stored bytes
   std::vector<TensorSpec> specs;
   for (const DType weight : {DType::bf16, DType::f16, DType::e4m3}) {
     Floats initial = gaussian(8192 + 77, 1, 0.02);

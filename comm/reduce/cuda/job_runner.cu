@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 __global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
     average_kernel(const __grid_constant__ AverageJob job) {
-  const Array mean = array_of(job.mean);
+  const Array mean = array_of(job.mean, WireForms::kSet);
   for_each_run_of_grid<kThreads>(job.bucket.part_of(job.bucket.self), [&](Run run) {
     RunValues sums;
     load<CommonForms>(job.term(0), run, sums);
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
     }
 #pragma unroll
     for (float& sum : sums) sum /= job.divisor;
-    store<WireForms>(mean, run, {}, sums, amax_of(sums));
+    store<WireForms>(mean, run, {}, sums);
   });
 }
 

@@ -4,8 +4,11 @@
 #include <cmath>
 
 #include "fp8opt/fp8opt.h"
+#include "optimizer/state_layout.h"
 #include "tests/emulation/emulation.h"
 #include "tests/support/model.h"
+#include "tools/bench/gpu/state_bits.h"
+#include "tools/bench/workload.h"
 
 namespace fp8opt::test {
 namespace {
@@ -66,16 +69,44 @@ bool steps_straight(FP8Optimizer& optimizer) {
   return take_counters().general_loops == 0;
 }
 
-TEST(CudaCounts, AdamWHasAStraightLoopForEachSmallStateAndCommonFormat) {
-  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal}) {
-    for (const DType weight : {DType::bf16, DType::e4m3}) {
-      for (const DType grad : {DType::bf16, DType::f32, DType::e5m2}) {
-        Model model({{.initial = gaussian(4096, 1), .weight = weight, .grad = grad}});
-        model.make_slices_of_matrices();
-        FP8Optimizer optimizer = model.optimizer({.state = state});
-        EXPECT_TRUE(steps_straight(optimizer))
-            << static_cast<int>(state) << ", " << detail::name_of(weight) << ", " << detail::name_of(grad);
-      }
+void expect_straight_loops(const Config& config, const std::vector<DType>& weights) {
+  for (const DType weight : weights) {
+    for (const DType grad : {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2}) {
+      Model model({{.initial = gaussian(4096, 1), .weight = weight, .grad = grad}});
+      model.make_slices_of_matrices();
+      FP8Optimizer optimizer = model.optimizer(config);
+      EXPECT_TRUE(steps_straight(optimizer)) << detail::name_of(config.state) << ", "
+                                             << detail::name_of(weight) << ", " << detail::name_of(grad);
+    }
+  }
+}
+
+TEST(CudaCounts, AdamWHasAStraightLoopForEachStateAndCommonFormat) {
+  for (const StatePrecision state : {StatePrecision::fp32, StatePrecision::fp8}) {
+    expect_straight_loops({.state = state}, {DType::bf16, DType::f16, DType::e4m3, DType::f32});
+  }
+  for (const StatePrecision state : {StatePrecision::lean, StatePrecision::minimal}) {
+    expect_straight_loops({.state = state}, {DType::bf16, DType::e4m3});
+  }
+  expect_straight_loops({.state = StatePrecision::compact}, {DType::bf16, DType::e4m3, DType::f32});
+}
+
+TEST(CudaCounts, LionAndSgdWithMomentumHaveStraightLoopsInTheDefaultState) {
+  for (const OptimizerType type : {OptimizerType::lion, OptimizerType::sgd}) {
+    Config config;
+    config.optimizer.type = type;
+    if (type == OptimizerType::sgd) config.optimizer.momentum = 0.9;
+    expect_straight_loops(config, {DType::bf16, DType::f16, DType::e4m3, DType::f32});
+  }
+}
+
+TEST(CudaCounts, AWeightThatIsCastLaterLeavesItsMasterToAStraightLoop) {
+  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::compact}) {
+    for (const Scaling scaling : {Scaling::tensor, Scaling::block_128x128}) {
+      const tools::Workload workload({{.shape = {128, 128}, .weight = DType::e4m3, .scaling = scaling}},
+                                     test_context(), tools::kGpuWorkload);
+      FP8Optimizer optimizer(workload.parameters(), {.state = state}, test_context());
+      EXPECT_TRUE(steps_straight(optimizer)) << detail::name_of(state) << ", " << detail::name_of(scaling);
     }
   }
 }

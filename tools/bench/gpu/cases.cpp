@@ -39,8 +39,8 @@ std::vector<Case> all_cases(std::int64_t elements) {
     return cases.back().tensors.data();
   };
   for (const DType weight : {DType::bf16, DType::e4m3}) {
-    for (const auto state :
-         {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean, StatePrecision::minimal}) {
+    for (const auto state : {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean,
+                             StatePrecision::minimal, StatePrecision::compact}) {
       add(fmt::format("state/{}/{}", name_of(state), name_of(weight)), weight, state);
     }
   }
@@ -49,6 +49,10 @@ std::vector<Case> all_cases(std::int64_t elements) {
     add(fmt::format("grad/{}", name_of(grad)), DType::e4m3)->grad = grad;
   }
   add("grad/sparse", DType::bf16)->sparse = true;
+  add("compact/weight/f32", DType::f32, StatePrecision::compact);
+  add("compact/grad/f32", DType::bf16, StatePrecision::compact)->grad = DType::f32;
+  add("compact/grad/e4m3", DType::e4m3, StatePrecision::compact)->grad = DType::e4m3;
+  add("compact/block_128x128", DType::e4m3, StatePrecision::compact)->scaling = Scaling::block_128x128;
   for (const Scaling scaling :
        {Scaling::tensor, Scaling::block_1x128, Scaling::block_128x128, Scaling::mxfp8}) {
     add(fmt::format("scaling/{}", name_of(scaling)), DType::e4m3)->scaling = scaling;

@@ -54,7 +54,13 @@ FP8OPT_LANE Bits min_bits(Bits a, Bits b) { return if_above(a, b, b, a); }
 FP8OPT_LANE Bits widen(Half value) { return value; }
 
 // The high halves of two lanes, side by side.
-FP8OPT_LANE Bits high_halves(Bits low, Bits high) { return low >> 16 | (high & 0xFFFF0000); }
+FP8OPT_LANE Bits high_halves(Bits low, Bits high) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(low, high, 0x7632);
+#else
+  return low >> 16 | (high & 0xFFFF0000);
+#endif
+}
 
 #ifdef __CUDA_ARCH__
 FP8OPT_LANE Bits nearest_integer(Float value) {

@@ -43,6 +43,13 @@ FP8OPT_LANE SplitMaster split_f16_with_byte(Float x, Bits noise) {
   return {if_nan<Finite>(x, 0x7FFF, with_sign<DType::f16>(shift_right<8>(finite), x)), finite};
 }
 
+// A bf16 weight in the high half, and its remainder just below.
+template <class F, bool Finite>
+FP8OPT_LANE Bits bf16_and_remainder(Float x, [[maybe_unused]] Bits noise) {
+  const Bits kept = F::kRemainderBytes == 2 ? to_bits(x) : to_bits(x) + shift_right<24>(noise);
+  return if_nan<Finite>(x, 0x7FFF8000, kept + splat_bits(0x8000));
+}
+
 // Two bytes hold all of a master, and one takes the noise. The weight is the nearest to what is kept, and
 // rounds ties away from zero, but for FP16 beside two bytes.
 template <class F, bool Finite = false>
@@ -51,14 +58,10 @@ FP8OPT_LANE SplitMaster split_master(Float x, [[maybe_unused]] Bits noise = spla
     return split_f16_exactly<Finite>(x);
   } else if constexpr (F::kStorage == Storage::split_f16_8) {
     return split_f16_with_byte<Finite>(x, noise);
-  } else if constexpr (F::kStorage == Storage::split_bf16) {
-    const Bits rounded = if_nan<Finite>(x, 0x7FFF8000, to_bits(x) + splat_bits(0x8000));
-    return {shift_right<16>(rounded), rounded};
   } else {
-    static_assert(F::kStorage == Storage::split_bf16_8);
-    const Bits rounded =
-        if_nan<Finite>(x, 0x7FFF8000, to_bits(x) + shift_right<24>(noise) + splat_bits(0x8000));
-    return {shift_right<16>(rounded), shift_right<8>(rounded)};
+    static_assert(F::kCode == DType::bf16);
+    const Bits both = bf16_and_remainder<F, Finite>(x, noise);
+    return {shift_right<16>(both), F::kRemainderBytes == 2 ? both : shift_right<8>(both)};
   }
 }
 

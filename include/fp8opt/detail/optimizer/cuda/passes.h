@@ -23,10 +23,13 @@ struct Chunks {
   Range numbers;               // those that a launch covers
 };
 
+struct PreparedUpdate;  // see update_task.h
+std::size_t prepared_update_bytes();
+
 struct PassArguments {
   StepPlan plan;
-  Chunks chunks;           // of the owned ranges of some or all parameters
-  UpdateScalars* updates;  // for each parameter; decide leaves them for the update
+  Chunks chunks;            // of the owned ranges of some or all parameters
+  PreparedUpdate* updates;  // for each parameter
   PhaseClock* clock;
 };
 
@@ -36,7 +39,7 @@ struct CudaUpdateLaunch {
   bool preload = false;  // load the kernels in place of launching them
 
   template <class... Parameters, class... Arguments>
-  void run(std::string_view doing, void (*kernel)(PassArguments, Parameters...), unsigned blocks,
+  void run(std::string_view doing, void (*kernel)(PassArguments, Parameters...), dim3 blocks,
            unsigned threads, const Arguments&... more) const {
     if (preload) {
       stream.preload(kernel);
@@ -55,7 +58,9 @@ void launch_measure(const CudaUpdateLaunch& launch);
 void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fault_flag);
 void launch_built_in_update(const CudaUpdateLaunch& launch, const OptimizerConfig& config);
 // `panel_shares` cuts the parameters that has_panel_casts into chunks of kPanelShare. Any add a launch.
-void launch_finish_weights(const CudaUpdateLaunch& launch, const Chunks& panel_shares);
+// *finished_blocks is 0 before and after.
+void launch_finish_weights(const CudaUpdateLaunch& launch, const Chunks& panel_shares,
+                           unsigned* finished_blocks);
 bool has_panel_casts(const ParameterPlan& parameter);
 void launch_unscale_gradients(const CudaUpdateLaunch& launch, float* const* destinations);
 void launch_zero_gradients(const CudaUpdateLaunch& launch, const Chunks& whole_tensors);

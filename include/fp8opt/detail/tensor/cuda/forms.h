@@ -7,31 +7,33 @@
 
 namespace fp8opt::detail::gpu {
 
-// What loads and stores need of a tensor. Runs count from the element at `codes`.
+// What loads and stores need of a tensor. The addresses are those of its element 0, even for a shard.
 struct Array {
   std::uint8_t* codes;
   std::uint8_t* extra;  // scales or remainders
   StorageSet storage;   // a set of one, or empty for no array
 };
 
-static_assert((kScaledStorages & kSplitStorages) == 0, "Array::extra holds one or the other");
+inline constexpr StorageSet kWithScales = kScaledStorages | kPackedStorages;
+static_assert((kWithScales & kSplitStorages) == 0, "Array::extra holds one or the other");
 
-FP8OPT_DEVICE Array array_as(Storage storage, const TensorRef& tensor, std::int64_t origin = 0) {
-  std::uint8_t* extra = tensor.scaling == Scaling::flat_128 ? tensor.flat_scale_at(origin) : nullptr;
-  if (is_among(storage, kSplitStorages)) extra = tensor.remainder_at(origin);
-  return {tensor.codes_at(origin), extra, set_of(storage)};
-}
-
-FP8OPT_DEVICE Array array_of(const TensorRef& tensor) { return array_as(tensor.storage(), tensor); }
-
-// For code that applies block scales by itself, and so takes a scaled storage for its plain codes.
-FP8OPT_DEVICE Array unscaled_array_of(const TensorRef& tensor) {
-  return array_as(is_among(tensor.kept, kSplitStorages) ? tensor.kept : plain_storage(tensor.dtype), tensor);
+// A storage that is not `known` is taken for its plain codes, and its block scales are the caller's to apply.
+FP8OPT_DEVICE Array array_of(const TensorRef& tensor, StorageSet known) {
+  const Storage own = tensor.storage();
+  const Storage storage = is_among(own, known) ? own : plain_storage(tensor.dtype);
+  std::uint8_t* extra = tensor.scaling == Scaling::flat_128 ? tensor.flat_scale_at(0) : nullptr;
+  if (is_among(storage, known & kSplitStorages)) extra = tensor.remainder_at(0);
+  return {tensor.codes_at(0), extra, set_of(storage)};
 }
 
 template <int Bytes>
 inline constexpr StorageSet kOfWidth = storages_where([](auto of) {
   return code_bytes(of.code, 1) == Bytes;
+});
+
+template <int Bytes>
+inline constexpr StorageSet kWithRemainder = storages_where([](auto of) {
+  return of.remainder_bytes == Bytes;
 });
 
 template <StorageSet Set>
@@ -40,13 +42,17 @@ struct FormSet {
 
   FP8OPT_DEVICE static bool contains(const Array& array) { return (array.storage & Set) != 0; }
 
-  // These four look at the array only where the set leaves a doubt.
+  // These look at the array only where the set leaves a doubt.
   template <int Bytes>
   FP8OPT_DEVICE static bool has_width(const Array& array) {
     return is_in<kOfWidth<Bytes>>(array);
   }
-  FP8OPT_DEVICE static bool is_scaled(const Array& array) { return is_in<kScaledStorages>(array); }
-  FP8OPT_DEVICE static bool is_split(const Array& array) { return is_in<kSplitStorages>(array); }
+  template <int Bytes>
+  FP8OPT_DEVICE static bool has_remainder(const Array& array) {
+    return is_in<kWithRemainder<Bytes>>(array);
+  }
+  FP8OPT_DEVICE static bool has_scales(const Array& array) { return is_in<kWithScales>(array); }
+  FP8OPT_DEVICE static bool is_packed(const Array& array) { return is_in<kPackedStorages>(array); }
   FP8OPT_DEVICE static bool has_nibbles(const Array& array) { return is_in<set_of(DType::e2m1)>(array); }
 
   template <class Use>

@@ -21,7 +21,8 @@ FP8OPT_DEVICE Codes<N> fetch(const Array& array, RunOf<N, Piece> run) {
   Codes<N> codes{};
   if (Set::template has_width<2>(array)) {
     load_words<2>(array.codes, run, codes.words);
-    if (Set::is_split(array)) load_words<2>(array.extra, run, codes.words + N / 2);
+    if (Set::template has_remainder<2>(array)) load_words<2>(array.extra, run, codes.words + N / 2);
+    if (Set::template has_remainder<1>(array)) load_words<1>(array.extra, run, codes.words + N / 2);
   } else if (Set::template has_width<4>(array)) {
     load_words<4>(array.codes, run, codes.words);
   } else if (Set::has_nibbles(array)) {
@@ -29,7 +30,7 @@ FP8OPT_DEVICE Codes<N> fetch(const Array& array, RunOf<N, Piece> run) {
   } else {
     load_words<1>(array.codes, run, codes.words);
   }
-  if (Set::is_scaled(array) && run.has(0)) codes.scale_code = __ldca(array.extra + run.begin / kStateBlock);
+  if (Set::has_scales(array) && run.has(0)) codes.scale_code = __ldca(array.extra + run.block());
   return codes;
 }
 
@@ -53,7 +54,11 @@ FP8OPT_DEVICE float value_in(const std::uint32_t* words, int index) {
     const std::uint32_t halves = ptx::e4m3_pair_to_halves(code_in<2>(words, index / 2));
     return scalar::from_half(code_in<2>(&halves, index % 2));
   }
-  if constexpr (Type == DType::bf16) {
+  if constexpr (Type == DType::e5m2 || Type == DType::ue5m3) {
+    // As scalar::decode, for two at once.
+    const std::uint32_t halves = bytes_as_halves(words, index / 2) >> (Type == DType::ue5m3 ? 1 : 0);
+    return scalar::from_half(code_in<2>(&halves, index % 2));
+  } else if constexpr (Type == DType::bf16) {
     return scalar::to_float(index % 2 == 0 ? words[index / 2] << 16 : words[index / 2] & 0xFFFF0000);
   } else if constexpr (Type == DType::f32) {
     return scalar::to_float(words[index]);
@@ -65,11 +70,16 @@ FP8OPT_DEVICE float value_in(const std::uint32_t* words, int index) {
 // Codes, times their block's scale if the form is scaled. Such a run may not cross blocks.
 template <class F, int N>
 FP8OPT_DEVICE void decode_as(const Codes<N>& codes, float (&values)[N]) {
-  static_assert(!F::kSplit || F::kRemainderBytes == 2, "as fetch reads them, and store writes them");
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     values[i] = value_in<F::kCode>(codes.words, i);
-    if constexpr (F::kSplit) values[i] = scalar::join_master<F>(values[i], code_in<2>(codes.words, N + i));
+    if constexpr (F::kStorage == Storage::split_bf16_8) {
+      // One instruction makes it a remainder of two bytes.
+      const std::uint32_t remainder = __byte_perm(codes.words[N / 2 + i / 4], 0, 0x4404 + 0x10 * (i % 4));
+      values[i] = scalar::join_master<Form<Storage::split_bf16>>(values[i], remainder);
+    } else if constexpr (F::kSplit) {
+      values[i] = scalar::join_master<F>(values[i], code_in<F::kRemainderBytes>(codes.words + N / 2, i));
+    }
   }
   if constexpr (F::kScaled) multiply(values, scalar::e8m0_value(codes.scale_code));
 }
@@ -85,7 +95,7 @@ FP8OPT_DEVICE void load(const TensorRef& tensor, const Array& array, RunOf<N> ru
   decode<Set>(array, fetch<Set>(array, run), values);
   if (tensor.scaling == Scaling::flat_128 && run.is_whole() &&
       (run.begin & (kStateBlock - 1)) + N <= kStateBlock) {
-    multiply(values, scalar::e8m0_value(__ldca(array.extra + run.begin / kStateBlock)));
+    multiply(values, scalar::e8m0_value(__ldca(array.extra + run.block())));
   } else if (has_blocks(tensor.scaling)) {
     apply_block_scales(tensor, run, values);
   }
@@ -95,7 +105,7 @@ FP8OPT_DEVICE void load(const TensorRef& tensor, const Array& array, RunOf<N> ru
 
 template <class Set, int N>
 FP8OPT_DEVICE void load(const TensorRef& tensor, RunOf<N> run, float (&values)[N]) {
-  load<Set>(tensor, unscaled_array_of(tensor), run, values);
+  load<Set>(tensor, array_of(tensor, Set::kSet), run, values);
 }
 
 }  // namespace fp8opt::detail::gpu

@@ -55,6 +55,12 @@ __device__ __forceinline__ float max_magnitude(float amax, float x) {
   return amax;
 }
 
+// The smaller of limit and |x|, for an x that is not NaN.
+__device__ __forceinline__ float min_magnitude(float limit, float x) {
+  asm("{ .reg .f32 t; abs.f32 t, %0; min.f32 %0, t, %1; }" : "+f"(x) : "f"(limit));
+  return x;
+}
+
 __device__ __forceinline__ float divide(float a, float b) {
   asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -20,11 +20,34 @@ struct Extremes {
     most = high > most ? high : most;
   }
   FP8OPT_DEVICE bool within(std::uint32_t low, std::uint32_t high) const {
-    return least >= low && most <= high;
+    return (least >= low) & (most <= high);  // one branch
   }
 };
 
 FP8OPT_DEVICE constexpr std::uint32_t bits_of_power(int exponent) { return (127U + exponent) << 23; }
+
+// The slow way is rare, so it is a loop, which keeps a kernel small. Registers cannot be indexed, so the
+// operands pass through the first place in turn.
+template <int N, class Operation>
+FP8OPT_DEVICE void one_by_one(float (&out)[N], const float (&a)[N], const float (&b)[N],
+                              const Operation& operation) {
+  float others[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    out[i] = a[i];
+    others[i] = b[i];
+  }
+#pragma unroll 1
+  for (int turn = 0; turn < N; ++turn) {
+    const float result = operation(out[0], others[0]);
+#pragma unroll
+    for (int i = 0; i + 1 < N; ++i) {
+      out[i] = out[i + 1];
+      others[i] = others[i + 1];
+    }
+    out[N - 1] = result;
+  }
+}
 
 // Quick for +0, and from 2^-101 up, which is the range of sqrt.rn's own quick way.
 template <int N>
@@ -36,8 +59,7 @@ FP8OPT_DEVICE void square_roots(float (&out)[N], const float (&a)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) out[i] = ptx::quick_square_root(a[i]);
   } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) out[i] = ptx::square_root(a[i]);
+    one_by_one(out, a, a, [](float operand, float /*same*/) { return ptx::square_root(operand); });
   }
 }
 
@@ -53,14 +75,13 @@ FP8OPT_DEVICE void quotients(float (&out)[N], const float (&a)[N], const float (
     above.take(doubled - 1, doubled);
     below.take(scalar::to_bits(b[i]), scalar::to_bits(b[i]));
   }
-  const bool is_quick = above.within(2 * bits_of_power(-85) - 1, 2 * bits_of_power(60)) &&
+  const bool is_quick = above.within(2 * bits_of_power(-85) - 1, 2 * bits_of_power(60)) &
                         below.within(bits_of_power(-60), bits_of_power(40));
   if (__builtin_expect(is_quick, true)) {
 #pragma unroll
     for (int i = 0; i < N; ++i) out[i] = ptx::quick_divide(a[i], b[i]);
   } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) out[i] = ptx::divide(a[i], b[i]);
+    one_by_one(out, a, b, [](float dividend, float divisor) { return ptx::divide(dividend, divisor); });
   }
 }
 

@@ -8,17 +8,27 @@
 
 namespace fp8opt::detail::gpu {
 
+// Calls body(i) for the share of the numbers below Count that falls to one of Workers.
+template <int Count, int Workers, class Body>
+FP8OPT_DEVICE void for_each_share(unsigned worker, const Body& body) {
+#pragma unroll
+  for (int first = 0; first < Count; first += Workers) {
+    if (first + Workers <= Count || first + worker < Count) body(first + worker);
+  }
+}
+
 template <class T>
 struct Shared {
   static constexpr int kWords = sizeof(T) / sizeof(std::uint32_t);
 
   alignas(T) std::uint32_t words[kWords];
 
-  // Each of `threads` takes a part, and a barrier has to follow.
-  FP8OPT_DEVICE void copy(const T& original, int thread, int threads) {
-    for (int i = thread; i < kWords; i += threads) {
+  // The whole block takes part, and a barrier has to follow.
+  template <int Threads>
+  FP8OPT_DEVICE void copy(const T& original) {
+    for_each_share<kWords, Threads>(threadIdx.x, [&](unsigned i) {
       words[i] = __ldca(reinterpret_cast<const std::uint32_t*>(&original) + i);
-    }
+    });
   }
 
   // The whole block takes part, and one thread calls `maker`.

@@ -31,6 +31,7 @@ struct RunOf {
 
   FP8OPT_DEVICE bool has(int i) const { return checked || offset(i) < count; }
   FP8OPT_DEVICE bool is_whole() const { return has(N - 1); }
+  FP8OPT_DEVICE std::uint64_t block() const { return static_cast<std::uint64_t>(begin) / kStateBlock; }
 
   std::int64_t begin;
   int count;             // of the array's elements from `begin` on, up to kSpan; fewer make a tail
@@ -58,9 +59,14 @@ FP8OPT_DEVICE Unsigned<Bytes> code_in(const std::uint32_t* words, int index) {
   return static_cast<Unsigned<Bytes>>(words[index * Bytes / 4] >> index * Bytes % 4 * 8);
 }
 
-// Packs the low Bytes of code(0) to code(N - 1). A selector's digits name the result's bytes from the top:
-// 0 to 3 are the first operand's and 4 to 7 the second's, so 0x5410 joins the two low halves.
-template <int Bytes, int N, class Code>
+// A selector's digits name the result's bytes from the top: 0 to 3 are the first operand's and 4 to 7 the
+// second's. These are two codes of a byte, each as the high byte of a half.
+FP8OPT_DEVICE std::uint32_t bytes_as_halves(const std::uint32_t* words, int pair) {
+  return __byte_perm(words[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424);
+}
+
+// Packs Bytes of each of code(0) to code(N - 1), from its byte First upward.
+template <int Bytes, int N, int First = 0, class Code>
 FP8OPT_DEVICE void pack(std::uint32_t* words, const Code& code) {
 #pragma unroll
   for (int word = 0; word < N * Bytes / 4; ++word) {
@@ -68,10 +74,10 @@ FP8OPT_DEVICE void pack(std::uint32_t* words, const Code& code) {
     if constexpr (Bytes == 4) {
       words[word] = code(first);
     } else if constexpr (Bytes == 2) {
-      words[word] = __byte_perm(code(first), code(first + 1), 0x5410);
+      words[word] = __byte_perm(code(first), code(first + 1), 0x5410 + 0x1111 * First);
     } else {
-      words[word] = __byte_perm(__byte_perm(code(first), code(first + 1), 0x40),
-                                __byte_perm(code(first + 2), code(first + 3), 0x40), 0x5410);
+      words[word] = __byte_perm(__byte_perm(code(first), code(first + 1), 0x40 + 0x11 * First),
+                                __byte_perm(code(first + 2), code(first + 3), 0x40 + 0x11 * First), 0x5410);
     }
   }
 }

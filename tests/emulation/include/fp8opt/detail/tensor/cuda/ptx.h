@@ -51,6 +51,8 @@ inline float max_magnitude(float amax, float x) {
   return std::isunordered(amax, x) ? std::bit_cast<float>(0x7FFFFFFF) : std::max(amax, std::fabs(x));
 }
 
+inline float min_magnitude(float limit, float x) { return std::fmin(limit, std::fabs(x)); }
+
 inline float divide(float a, float b) { return emulation::as_result(a / b); }
 inline float square_root(float a) { return emulation::as_result(std::sqrt(a)); }
 

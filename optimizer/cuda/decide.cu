@@ -1,0 +1,78 @@
+// The two small kernels between the passes.
+#include "fp8opt/detail/optimizer/cuda/update_task.h"
+#include "fp8opt/detail/optimizer/weight_scale.h"
+
+namespace fp8opt::detail {
+namespace gpu {
+namespace {
+
+__global__ void decide_kernel(const __grid_constant__ PassArguments pass, bool veto,
+                              std::uint32_t* fault_flag) {
+  pass.clock->enter(Phase::update, ptx::nanoseconds());
+  decide(pass.plan, veto);
+  if (pass.plan.scalars->fault != 0) __stwb(fault_flag, 1U);
+}
+
+FP8OPT_DEVICE void prepare_scalars(const StepPlan& plan, int index, PreparedUpdate& prepared) {
+  begin_update(plan, index);
+  prepared.is_due = plan.states[index].change != Change::none;
+  if (!prepared.is_due) return;
+  const ParameterPlan& parameter = plan.parameters[index];
+  prepared.scalars = update_scalars(plan, index);
+  prepared.grad_with_blocks = has_blocks(parameter.grad.scaling) ? &parameter.grad : nullptr;
+  prepared.weight_amax = has_tensor_scale(parameter) ? plan.weight_amax + parameter.amax_slot : nullptr;
+}
+
+FP8OPT_DEVICE void prepare_array(const StepPlan& plan, int index, int which, PreparedUpdate& prepared) {
+  const ParameterPlan& parameter = plan.parameters[index];
+  const bool is_grad = which == PreparedUpdate::kGrad;
+  const bool is_weight = which == PreparedUpdate::kWeight;
+  const TensorRef& tensor = is_grad     ? parameter.grad
+                            : is_weight ? parameter.weight
+                            : which == PreparedUpdate::kMaster
+                                ? parameter.master
+                                : parameter.slots[which - PreparedUpdate::kFirstSlot];
+  const bool is_touched =
+      !tensor.empty() && (!is_weight || parameter.policy.weight == WeightWrite::with_master);
+  // A gradient's block scales are applied apart, through grad_with_blocks.
+  prepared.arrays[which] = is_touched ? array_of(tensor, is_grad ? kPlainStorages : ~StorageSet{0}) : Array{};
+  const StorageSet storage = prepared.arrays[which].storage;
+  const int extra_bytes = (storage & kWithScales) != 0 ? 1
+                          : (storage & kSplitStorages) != 0
+                              ? kStateBlock * traits_of(tensor.kept).remainder_bytes
+                              : 0;
+  prepared.block_bytes[which] = {
+      static_cast<std::uint16_t>(is_touched ? code_bytes(tensor.dtype, kStateBlock) : 0),
+      static_cast<std::uint16_t>(extra_bytes)};
+  prepared.scale_invs[which] = is_weight                                   ? 1 / plan.states[index].next_scale
+                               : is_touched && tensor.scale_inv != nullptr ? __ldca(tensor.scale_inv)
+                                                                           : 1;
+}
+
+// A thread for each parameter, and a row of the grid for each array and one for the rest. Each is a chain of
+// loads that wait for each other, so they run side by side.
+__global__ void prepare_kernel(const __grid_constant__ PassArguments pass) {
+  const StepPlan& plan = pass.plan;
+  const int index = blockIdx.x * kWarp + threadIdx.x;
+  if (blockIdx.y == 0 && index < plan.amax_count) plan.weight_amax[index] = 0;
+  if (index >= plan.parameter_count) return;
+  if (blockIdx.y == PreparedUpdate::kArrays) {
+    prepare_scalars(plan, index, pass.updates[index]);
+  } else {
+    prepare_array(plan, index, blockIdx.y, pass.updates[index]);
+  }
+}
+
+}  // namespace
+}  // namespace gpu
+
+std::size_t prepared_update_bytes() { return sizeof(PreparedUpdate); }
+
+void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fault_flag) {
+  const StepPlan& plan = launch.arguments.plan;
+  const unsigned columns = std::max(plan.parameter_count, plan.amax_count) / gpu::kWarp + 1;
+  launch.run("deciding the step", gpu::decide_kernel, 1, 1, veto, fault_flag);
+  launch.run("preparing the update", gpu::prepare_kernel, {columns, PreparedUpdate::kArrays + 1}, gpu::kWarp);
+}
+
+}  // namespace fp8opt::detail
