@@ -74,7 +74,8 @@ void pack_block(const float* m, const float* v, int count, std::size_t block, Pa
   packed.direction_scales[block] = static_cast<std::uint8_t>(direction_code);
   packed.root_scales[block] = static_cast<std::uint8_t>(is_nan ? kNanScaleCode : root_code);
   for (int i = 0; i < count; ++i) {
-    const float anchored = anchored_count(directions[i], e8m0_inverse(direction_code), kNoDirectionNoise);
+    const float anchored =
+        anchored_count(directions[i], e8m0_inverse(direction_code), direction_dither(kNoDirectionNoise));
     const Bits word =
         with_counts(root_fields({roots[i], roots[i]}, least_roots(root_code)), {anchored, anchored});
     packed.words[block * kStateBlock + i] = static_cast<std::uint16_t>(is_nan ? 0xFFFF : word);
