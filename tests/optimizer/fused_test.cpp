@@ -6,6 +6,7 @@
 #include <cmath>
 #include <functional>
 
+#include "fp8opt/detail/tensor/scales.h"
 #include "tensor/cpu/processor.h"
 #include "tests/optimizer/planned_matrix.h"
 
@@ -17,7 +18,7 @@ constexpr std::int64_t kFusedSize = 3 * detail::kFusedTile + 3 * detail::kStateB
 
 constexpr std::array kGradTypes{DType::bf16, DType::f32, DType::f16, DType::e4m3, DType::e5m2};
 
-struct Trial {
+struct FusedTrial {
   std::vector<float> masters = gaussian(kFusedSize, 1, 0.02);
   std::vector<float> grads = gaussian(kFusedSize, 2, 3);
   float grad_scale_inv = 0.03F;  // of FP8
@@ -27,7 +28,7 @@ struct Trial {
 };
 
 // What two steps leave. The gradient moves between them, so that no value meets only its own state.
-std::vector<Bytes> outcome_of(const Trial& trial, const Mix& mix, DType grad,
+std::vector<Bytes> outcome_of(const FusedTrial& trial, const Mix& mix, DType grad,
                               InstructionSet instruction_set) {
   PlannedMatrix matrix(mix, trial.masters, trial.scale, instruction_set);
   if (matrix.plan().weight.scale_inv != nullptr) matrix.scalars.weight_scale = trial.next_scale;
@@ -79,7 +80,7 @@ class FusedKernels : public testing::TestWithParam<OptimizerConfig> {
   void SetUp() override { CPU_ONLY(); }
 
   // The stage that reads the gradient depends on the moments' storages, but not on the master's.
-  static void compare(const Trial& trial) {
+  static void compare(const FusedTrial& trial) {
     using enum StatePrecision;
     std::size_t turn = 0;
     for (const StatePrecision state : {fp32, fp8, lean, minimal}) {
@@ -92,7 +93,7 @@ class FusedKernels : public testing::TestWithParam<OptimizerConfig> {
     }
   }
 
-  static void compare(const Trial& trial, const Mix& mix, DType grad) {
+  static void compare(const FusedTrial& trial, const Mix& mix, DType grad) {
     const std::vector<Bytes> expected = outcome_of(trial, mix, grad, InstructionSet::portable);
     for (const InstructionSet set : {InstructionSet::avx2, InstructionSet::avx512, InstructionSet::neon}) {
       if (!detail::is_available(set)) continue;
@@ -109,7 +110,7 @@ TEST_P(FusedKernels, MatchOnSubnormalCodesAndZeros) {
 }
 
 TEST_P(FusedKernels, MatchWhereWeightsSaturate) {
-  Trial trial{.next_scale = 0x1p13F};
+  FusedTrial trial{.next_scale = 0x1p13F};
   compare(trial);
   for (std::int64_t i = 0; i < kFusedSize; i += 301) {
     trial.masters[i] = std::copysign(i % 2 == 0 ? 0x1.fep127F : 0x1.ffp127F, trial.masters[i]);
@@ -120,7 +121,7 @@ TEST_P(FusedKernels, MatchWhereWeightsSaturate) {
 
 TEST_P(FusedKernels, MatchOnInfinityAndNan) {
   const float unusual[] = {INFINITY, -INFINITY, NAN, std::bit_cast<float>(0xFFFFFFFFU)};
-  Trial trial;
+  FusedTrial trial;
   for (std::int64_t i = 0; i < 8; ++i) trial.masters[263 * i] = unusual[i % 4];
   compare(trial);
   trial = {};
@@ -157,15 +158,13 @@ TEST_P(FusedKernels, MatchOnAPieceOfAWiderTensor) {
            }});
 }
 
+constexpr const char* kFusedRuleNames[] = {"adamw", "sgd", "momentum", "nesterov", "lion", "adam"};
+
 INSTANTIATE_TEST_SUITE_P(, FusedKernels,
                          testing::Values(OptimizerConfig{}, kPlainSgd, kMomentumSgd,
                                          OptimizerConfig{{}, OptimizerType::sgd, true, 0.9, true}, kLion,
                                          OptimizerConfig{{}, OptimizerType::adam}),
-                         [](const auto& test) {
-                           const char* const names[] = {"adamw",    "sgd",  "momentum",
-                                                        "nesterov", "lion", "adam"};
-                           return std::string(names[test.index]);
-                         });
+                         [](const auto& test) { return std::string(kFusedRuleNames[test.index]); });
 
 }  // namespace
 }  // namespace fp8opt::test

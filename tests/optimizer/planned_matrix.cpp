@@ -55,7 +55,7 @@ PlannedMatrix::PlannedMatrix(const Mix& mix, const std::vector<float>& masters, 
   plan().owned = plan().weight.all();
   const detail::StateLayout layout =
       detail::state_layout(mix.state, mix.weight, {kPlannedSide, kPlannedSide}, algorithm_.slots(), false);
-  arena_ = {device_, plans_, {layout}, algorithm_.can_feed_back_error()};
+  arena_ = {device_, plans_, {layout}, algorithm_.is_adam()};
   if (has_scale) scalars.weight_scale = scale;
   if (plan().policy.feeds_back_error) scalars.feedback_gain = -111;
 
