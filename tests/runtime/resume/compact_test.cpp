@@ -81,6 +81,7 @@ TEST_F(CompactCheckpoint, WarnsOnceOfABeta1AboveTheRootOfBeta2) {
   EXPECT_EQ(count(), 2);
 
   config_.schedule = {.type = ScheduleType::one_cycle, .cycle_momentum = true, .max_momentum = 0.95};
+  config_.schedule.total_steps = 2 * config_.schedule.warmup_steps;
   model.optimizer(config_);
   EXPECT_EQ(count(), 3);
 }
