@@ -23,8 +23,7 @@ FP8OPT_HOST_DEVICE inline void follow_element(const TensorRef& weight, const Ten
     if (nearest != code) kept = value;
     return;
   }
-  // The old code is gone, so a remainder stays wherever the master still rounds to the weight. Beside a zero,
-  // one that does not could even make a NaN.
+  // The old code is gone, so a remainder stays wherever the master still rounds to the weight.
   visit<kSplitStorages>(set_of(master.kept), [&](auto form) {
     using F = decltype(form);
     using Remainder = std::conditional_t<F::kRemainderBytes == 2, std::uint16_t, std::uint8_t>;

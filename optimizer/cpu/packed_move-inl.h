@@ -51,7 +51,8 @@ std::uint32_t move_split_bf16(PackedSpan& span, const UpdateScalars& scalars) {
     const Bits weights = load_bits(codes + 2 * i);
     const Pair bytes =
         hn::PromoteTo(PairTag(), hn::LoadU(hn::Rebind<std::uint8_t, PairTag>(), remainders + i));
-    const Bits lows = as_bits(shift_left<8>(bytes));
+    const auto is_zero = hn::Eq(as_pair(weights) + as_pair(weights), splat_pair(0));
+    const Bits lows = as_bits(hn::Max(shift_left<8>(bytes), hn::IfThenElseZero(is_zero, splat_pair(0x8000))));
     const Twins masters = moved(
         i, {to_float(low_halves(lows, weights) - offset), to_float(high_halves(lows, weights) - offset)});
     const Bits even = to_bits(masters.even) + (shift_right<24>(noise.even) | offset);

@@ -32,6 +32,22 @@ Config in_state(Config config, StatePrecision state) {
   return config;
 }
 
+// As pruning does. Half of the old remainders are negative.
+TEST(WrittenWeights, ZerosBesideRemaindersHoldWithoutBeingAnnounced) {
+  for (const StatePrecision state : {StatePrecision::lean, StatePrecision::compact}) {
+    for (const OptimizerType type : {OptimizerType::adamw, OptimizerType::lion, OptimizerType::adagrad}) {
+      Model model{{.initial = gaussian(kWeightCount, 1), .weight = DType::bf16}};
+      FP8Optimizer optimizer = model.optimizer({.optimizer = {{.lr = 0}, type}, .state = state});
+      Floats weight = model[0].weight.read();
+      for (std::int64_t i = 0; i < kWeightCount; i += 3) weight[i] *= 0;
+      model[0].weight.write(weight);
+      model[0].grad.write(gaussian(kWeightCount, 2));
+      optimizer.step();
+      EXPECT_EQ(model[0].weight.read(), weight);
+    }
+  }
+}
+
 TEST(WrittenWeights, ReplaceOnlyTheMastersOfChangedElements) {
   for_each_format([](StatePrecision state, DType dtype) {
     Model model{{.initial = gaussian(kWeightCount, 1), .weight = dtype, .offset = 1}};

@@ -70,7 +70,9 @@ template <class F>
 FP8OPT_LANE Float join_master(Float weight, Bits remainder) {
   if constexpr (F::kCode == DType::bf16) {
     const Bits low_half = F::kRemainderBytes == 2 ? remainder : shift_left<8>(remainder);
-    return to_float(to_bits(weight) + low_half - splat_bits(0x8000));
+    // A loop may write a zero beside an old remainder, and a borrow from that would make a NaN.
+    const Bits magnitude = max_bits(magnitude_bits(weight) + low_half - splat_bits(0x8000), splat_bits(0));
+    return to_float(magnitude | (to_bits(weight) & splat_bits(0x80000000)));
   } else if constexpr (F::kStorage == Storage::split_f16) {
     const Float units = sub(to_float(to_bits(splat(0x1p23F)) | remainder), splat(kOffsetAnchor));
     return mul_add(units, to_float(shift_left<23>(remainder_unit_code(weight))), weight);
