@@ -31,6 +31,12 @@ FAULTS = [
         "//",
     ),
     Fault(
+        "a missing barrier before the scales are stored",
+        "include/fp8opt/detail/optimizer/cuda/update.h",
+        "__syncthreads();  // every scale is",
+        "//",
+    ),
+    Fault(
         "a missing barrier in the norm", "optimizer/cuda/measure.cu", "__syncthreads();  // every team", "//"
     ),
     Fault(
