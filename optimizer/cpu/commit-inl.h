@@ -18,7 +18,8 @@ struct BlockFactors {
     if constexpr (!F::kScaled) return;
     scaling = mapped(array.amax, [](Bits amax) FP8OPT_INLINED {
       const Bits code = block_scale_code<F::kCode>(amax);
-      if constexpr (!kIsShortFloat) return to_bits(mul(e8m0_inverse(code), splat(kHalfAlignment<F::kCode>)));
+      constexpr float kAlignment = F::kCode == i16 ? kFixedPoint : kHalfAlignment<F::kCode>;
+      if constexpr (!kIsShortFloat) return to_bits(mul(e8m0_inverse(code), splat(kAlignment)));
       const Bits bias = shift_left<3>(code - splat_bits(15));
       return bias | shift_left<16>(bias);
     });
@@ -30,7 +31,7 @@ struct BlockFactors {
   }
 };
 
-// One array of a tile, stored as encode_dithered defines it. For fp32 it does nothing.
+// One array of a tile, stored as stochastic_in_block defines it. For fp32 it does nothing.
 template <class F>
 class ArrayWriter {
  public:
@@ -51,7 +52,15 @@ class ArrayWriter {
     if constexpr (F::kFloor == Floor::raised) floor_ = as_pair(bits_of(factors_.floors, block));
   }
 
-  HWY_INLINE void store(std::ptrdiff_t index, const Run<Bits>& noise) const {
+  HWY_INLINE void store(std::ptrdiff_t index, const Run<Bits>& noise) const requires(F::kCode == i16) {
+    const auto integer = [&](int k) FP8OPT_INLINED {
+      return dithered_integer(mul(load_floats(values_ + index + k * kLanes), to_float(scaling_)),
+                              noise.of[k]);
+    };
+    store_upper_halves(run_of(integer), codes_, index);
+  }
+
+  HWY_INLINE void store(std::ptrdiff_t index, const Run<Bits>& noise) const requires(F::kCode != i16) {
     const auto value = [&](int k) FP8OPT_INLINED {
       const Float x = load_floats(values_ + index + k * kLanes);
       return dithered(kIsShortFloat ? x : mul(x, to_float(scaling_)), dither_for<F::kCode>(noise.of[k]));
@@ -133,13 +142,15 @@ bool commit(FusedTile& tile) {
   ArrayWriter<Master> master(masters, blocks, master_factors);
 
   const float weight_scale = tile.scalars.weight_scale;
+  constexpr bool kIsInteger = Master::kCode == i16;
   BlockNumbers master_scales;
-  BlockNumbers last_subnormals;
+  BlockNumbers subnormal_limits;
   if constexpr (Master::kScaled) {
-    const BlockNumbers codes = scale_codes<f16>(masters);
+    const BlockNumbers codes = scale_codes<Master::kCode>(masters);
     master_scales = mapped(codes, [](Bits code) FP8OPT_INLINED { return shift_left<23>(code); });
-    last_subnormals = mapped(codes, [&](Bits code) FP8OPT_INLINED {
-      return last_subnormal_after(encoding_exponent(splat(weight_scale)) - code);
+    subnormal_limits = mapped(codes, [&](Bits code) FP8OPT_INLINED {
+      const Bits binades = encoding_exponent(splat(weight_scale)) - code;
+      return kIsInteger ? least_normal_field(binades) : last_subnormal_after(binades);
     });
   }
 
@@ -162,10 +173,15 @@ bool commit(FusedTile& tile) {
       const std::ptrdiff_t start = block * kStateBlock;
       const std::uint8_t* const stored = master_codes + 2 * start;
       const Float scale = float_of(master_scales, block);
-      amax = max_bits(amax, to_bits(mul(folded_maxima(half_maxima<kStateBlock>(stored)), scale)));
-      if constexpr (WritesWeight) {
-        prefetch_ahead<e4m3>(weights, start);
-        write_weights(stored, scale, last_subnormals.of[block], weight_scale, weights + start);
+      const Float largest = kIsInteger ? from_integer(larger_half(integer_maxima<kStateBlock>(stored)))
+                                       : folded_maxima(half_maxima<kStateBlock>(stored));
+      amax = max_bits(amax, to_bits(mul(largest, scale)));
+      if constexpr (WritesWeight) prefetch_ahead<e4m3>(weights, start);
+      if constexpr (WritesWeight && kIsInteger) {
+        write_integers_weights(stored, master_scales.of[block] >> 23, subnormal_limits.of[block],
+                               weight_scale, weights + start);
+      } else if constexpr (WritesWeight) {
+        write_weights(stored, scale, subnormal_limits.of[block], weight_scale, weights + start);
       }
     }
   }

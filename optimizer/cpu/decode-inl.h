@@ -82,7 +82,8 @@ class Reader {
   // The commit kernel fetches an array with block scales.
   HWY_INLINE void prefetch(std::ptrdiff_t index) const {
     if constexpr (!F::kScaled) prefetch_run<F>(codes_, index);
-    if constexpr (F::kSplit) prefetch_run<F>(remainders_, index);
+    if constexpr (F::kSplit)
+      prefetch_run<PlainForm<F::kRemainderBytes == 2 ? bf16 : e4m3>>(remainders_, index);
   }
 
   HWY_INLINE Float unscaled(std::ptrdiff_t index) const {
@@ -91,8 +92,9 @@ class Reader {
     } else if constexpr (F::kCode != bf16) {
       return load_values<F::kCode>(codes_, index);
     } else if constexpr (F::kSplit) {
-      static_assert(F::kRemainderBytes == F::kBytes);
-      return join_master<F>(load_bf16(codes_ + 2 * index), widen(load_halves(remainders_ + 2 * index)));
+      const Half remainders =
+          F::kRemainderBytes == 2 ? load_halves(remainders_ + 2 * index) : load_bytes(remainders_ + index);
+      return join_master<F>(load_bf16(codes_ + 2 * index), widen(remainders));
     } else {
       return load_bf16(codes_ + 2 * index);
     }

@@ -14,7 +14,7 @@
 #define HWY_TARGET_INCLUDE "optimizer/cpu/fused.cpp"
 #include <hwy/foreach_target.h>
 
-#include "tensor/cpu/pairs-inl.h"
+#include "tensor/cpu/integers-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8opt::detail::HWY_NAMESPACE {
@@ -37,13 +37,15 @@ constexpr int kBlocks = kTileBlocks;
 #include "optimizer/cpu/own_master-inl.h"
 
 constexpr StorageSet kFusedVariances = set_of(Storage::variance_16, Storage::variance_8);
-constexpr StorageSet kFusedScaled = set_of(Storage::scaled_f16, Storage::momentum_8) | kFusedVariances;
+constexpr StorageSet kScaledMasters = set_of(Storage::scaled_f16, Storage::scaled_i16);
+constexpr StorageSet kFusedScaled = kScaledMasters | set_of(Storage::momentum_8) | kFusedVariances;
 constexpr StorageSet kOwnMasters = set_of(bf16, e4m3);
-constexpr StorageSet kFusedMasters = set_of(f32, Storage::scaled_f16, Storage::split_bf16) | kOwnMasters;
+constexpr StorageSet kFusedMasters =
+    set_of(f32, Storage::split_bf16, Storage::split_bf16_8) | kScaledMasters | kOwnMasters;
 
 template <class F>
 using WriterOf =
-    std::conditional_t<F::kScaled, ScaledWriter, std::conditional_t<F::kSplit, SplitWriter, FloatWriter>>;
+    std::conditional_t<F::kScaled, ScaledWriter, std::conditional_t<F::kSplit, SplitWriter<F>, FloatWriter>>;
 
 // kernel_of(Form<storage>{}), or null.
 template <StorageSet Set, class KernelOf>
@@ -99,14 +101,14 @@ TileKernel choose_store_own_master(Storage master, bool feeds_back) {
 
 template <class M, class V>
 CommitKernel commit_for(Storage master, Storage weight) {
-  using Scaled = Form<Storage::scaled_f16>;
-  if (master == Scaled::kStorage && weight == plain_storage(e4m3)) return commit<Scaled, M, V, true>;
+  if (weight == plain_storage(e4m3)) {
+    return if_among<kScaledMasters>(master, [](auto form) { return &commit<decltype(form), M, V, true>; });
+  }
   if (weight != Storage::none) return nullptr;
-  if (master == Scaled::kStorage) return commit<Scaled, M, V, false>;
   if constexpr (M::kScaled || V::kScaled) {
     if (master == Storage::f32) return commit<PlainForm<f32>, M, V, false>;
   }
-  return nullptr;
+  return if_among<kScaledMasters>(master, [](auto form) { return &commit<decltype(form), M, V, false>; });
 }
 
 CommitKernel choose_commit(Storage master, Storage m, Storage v, Storage weight) {

@@ -99,28 +99,46 @@ class FloatAndWeightWriter : public FloatWriter {
 };
 
 // A bf16 weight and its remainder.
+template <class F>
 class SplitWriter : public NoHooks {
  public:
   HWY_INLINE SplitWriter(FusedTile& tile, BlockMaxima& /*maxima*/)
-      : codes_(tile.arrays[kMaster].codes), remainders_(tile.arrays[kMaster].remainders) {}
+      : tile_(tile),
+        codes_(tile.arrays[kMaster].codes),
+        remainders_(tile.arrays[kMaster].remainders),
+        key_(tile.scalars.noise),
+        noise_(key_, 0) {}
 
-  HWY_INLINE void store(std::ptrdiff_t index, const Run<Float>& run) const {
-    if (HWY_UNLIKELY(may_have_nan(run))) {
-      one_at_a_time(run, index, [&](Float x, std::ptrdiff_t i) FP8OPT_INLINED {
-        const SplitMaster split = split_master<Form<Storage::split_bf16>>(x);
-        store_codes<bf16>(split.code, codes_, i);
-        store_codes<bf16>(split.remainder, remainders_, i);
-      });
-      return;
+  HWY_INLINE void begin(int block) { noise_ = {key_, tile_.whole_index[block]}; }
+
+  HWY_INLINE void store(std::ptrdiff_t index, const Run<Float>& run) {
+    const Run<Bits> both =
+        run_of([&](int k) FP8OPT_INLINED { return bf16_and_remainder<F, true>(run.of[k], noise_.next()); });
+    if (HWY_UNLIKELY(may_have_nan(run))) return store_slowly(index, run);
+    store_upper_halves(both, codes_, index);
+    const Pair first = join_lower(both.of[0], both.of[1]);
+    const Pair second = join_lower(both.of[2], both.of[3]);
+    if constexpr (F::kRemainderBytes == 2) {
+      store_pair(first, remainders_ + 2 * index);
+      store_pair(second, remainders_ + 2 * (index + kPairLanes));
+    } else {
+      store_two_pairs_bytes(hn::ShiftRight<8>(first), hn::ShiftRight<8>(second), remainders_ + index);
     }
-    const Run<Bits> rounded =
-        run_of([&](int k) FP8OPT_INLINED { return to_bits(run.of[k]) + splat_bits(0x8000); });
-    store_upper_halves(rounded, codes_, index);
-    store_pair(join_lower(rounded.of[0], rounded.of[1]), remainders_ + 2 * index);
-    store_pair(join_lower(rounded.of[2], rounded.of[3]), remainders_ + 2 * (index + kPairLanes));
   }
 
  private:
+  HWY_INLINE void store_slowly(std::ptrdiff_t index, const Run<Float>& run) const {
+    NoiseSequence noise(key_, tile_.whole_index[index / kStateBlock] + index % kStateBlock);
+    one_at_a_time(run, index, [&](Float x, std::ptrdiff_t i) FP8OPT_INLINED {
+      const SplitMaster split = split_master<F>(x, noise.next());
+      store_codes<bf16>(split.code, codes_, i);
+      store_codes<F::kRemainderBytes == 2 ? bf16 : e4m3>(split.remainder, remainders_, i);
+    });
+  }
+
+  const FusedTile& tile_;
   std::uint8_t* codes_;
   std::uint8_t* remainders_;
+  NoiseKey key_;
+  NoiseSequence noise_;
 };

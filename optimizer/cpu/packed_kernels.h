@@ -39,8 +39,8 @@ struct PackedSpan {
 // Advances and stores the moments, and leaves the masters' movements in the span.
 using PackedAdvance = void (*)(PackedSpan& span, const UpdateScalars& scalars);
 
-// Moves and stores the masters. The result is at least kInfinityBits if any of
-// them is not finite. For a scaled master it is the bits of their amax.
+// Moves and stores the masters. For a scaled master it returns the bits of their amax, for a split one at
+// least kInfinityBits if any is not finite, and for floats 0.
 using PackedMove = std::uint32_t (*)(PackedSpan& span, const UpdateScalars& scalars);
 
 // Null where the instruction set has no kernel for the storage. There always is one for fp32.

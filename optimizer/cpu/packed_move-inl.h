@@ -75,14 +75,6 @@ std::uint32_t move_split_bf16(PackedSpan& span, const UpdateScalars& scalars) {
   return first_lane(max_across_lanes(larger_half(largest))) << 16;
 }
 
-HWY_NOINLINE void write_tiny_weights(const std::uint8_t* integers, float unit, float weight_scale,
-                                     std::uint8_t* weights) {
-  for (int i = 0; i < kStateBlock; i += kLanes) {
-    const Float master = mul(load_values<DType::i16>(integers, i), splat(unit));
-    store_bytes(encode_nearest<DType::e4m3>(master, splat(weight_scale)), weights + i);
-  }
-}
-
 HWY_INLINE void write_weights(const PackedSpan& span, const BlockNumbers& scale_codes, float weight_scale) {
   const BlockNumbers fields = mapped(scale_codes, [&](Bits code) HWY_ATTR {
     return least_normal_field(encoding_exponent(splat(weight_scale)) - code);
@@ -91,11 +83,8 @@ HWY_INLINE void write_weights(const PackedSpan& span, const BlockNumbers& scale_
   std::uint8_t* const weights = span.weight;
   for_each_block(span, [&](int block, std::ptrdiff_t start) HWY_ATTR {
     prefetch_next_span<DType::e4m3>(weights, start);
-    cast_integers_to_e4m3<kStateBlock>(
-        integers + 2 * start, fields.of[block], weights + start, [&](int, int) {
-          write_tiny_weights(integers + 2 * start, scalar::e8m0_value(scale_codes.of[block]), weight_scale,
-                             weights + start);
-        });
+    write_integers_weights(integers + 2 * start, scale_codes.of[block], fields.of[block], weight_scale,
+                           weights + start);
   });
 }
 

@@ -21,8 +21,6 @@ struct AddDecay {
   }
 };
 
-std::uint8_t* bytes_of(float* values) { return reinterpret_cast<std::uint8_t*>(values); }
-
 }  // namespace
 
 // Takes spans along one route.

@@ -19,8 +19,6 @@ constexpr int kLongestRun = 4 * kMostLanes;
 
 bool has(ArraySet set, int array) { return (set >> array & 1) != 0; }
 
-std::uint8_t* bytes_of(float* values) { return reinterpret_cast<std::uint8_t*>(values); }
-
 // How far an array's pointers move from one tile to the next.
 struct Strides {
   int codes = 0;

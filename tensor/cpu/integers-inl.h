@@ -70,6 +70,22 @@ HWY_INLINE void cast_integers_to_e4m3(const std::uint8_t* integers, std::uint32_
   }
 }
 
+HWY_NOINLINE inline void write_tiny_weights(const std::uint8_t* integers, float unit, float weight_scale,
+                                            std::uint8_t* weights) {
+  for (int i = 0; i < kStateBlock; i += kLanes) {
+    const Float master = mul(load_values<DType::i16>(integers, i), splat(unit));
+    store_bytes(encode_nearest<DType::e4m3>(master, splat(weight_scale)), weights + i);
+  }
+}
+
+// The E4M3 weights of a block of masters, whose least_normal_field is `field`.
+HWY_INLINE void write_integers_weights(const std::uint8_t* integers, std::uint32_t scale_code,
+                                       std::uint32_t field, float weight_scale, std::uint8_t* weights) {
+  cast_integers_to_e4m3<kStateBlock>(integers, field, weights, [&](int /*begin*/, int /*end*/) {
+    write_tiny_weights(integers, scalar::e8m0_value(scale_code), weight_scale, weights);
+  });
+}
+
 }  // namespace fp8opt::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 #endif

@@ -13,6 +13,8 @@ namespace fp8opt::detail {
 inline constexpr int kTile = 4 * kStateBlock;
 inline constexpr int kPrefetchDistance = 3 * kTile;  // in elements
 
+inline std::uint8_t* bytes_of(float* values) { return reinterpret_cast<std::uint8_t*>(values); }
+
 // The elements [begin, begin + count) of a tensor, at most kTile. With flat_128, it starts on a block.
 struct TileSpan {
   std::int64_t begin;

@@ -83,7 +83,7 @@ class FusedKernels : public testing::TestWithParam<OptimizerConfig> {
   static void compare(const FusedTrial& trial) {
     using enum StatePrecision;
     std::size_t turn = 0;
-    for (const StatePrecision state : {fp32, fp8, lean, minimal}) {
+    for (const StatePrecision state : {fp32, fp8, lean, minimal, compact}) {
       for (const DType weight : {DType::e4m3, DType::bf16, DType::f32, DType::f16, DType::e5m2}) {
         compare(trial, {state, weight, GetParam()}, kGradTypes[turn++ % kGradTypes.size()]);
       }

@@ -34,6 +34,8 @@ struct MasterRoute {
 
 constexpr MasterRoute kMasterRoutes[] = {{fp8, e4m3, kMasterArray | kWeightArray, 0},
                                          {lean, e4m3, kMasterArray | kWeightArray, 0},
+                                         {compact, e4m3, kMasterArray | kWeightArray, 0},
+                                         {compact, bf16, kMasterArray, 0},
                                          {minimal, e4m3, kMasterArray, 0},
                                          {fp8, bf16, kWeightArray, kMasterArray},
                                          {lean, bf16, kMasterArray, 0},
