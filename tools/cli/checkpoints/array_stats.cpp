@@ -61,8 +61,10 @@ std::string format_text(const TensorRecord& tensor, std::size_t role) {
   if (tensor.pieces.empty()) return "-";
   const detail::ArrayFormat& array = tensor.pieces.front().cut->arrays.at(role);
   if (array.is_split()) {
-    return fmt::format("{}+{}", detail::name_of(array.dtype),
-                       8 * detail::traits_of(array.kept).remainder_bytes);
+    // Two bytes make an fp32 master, which is what programs have always read here.
+    return detail::traits_of(array.kept).remainder_bytes == 2
+               ? "f32"
+               : fmt::format("{}+8", detail::name_of(array.dtype));
   }
   if (array.is_packed()) return fmt::format("{}/{}", name_of(array.kept), detail::name_of(array.scaling));
   return format_text(array.dtype, array.scaling);
