@@ -272,7 +272,7 @@ void CheckpointReader::read_packed(const Piece& piece, Range range, PackedMoment
 void CheckpointReader::read_chunk(const Piece& piece, std::size_t role, Range range, HostChunk& chunk) const {
   const ArrayFormat& array = piece.cut->arrays.at(role);
   if (!array.is_packed()) return read_stored(piece, role, range, chunk);
-  contents_of(piece.file);  // likewise
+  contents_of(piece.file);  // a file that is too short fails before its sizes are allocated
   chunk.reset(piece.cut->layout(array), range);
   read_packed(piece, range, chunk.packed);
 }

@@ -109,7 +109,7 @@ struct BatchSizes {
   std::optional<std::int64_t> accumulation_steps{};
 };
 
-// How masters and moments are stored: 12, 5.02, 4.02, 2.02 and 4.02 bytes for an FP8 weight under Adam.
+// How masters and moments are stored. docs/state.md has the formats and their bytes.
 enum class StatePrecision : std::uint8_t { fp32, fp8, lean, minimal, compact };
 
 // A number, a boolean, or text in the syntax of a file, such as "bf16_mixed" or "[0.9, 0.95]".

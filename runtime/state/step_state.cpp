@@ -27,21 +27,8 @@ void check_lr(double lr) {
 
 double largest_beta1(const Config& config) {
   const ScheduleConfig& schedule = config.schedule;
-  const bool cycles = schedule.type == ScheduleType::one_cycle && schedule.cycle_momentum;
-  return cycles ? schedule.max_momentum : config.optimizer.beta1;
-}
-
-// Then v fades faster than the square of m once a gradient goes away, and their ratio has no bound.
-bool has_unbounded_steps(const Config& config) {
-  return largest_beta1(config) * largest_beta1(config) > config.optimizer.beta2;
-}
-
-void warn_of_unbounded_steps(const Config& config) {
-  log_warning(fmt::format(
-      "beta1 reaches {}, which is above the root of beta2 = {}. Adam's steps then have no bound, and the "
-      "compact "
-      "state follows them poorly on sparse gradients; lower beta1, raise beta2 or choose the fp8 state",
-      largest_beta1(config), config.optimizer.beta2));
+  if (schedule.type != ScheduleType::one_cycle || !schedule.cycle_momentum) return config.optimizer.beta1;
+  return std::max(schedule.max_momentum, schedule.momentum_step_rate > 0 ? kGrownMomentum : 0);
 }
 
 }  // namespace
@@ -88,7 +75,18 @@ StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateSt
   }
   write_scalars({.scaler = {.scale = static_cast<float>(config_.loss_scale.initial),
                             .overflows_left = config_.loss_scale.hysteresis}});
-  if (watches_betas_ && has_unbounded_steps(config_)) warn_of_unbounded_steps(config_);
+  watch_betas(largest_beta1(config_), config_.optimizer.beta2);
+}
+
+// docs/state.md has the reasons for both limits.
+void StepState::watch_betas(double beta1, double beta2) {
+  constexpr double kMostBeta1 = 0.98;
+  if (!watches_betas_ || (beta1 <= kMostBeta1 && beta1 * beta1 <= beta2)) return;
+  watches_betas_ = false;
+  log_warning(fmt::format(
+      "beta1 reaches {} beside a beta2 of {}. The compact state follows Adam poorly if beta1 is above {}, or "
+      "above the root of beta2; choose the fp8 state for these",
+      beta1, beta2, kMostBeta1));
 }
 
 // The settings and the scale in use follow from the rest.
@@ -193,8 +191,7 @@ std::uint32_t StepState::id_of(const std::string& name) {
 
 void StepState::restore(const Config& config, const ScalerState& scaler, const StepCounts& counts,
                         const std::vector<StepReport>& history) {
-  if (watches_betas_ && has_unbounded_steps(config) && !has_unbounded_steps(config_))
-    warn_of_unbounded_steps(config);
+  watch_betas(largest_beta1(config), config.optimizer.beta2);
   config_ = config;
   write_scalars({.scaler = scaler, .counts = counts});
   std::vector<StepRecord> ring(history_.size());

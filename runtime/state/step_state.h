@@ -57,13 +57,14 @@ class StepState {
 
  private:
   void write_scalars(StepScalars scalars);
+  void watch_betas(double beta1, double beta2);
   void write_lr(std::size_t group, double lr);
   StepReport report_of(const StepRecord& record) const;
   std::uint32_t id_of(const std::string& name);
 
   std::shared_ptr<Device> device_;
   Config config_;
-  bool watches_betas_;                     // some do not suit packed moments, and one rank says so
+  bool watches_betas_;                     // some do not suit packed moments, and one rank says so once
   std::vector<std::string> tensor_names_;  // by id; a load may append names that its history uses
   bool overridden_ = false;  // mirrors ScalerState::override_scale, so that setters need not wait
   std::string broken_;

@@ -55,7 +55,7 @@ TEST(CompactPrecision, HoldsThroughRestartsAndPauses) {
             kCompactBound);
 }
 
-TEST(CompactPrecision, HoldsWithoutMomentumAndBeatsTheDefaultWithMuch) {
+TEST(CompactPrecision, HoldsWithoutMomentumAndFollowsADriftWithMuch) {
   CPU_ONLY();
   EXPECT_LT(compact_error({.beta1 = 0}), kCompactBound);
   const GradientStream slow{.weight = DType::bf16, .beta1 = 0.99};

@@ -59,7 +59,7 @@ TEST_F(CompactCheckpoint, HoldsEachByteOnceAndResumesExactly) {
   }
 }
 
-TEST_F(CompactCheckpoint, WarnsOnceOfABeta1AboveTheRootOfBeta2) {
+TEST_F(CompactCheckpoint, WarnsOnceOfBetasThatDoNotSuit) {
   const auto warnings = collect_warnings();
   const auto count = [&] {
     return std::ranges::count_if(
@@ -84,6 +84,15 @@ TEST_F(CompactCheckpoint, WarnsOnceOfABeta1AboveTheRootOfBeta2) {
   config_.schedule.total_steps = 2 * config_.schedule.warmup_steps;
   model.optimizer(config_);
   EXPECT_EQ(count(), 3);
+
+  config_.optimizer.beta2 = 0.999;
+  model.optimizer(config_);
+  EXPECT_EQ(count(), 3);
+  config_.schedule.momentum_step_rate = 0.01;
+  config_.schedule.step_size = 10;
+  model.optimizer(config_);
+  model.optimizer({.optimizer = {{.beta1 = 0.99}}, .state = StatePrecision::compact});
+  EXPECT_EQ(count(), 5);
 }
 
 // With no gradient, a step multiplies m by the new beta1. Rounding is without bias, so the sums show that.

@@ -81,13 +81,15 @@ FP8OPT_HOST_DEVICE inline double cycle_rate(const ScheduleConfig& schedule, doub
   return between(schedule.min_lr, peak, cycle_height(schedule, steps)) / decay;
 }
 
+inline constexpr double kGrownMomentum = 0.999;
+
 // DeepSpeed's first update takes the smallest momentum. Its growth after the cycle has no bound, but a beta1
 // of 1 divides by zero, so ours stops short.
 FP8OPT_HOST_DEVICE inline double cycle_momentum(const ScheduleConfig& schedule, std::int64_t steps) {
   if (steps == 0) return schedule.min_momentum;
   const double cycled = between(schedule.max_momentum, schedule.min_momentum, cycle_height(schedule, steps));
   const double grown = cycled * (1 + schedule.momentum_step_rate * periods_after_cycle(schedule, steps));
-  const double ceiling = cycled > 0.999 ? cycled : 0.999;
+  const double ceiling = cycled > kGrownMomentum ? cycled : kGrownMomentum;
   return grown < ceiling ? grown : ceiling;
 }
 
