@@ -1,11 +1,10 @@
 #!/usr/bin/env python3
 """Fine-tunes distilgpt2 through fp8opt and through PyTorch's AdamW, and prints each one's drop in loss.
 
-All runs see the same batches, without dropout, and have bf16 gradients. The products run in fp32 on the
-values of the working weights, which is much quicker on a CPU without bf16 arithmetic. One more run of
-PyTorch's takes the batches in another order, which shows how large a difference is noise. Exits with 1 if a
-state with a master and bf16 weights gets under 98% of PyTorch's drop. Needs PyTorch, transformers and
-matplotlib.
+All runs see the same batches, without dropout, in a bf16 model. That is slow on a CPU without bf16
+arithmetic. One more run of PyTorch's takes the batches in another order, which shows how large a difference
+is noise. Exits with 1 if a state with a master and bf16 weights gets under 98% of PyTorch's drop. Needs
+PyTorch, transformers and matplotlib.
 """
 
 import argparse
@@ -69,33 +68,23 @@ RUNS: dict[str, Callable[[Weights], Step]] = {
 
 def train(make_step: Callable[[Weights], Step], batches: Tensor, validation: Tensor) -> tuple[float, float]:
     """Returns the validation loss before and after."""
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-    wide = list(model.parameters())
-    weights = {name: weight.detach().bfloat16().requires_grad_() for name, weight in model.named_parameters()}
-    for weight in weights.values():
-        weight.grad = torch.zeros_like(weight)
-    step = make_step(weights)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()
+    step = make_step(dict(model.named_parameters()))
 
     def loss_of(tokens: Tensor) -> Tensor:
         logits = model(tokens[None, :-1]).logits[0]
-        return torch.nn.functional.cross_entropy(logits, tokens[1:])
-
-    @torch.no_grad()
-    def take_weights() -> None:
-        torch._foreach_copy_(wide, list(weights.values()))
+        return torch.nn.functional.cross_entropy(logits.float(), tokens[1:])
 
     @torch.no_grad()
     def validation_loss() -> float:
         return sum(float(loss_of(tokens)) for tokens in validation) / len(validation)
 
-    take_weights()
     before = validation_loss()
     for tokens in batches:
-        gradients = torch.autograd.grad(loss_of(tokens), wide)
+        loss_of(tokens).backward()
         with torch.no_grad():
-            torch._foreach_copy_([weight.grad for weight in weights.values()], gradients)
             step()
-        take_weights()
+        model.zero_grad()
     return before, validation_loss()
 
 

@@ -2,7 +2,8 @@
 """Prints how far small elements move beside a large one in their block, over what `fp32` state moves them.
 
 The first table is of the moments' rounding, and the second of the masters'. Exits with 1 if, in the first,
-the elements of one spread together move more than 1.25 times as far. Needs PyTorch.
+the elements of one spread together move more than 1.25 times as far. `compact` is allowed the jitter of its
+payback besides, which is under one step of Adam. Needs PyTorch.
 """
 
 import sys
@@ -16,7 +17,7 @@ from torch import Tensor
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples/python"))
 from fp8opt_ctypes import FP8Optimizer, library  # noqa: E402
 
-STEPS, WINDOW, BOUND = 4000, 500, 1.25
+STEPS, WINDOW, BOUND, LR = 4000, 500, 1.25, 1e-3
 SPREADS = torch.logspace(0, -8, 25)
 SHAPE = (len(SPREADS), 4, 128)  # the first element of each block is the large one
 STATES = ("compact", "fp8", "lean")  # `minimal` has the moments of `lean`
@@ -54,7 +55,7 @@ STREAMS: dict[str, Stream] = {
 def optimizer_for(name: str, state: str, weight: Tensor, in_fp8: bool = False) -> FP8Optimizer:
     kind, settings = OPTIMIZERS[name]
     config = {
-        "optimizer": {"type": kind, "params": {"lr": 1e-3, "weight_decay": 0, **settings}},
+        "optimizer": {"type": kind, "params": {"lr": LR, "weight_decay": 0, **settings}},
         "gradient_clipping": 0,
         "fp8opt": {"state": state},
     }
@@ -84,7 +85,9 @@ class Steps:
 
 
 def windows(name: str, stream: Stream, steps: int = STEPS) -> Iterator[Tensor]:
-    """For each state the worst spread's ratio, then the share of elements whose own path is too long."""
+    """For each state the worst spread's ratio, the share of elements whose own path is too long, and by how
+    many times the rate the worst spread passes the bound.
+    """
     torch.manual_seed(0)
     exact, *runs = every = [Steps(name, state) for state in ("fp32", *STATES)]
     for step in range(steps):
@@ -94,24 +97,26 @@ def windows(name: str, stream: Stream, steps: int = STEPS) -> Iterator[Tensor]:
         if (step + 1) % WINDOW == 0:
             ratios = [(distance(run.moved) / distance(exact.moved)).max() for run in runs]
             shares = [(run.path > BOUND * exact.path).double().mean() for run in runs]
-            yield torch.stack(ratios + shares)
+            excesses = [(distance(run.moved) - BOUND * distance(exact.moved)).max() / LR for run in runs]
+            yield torch.stack(ratios + shares + excesses)
             for run in every:
                 run.moved.zero_()
                 run.path.zero_()
 
 
-def print_row(label: str, figures: Iterable[Tensor]) -> float:
-    """Returns the largest ratio."""
-    ratios, shares = torch.stack(list(figures)).amax(0).view(2, -1).tolist()
+def print_row(label: str, figures: Iterable[Tensor]) -> bool:
+    """Returns whether all states are within the bound."""
+    ratios, shares, (jitter, *excesses) = torch.stack(list(figures)).amax(0).view(3, -1).tolist()
     cells = [f"{ratio:.2f}" for ratio in ratios] + [f"{share:.1%}" for share in shares]
-    print(f"| {label} |", " | ".join(cells), "|", flush=True)
-    return float(max(ratios))
+    print(f"| {label} |", " | ".join(cells), "|", f"{jitter:.1g}" if jitter > 0 else "none", "|", flush=True)
+    return bool(jitter < 1 and max(excesses) <= 0)
 
 
 def print_moments() -> bool:
     columns = [f"`{state}`{measure}" for measure in ("", ", elements over 1.25") for state in STATES]
+    columns.append("`compact`, steps past 1.25")
     print("| Optimizer |", " | ".join(columns), "|\n|---|" + "--:|" * len(columns))
-    worst = [
+    are_within = [
         print_row(name, (window for stream in STREAMS.values() for window in windows(name, stream)))
         for name in OPTIMIZERS
     ]
@@ -119,7 +124,7 @@ def print_moments() -> bool:
         ADAMW, lambda noise, step: sized(noise) * (1 if step < WINDOW else 0.01), 3 * STEPS
     )
     print_row(f"{ADAMW}, after a fall", after_a_fall)
-    return max(worst) <= BOUND
+    return all(are_within)
 
 
 def master_distance(name: str, state: str, dtype: torch.dtype) -> Tensor:

@@ -148,8 +148,9 @@ def all_streams(text: Path) -> list[Stream]:
 
 def unusual_settings() -> list[Stream]:
     return [
-        Stream("beta1 of 0", dense, Settings((0, 0.999))),
+        Stream("beta1 of 0", dense, Settings((0.0, 0.999))),
         Stream("beta1 of 0.99", dense, Settings((0.99, 0.999))),
+        Stream("beta1 of 0.99, without drift", lambda: 1e-3 * torch.randn(SHAPE), Settings((0.99, 0.999))),
         Stream("betas change to 0.8 and 0.95", wide, later=Settings((0.8, 0.95))),
         Stream("eps changes to 1e-3", wide, later=Settings(eps=1e-3)),
         Stream("eps changes from 1e-3", wide, Settings(eps=1e-3), later=Settings()),
