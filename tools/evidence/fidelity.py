@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 from bitsandbytes.optim import AdamW8bit as BitsAndBytesAdamW
 from charts import figure
+from matplotlib.colors import TABLEAU_COLORS
 from storages import adamw_through, flash_optim, ms_amp, nearest
 from streams import COLUMNS, ROWS, STEPS, Settings, Start, Stream, all_streams, unusual_settings
 from torch import Tensor
@@ -131,7 +132,7 @@ def main() -> int:
     print_table(unusual_settings(), states(("fp32", "compact", "fp8", "lean", "minimal"), "bf16"))
     if args.plot:
         with figure(args.plot, "Error against fp32 AdamW", "relative error", 4) as axes:
-            axes.set_prop_cycle(color=[f"C{i}" for i in range(10)] + ["black"])
+            axes.set_prop_cycle(color=[*TABLEAU_COLORS, "black"])
             for method in list(BESIDE_RIVALS)[1:]:
                 style = "o-" if method.startswith("`") else "x:"
                 axes.semilogy(
