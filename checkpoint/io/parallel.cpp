@@ -1,7 +1,5 @@
 #include "checkpoint/io/parallel.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -11,6 +9,7 @@
 #include <system_error>
 
 #include "base/text.h"
+#include "tensor/cpu/default_threads.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -45,7 +44,7 @@ std::jthread start_thread(std::function<void()> work) {
 
 void run_tasks(std::size_t count, int threads, const std::function<void(std::size_t)>& task) {
   constexpr std::size_t kMostThreads = 16;  // each has its own buffers, and more would only wait for the disk
-  const std::size_t wanted = threads > 0 ? threads : omp_get_max_threads();
+  const std::size_t wanted = threads > 0 ? threads : default_thread_count();
   std::atomic<std::size_t> next = 0;
   std::atomic<std::size_t> first_failed = count;
   std::exception_ptr error;

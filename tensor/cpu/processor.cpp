@@ -1,9 +1,7 @@
 #include "tensor/cpu/processor.h"
 
-#include <omp.h>
-
 #include "base/text.h"
-#include "tensor/cpu/live_threads.h"
+#include "tensor/cpu/default_threads.h"
 #include "tensor/cpu/targets.h"
 
 #include <hwy/targets.h>
@@ -43,7 +41,7 @@ std::string_view name_of(InstructionSet instruction_set) {
 }
 
 Processor::Processor(const Context& context)
-    : threads_(context.threads == 0 ? omp_get_max_threads() : context.threads),
+    : threads_(context.threads == 0 ? default_thread_count() : context.threads),
       instruction_set_(resolve(context.instruction_set)),
       run_on_threads_(context.run_on_threads) {
   if (context.threads < 0 || context.threads > kMaxThreads) {
@@ -57,10 +55,7 @@ void Processor::run(const std::function<void()>& work, bool in_parallel) const {
   } else if (run_on_threads_ && lender_.is_current()) {
     run_on_threads_(threads_, work);
   } else {
-    with_live_threads([&] {
-#pragma omp parallel num_threads(threads_)
-      work();
-    });
+    run_on_default_threads(threads_, work);
   }
 }
 
