@@ -52,6 +52,11 @@ StateLayout state_layout(StatePrecision configured, DType weight,
   return layout;
 }
 
+StateLayout with_master_in_weight(StateLayout layout, DType weight) {
+  if (layout.master != Storage::f32 || format_of(weight).bits != 16) return layout;
+  return {master_storage(StatePrecision::lean, weight), true, std::move(layout.slots)};
+}
+
 void require_own_master(DType dtype, Scaling scaling, std::string_view what) {
   if (has_blocks(scaling)) {
     fail("{}: the minimal state needs a weight with one scale, not {} scaling", what, name_of(scaling));

@@ -31,6 +31,9 @@ StateLayout state_layout(StatePrecision configured, DType weight,
                          const std::vector<std::int64_t>& whole_shape, const std::vector<Slot>& slots,
                          bool is_adam);
 
+// Keeps the fp32 master of a 16-bit weight as that weight and two bytes, so that it follows every write.
+StateLayout with_master_in_weight(StateLayout layout, DType weight);
+
 // Throws ArgumentError, starting with `what`, unless a weight of this format can be its own master.
 void require_own_master(DType dtype, Scaling scaling, std::string_view what);
 

@@ -20,18 +20,41 @@ Algorithm choose_algorithm(const OptimizerChoice& choice, Config& config) {
   return algorithm;
 }
 
+// Neighbours under one rule share a segment, and so a launch.
+std::vector<Assignment> assign(const std::vector<ParameterPlan>& plans, const Algorithm& algorithm,
+                               const std::vector<Algorithm>& by_group) {
+  if (by_group.empty()) return {{{0, std::ssize(plans)}, algorithm}};
+  const auto rule_of = [](const Algorithm& built_in) {
+    const OptimizerConfig& config = built_in.built_in().value();
+    return std::pair(config.type, config.nesterov);
+  };
+  std::vector<Assignment> assignments;
+  for (std::int64_t index = 0; index < std::ssize(plans); ++index) {
+    const Algorithm& own = by_group[plans[index].group];
+    if (assignments.empty() || rule_of(assignments.back().algorithm) != rule_of(own)) {
+      assignments.push_back({{index, index}, own});
+    }
+    ++assignments.back().parameters.end;
+  }
+  return assignments;
+}
+
 }  // namespace
 
 Runtime::Runtime(const std::vector<Parameter>& parameters, Config config, const Context& context,
-                 const OptimizerChoice& choice, Start start)
+                 const OptimizerChoice& choice, Start start, const Hosting& hosting)
     : ranks(context),
       algorithm(ranks.together([&] { return choose_algorithm(choice, config); })),
+      group_algorithms(hosting.group_optimizers.begin(), hosting.group_optimizers.end()),
       table(ranks.together([&] { return ParameterTable(parameters, config, *ranks.device()); })),
       sharding(ranks, table, algorithm, config, start),
-      store(ranks.together([&] { return StateStore(ranks.device(), table, sharding, algorithm, config); })),
+      store(ranks.together([&] {
+        return StateStore(ranks.device(), table, sharding, algorithm, config, hosting.masters_in_weights);
+      })),
       state(ranks.together([&] { return StepState(ranks, sharding, store, config); })),
       stepper(ranks.together([&] {
-        return Stepper(ranks, table, sharding, store, state, {{{0, std::ssize(store.plans())}, algorithm}});
+        return Stepper(ranks, table, sharding, store, state,
+                       assign(store.plans(), algorithm, group_algorithms));
       })),
       masters(ranks, table, sharding, store, state, stepper, start) {
   if (ranks.world().rank() != 0) return;

@@ -15,11 +15,19 @@ namespace fp8opt::detail {
 // The optimizer that a constructor was given, or none for the configuration's.
 using OptimizerChoice = std::variant<std::monostate, Rule, std::shared_ptr<Optimizer>>;
 
+// What a framework asks for that owns the model and its settings.
+struct Hosting {
+  // Its users write weights without a word, so no master may be kept apart from a 16-bit one.
+  bool masters_in_weights = false;
+  // None, or one for each of configured_groups, all with the slots of Config::optimizer.
+  std::vector<OptimizerConfig> group_optimizers{};
+};
+
 class Runtime {
  public:
   // Every rank calls it together, holding an IeeeMode.
   Runtime(const std::vector<Parameter>& parameters, Config config, const Context& context,
-          const OptimizerChoice& choice, Start start);
+          const OptimizerChoice& choice, Start start, const Hosting& hosting = {});
   Runtime(const Runtime&) = delete;  // its parts refer to one another
   Runtime& operator=(const Runtime&) = delete;
 
@@ -48,6 +56,7 @@ class Runtime {
 
   const Ranks ranks;
   const Algorithm algorithm;
+  const std::vector<Algorithm> group_algorithms;
   ParameterTable table;
   const Sharding sharding;
   StateStore store;

@@ -14,8 +14,8 @@ namespace {
 template <class Body>
 void for_each_block(const PackedMoments& packed, const Body& body) {
   const std::int64_t count = std::ssize(packed.words);
-  for (std::int64_t begin = 0; begin < count; begin += kStateBlock) {
-    body(begin / kStateBlock, Range{begin, std::min<std::int64_t>(begin + kStateBlock, count)});
+  for (std::int64_t begin = 0; begin < count; begin += packed.block) {
+    body(begin / packed.block, Range{begin, std::min(begin + packed.block, count)});
   }
 }
 

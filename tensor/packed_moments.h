@@ -14,6 +14,7 @@ struct PackedMoments {
   std::vector<std::uint8_t> direction_scales{};
   std::vector<std::uint8_t> root_scales{};
   float root_offset = 0;
+  std::int64_t block = kStateBlock;  // the words for each scale; only unpacking takes another
 
   void resize(std::int64_t count);
 };

@@ -33,7 +33,7 @@ ParameterPlan plan_without_state(const Entry& entry, const Sharding& sharding) {
 }  // namespace
 
 StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& table, const Sharding& sharding,
-                       const Algorithm& algorithm, const Config& config)
+                       const Algorithm& algorithm, const Config& config, bool masters_in_weights)
     : device_(std::move(device)),
       slot_count_(algorithm.slots().size()),
       amax_history_length_(config.delayed_scaling.history_length) {
@@ -43,6 +43,7 @@ StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& tab
     ParameterPlan& plan = plans_.emplace_back(plan_without_state(*entry, sharding));
     layouts.push_back(state_layout(algorithm.state(config.state), plan.weight.dtype, entry->whole_shape(),
                                    algorithm.slots(), algorithm.is_adam()));
+    if (masters_in_weights) layouts.back() = with_master_in_weight(layouts.back(), plan.weight.dtype);
     if (layouts.back().weight_is_master) {
       require_own_master(plan.weight.dtype, plan.weight.scaling, entry->label);
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/require.h"
 #include "base/text.h"
 #include "checkpoint/format/manifest.h"
 #include "fp8opt/detail/optimizer/decide.h"
@@ -43,6 +44,15 @@ std::vector<GroupState> configured_groups(const Config& config) {
     all.push_back({own, own});
   }
   return all;
+}
+
+void check_hyperparameters(const Hyperparameters& values, std::size_t group) {
+  const auto named = [&](std::string_view setting) { return fmt::format("{} of group {}", setting, group); };
+  require_not_negative(named("lr"), values.lr);
+  require_not_negative(named("weight_decay"), values.weight_decay);
+  require_below_one(named("beta1 or momentum"), values.beta1);
+  require_below_one(named("beta2"), values.beta2);
+  require_positive(named("eps"), values.eps);
 }
 
 StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateStore& store, Config config)
@@ -172,6 +182,21 @@ void StepState::set_lr(double lr) {
 void StepState::set_lr(const std::string& group, double lr) {
   check_lr(lr);
   write_lr(group_index(config_, group, "set_lr"), lr);
+}
+
+void StepState::set_hyperparameters(std::size_t group, const Hyperparameters& values) {
+  check_hyperparameters(values, group);
+  watch_betas(values.beta1, values.beta2);
+  groups_.write(group, &GroupState::base, values);
+}
+
+void StepState::follow_scaler(const float* scale, const float* overflow) {
+  const auto take = [&](float* destination, const float* source, float otherwise) {
+    if (source != nullptr) return device_->copy(destination, source, sizeof(float));
+    device_->upload(destination, &otherwise, sizeof otherwise);
+  };
+  take(&plan_.scalars->loss_scale, scale, 1);
+  take(&plan_.scalars->overflow_elsewhere, overflow, 0);
 }
 
 void StepState::enter_stage(std::int64_t stage) {

@@ -16,6 +16,9 @@ namespace fp8opt::detail {
 // The unnamed group, then those of Config::groups.
 std::vector<GroupState> configured_groups(const Config& config);
 
+// Throws ConfigError for a value out of range.
+void check_hyperparameters(const Hyperparameters& values, std::size_t group);
+
 class StepState {
  public:
   // The optimizer's hyperparameters, whoever supplied them, are in config.optimizer.
@@ -45,6 +48,11 @@ class StepState {
   void override_loss_scale(std::optional<float> scale);
   void set_lr(double lr);
   void set_lr(const std::string& group, double lr);
+
+  // For a framework that keeps the settings and the loss scale itself. A group goes by its place in groups().
+  void set_hyperparameters(std::size_t group, const Hyperparameters& values);
+  // Floats in the backend's memory, for the next step. Null stands for 1, and for 0.
+  void follow_scaler(const float* scale, const float* overflow);
 
   // For loads. The first does nothing unless the stage is a later one.
   void enter_stage(std::int64_t stage);

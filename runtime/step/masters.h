@@ -22,13 +22,13 @@ class Masters {
   // nothing.
   void rebuild_weights(const std::vector<ParameterState>& states);
 
-  // FP8Optimizer::take_weights, in written_weights.cpp.
+  // FP8Optimizer::take_weights, in written_weights.cpp, and the part of it that reads no weight.
   void take_written(const std::vector<Parameter>& written);
+  void follow_moves(ParameterTable::Addresses moves);
 
  private:
   // Casts the transposed copy, if any, from the weight as it stands.
   void transpose_weight(const Entry& entry) const;
-  void follow_moves(ParameterTable::Addresses moves);
   float amax_of(const std::vector<const Entry*>& entries);
   void require_finite(const std::vector<const Entry*>& entries);
 

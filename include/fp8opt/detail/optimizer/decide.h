@@ -40,7 +40,7 @@ FP8OPT_HOST_DEVICE inline StepRecord assess(const StepScalars& scalars, const Gr
       record.overflow_rank = rank;
     }
   }
-  if (record.overflow_id != kNoTensor) {
+  if (record.overflow_id != kNoTensor || scalars.overflow_elsewhere != 0) {
     record.skip_reason = SkipReason::overflow;
     record.grad_norm = record.dense_norm = record.expert_norm = HUGE_VAL;
     return record;
@@ -85,6 +85,7 @@ FP8OPT_HOST_DEVICE inline void decide(const StepPlan& plan, bool veto) {
     if (overflowed && !record_overflow(scalars.settings.loss_scale, scalars.scaler)) scalars.fault = 1;
   }
   scalars.loss_scale = scale_in_use(scalars.scaler);
+  scalars.overflow_elsewhere = 0;
 }
 
 // By repeated squaring, since pow differs between math libraries.

@@ -114,6 +114,7 @@ struct StepScalars {
   ScalerState scaler;
   float loss_scale = 1;  // the scaler's or the override; the loop may read it in place
   StepCounts counts;
+  float overflow_elsewhere = 0;  // unless it is zero, a scaler outside the library has called the step off
 
   // Set when the scale cannot go lower. Steps do nothing until the host has thrown it and cleared it.
   std::uint32_t fault = 0;
