@@ -30,5 +30,5 @@ function(fp8opt_configure_torch target)
 endfunction()
 fp8opt_configure_torch(fp8opt_torch_headers)
 
-# conda-forge's PyTorch has Python beside libtorch, and then the examples in Python are tested too.
+# conda-forge's PyTorch has Python beside libtorch, and then the manual's Python is tested too.
 find_program(FP8OPT_TORCH_PYTHON python PATHS ${Torch_ROOT}/bin NO_DEFAULT_PATH)

@@ -1,5 +1,3 @@
-find_package(CLI11 REQUIRED)
-
 # The tensors that `fp8opt bench` and the other benchmarks time.
 add_library(fp8opt_workload OBJECT bench/workload.cpp)
 fp8opt_configure(fp8opt_workload)

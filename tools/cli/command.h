@@ -60,4 +60,7 @@ std::unique_ptr<Command> make_verify_command();
 // The whole program, less its name in `arguments`.
 ExitCode run_program(const std::vector<std::string>& arguments, std::ostream& out, std::ostream& err);
 
+// The same on the standard streams, where it also sends the log. Returns the exit status.
+int run_in_terminal(const std::vector<std::string>& arguments);
+
 }  // namespace fp8opt::cli

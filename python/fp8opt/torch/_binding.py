@@ -1,0 +1,208 @@
+"""The library's optimizer over the parameters as they are now. When they change, another takes its place."""
+
+import atexit
+import ctypes
+import functools
+import json
+import weakref
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from ._entries import Entry, check, portable
+from ._layout import WEIGHT_TYPES
+from ._live_state import LiveState, view_of
+from ._ranks import Transport, group_of_meshes
+from ._reports import pass_on_log
+from ._roster import Group, Member, Roster
+from ._settings import Rule, on_gpu
+
+State = MutableMapping[Tensor, Any]
+
+
+@functools.cache
+def pytorchs_threads() -> int:
+    """The entry point of the OpenMP runtime that PyTorch has loaded, or 0 if it is built without one."""
+    entry_point = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if entry_point is None else ctypes.cast(entry_point, ctypes.c_void_p).value or 0
+
+
+def weight_of(
+    member: Member, address: int
+) -> tuple[str, str, Sequence[int], Sequence[int], Sequence[int], int, int]:
+    layout = member.layout
+    whole_shape, offsets = (
+        (layout.whole_shape, layout.offsets) if layout.shape != layout.whole_shape else ((), ())
+    )
+    return (
+        member.name_in_memory,
+        WEIGHT_TYPES[layout.dtype],
+        layout.shape_in_memory,
+        whole_shape,
+        offsets,
+        address,
+        member.group,
+    )
+
+
+saving: "weakref.WeakSet[Binding]" = weakref.WeakSet()  # in the background
+
+
+@atexit.register
+def finish_saves() -> None:
+    """Python does not destroy all that is left when it ends."""
+    for binding in list(saving):
+        binding.wait_for_save()
+
+
+class Binding:
+    """With other ranks, all of them make it together. If that fails, `state` is as it was."""
+
+    def __init__(
+        self,
+        groups: list[Group],
+        rules: list[Rule],
+        roles: Sequence[str],
+        state: State,
+        progress: str,
+        settings: str,
+        process_group: dist.ProcessGroup | None,
+    ) -> None:
+        self.roster = Roster(groups, state)
+        members = self.roster.members
+        for member in members:
+            check(state.get(member.parameter, {}), roles, member.layout.whole_shape, member.name)
+        self.device = members[0].layout.device if members else torch.device("cpu")
+        is_replicated = all(member.layout.mesh is None for member in members)
+        ranks = process_group or group_of_meshes(members)
+        self._transport = Transport(ranks, self.device) if ranks and dist.get_world_size(ranks) > 1 else None
+        self.shards = is_replicated and self._transport is not None
+        is_cuda = self.device.type == "cuda"
+        self._stream = torch.cuda.Stream(self.device) if is_cuda else None  # type: ignore[no-untyped-call]
+        self._was_captured = False
+        self._rule_names = [rule.name for rule in rules]
+        self._sent_values: list[list[float] | None] = [None] * len(rules)
+
+        if self._stream is not None:
+            torch.cuda.empty_cache()  # the state does not come from PyTorch's pool
+        with self.ordered():
+            self.core = _native.Core(
+                list(map(weight_of, members, self.roster.addresses())),
+                [(rule.name, rule.on_host()) for rule in rules],
+                settings,
+                -1 if self._stream is None else self.device.index,
+                0 if self._stream is None else self._stream.cuda_stream,
+                self._transport,
+                self.shards,
+                pytorchs_threads(),
+            )
+            self.send(rules)
+            if progress:
+                self.core.restore(json.loads(progress))
+            self._live = [
+                LiveState(self.core, index, member, roles, self.shards)
+                for index, member in enumerate(members)
+            ]
+            for live in self._live:
+                if entry := state.get(live.member.parameter):
+                    live.take(entry)
+        self.index = {
+            weight: index
+            for index, member in enumerate(members)
+            for weight in (member.parameter, *member.ties)
+        }
+        state.update((live.member.parameter, live.publish()) for live in self._live)
+
+    @contextmanager
+    def ordered(self) -> Iterator[None]:
+        """The library has a stream of its own. Within this, its work is as if on the current one."""
+        try:
+            if self._stream is None:
+                yield
+                return
+            current = torch.cuda.current_stream(self.device)
+            self._stream.wait_stream(current)
+            try:
+                with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                    yield
+            finally:
+                current.wait_stream(self._stream)
+        finally:
+            pass_on_log()
+
+    def follow(self, groups: list[Group], rules: list[Rule], state: State) -> bool:
+        """Returns whether it still fits. It does not once somebody has replaced a part of `state`."""
+        if [rule.name for rule in rules] != self._rule_names:
+            return False
+        if not all(live.is_untouched(state.get(live.member.parameter)) for live in self._live):
+            return False
+        with self.ordered():
+            self.core.set_threads(torch.get_num_threads())
+            return self.roster.follow(groups, state, self.core)
+
+    def send(self, rules: list[Rule]) -> None:
+        for group, rule in enumerate(rules):
+            values = rule.on_host()
+            if values != self._sent_values[group] or self._was_captured:
+                self.core.set_group(group, values)
+                self._sent_values[group] = values
+            for place, value in enumerate(rule.values):
+                if on_gpu(value):
+                    self._sent_values[group] = None
+                    self.view(self.core.group_memory(group)).view(torch.float64)[place] = value
+
+    def forget_sent_values(self) -> None:
+        self._sent_values = [None] * len(self._sent_values)
+
+    def step(self, rules: list[Rule], scale: Tensor | None, overflow: Tensor | None) -> None:
+        """The last two are a GradScaler's."""
+        addresses, stepped, _copies = self.roster.gradients(self.core)
+        of_scaler = [
+            None if value is None else torch.as_tensor(value).to(self.device, torch.float32)
+            for value in (scale, overflow)
+        ]
+        with self.ordered():
+            # A replay puts its own addresses and values back, so from then on none can be taken as known.
+            self._was_captured |= self._stream is not None and torch.cuda.is_current_stream_capturing()
+            self.send(rules)
+            if overflow is not None:
+                self.core.follow_scaler(*(0 if value is None else value.data_ptr() for value in of_scaler))
+            self.core.step(addresses, self._was_captured)
+        torch.autograd.graph.increment_version(stepped)
+
+    def save(self, rules: list[Rule], path: Path, user_data: bytes, keep_last: int, background: bool) -> None:
+        with self.ordered():
+            self.send(rules)
+            self.core.save(path, user_data, keep_last, background)
+        if background:
+            saving.add(self)
+
+    def wait_for_save(self) -> None:
+        saving.discard(self)
+        with self.ordered():
+            self.core.wait_for_save()
+
+    def view(self, memory: tuple[int, int]) -> Tensor:
+        return view_of(memory, self.device, self.core)
+
+    def progress(self) -> str:
+        with self.ordered():
+            return json.dumps(self.core.progress())
+
+    def portable_entries(self, state: State, to: int | None = None) -> dict[Tensor, Entry]:
+        """Those that are in its own form. All ranks together gather sharded ones, on rank `to` or on all."""
+        entries = {}
+        for live in self._live:
+            entry = live.latest(state.get(live.member.parameter))
+            if entry is not None and self._transport is not None and self.shards:
+                runs = self._transport.gather(entry, live.owned.start, to)
+                entry = None if runs is None else live.shaped(runs)
+            if entry is not None:
+                entries[live.member.parameter] = portable(entry, live.member.layout)
+        return entries

@@ -1,0 +1,123 @@
+"""The library's own state, seen and filled through tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from ._entries import CODES, DIRECTIONS, EXTENDED, MASTER, NUMBERS, REMAINDERS, SCALES, Entry, Saved, key_of
+from ._layout import WEIGHT_TYPES
+from ._roster import Member
+
+
+def view_of(memory: tuple[int, int], device: torch.device, owner: object) -> Tensor:
+    """Bytes that the library holds, as a tensor that keeps `owner` alive."""
+    address, count = memory
+    if count == 0:
+        return torch.empty(0, dtype=torch.uint8, device=device)
+    return _native.view_bytes(address, count, -1 if device.type == "cpu" else device.index, owner)
+
+
+class LiveState:
+    """That of one member. Its views are made anew each time, since PyTorch may swap a tensor's memory."""
+
+    def __init__(
+        self, core: _native.Core, index: int, member: Member, roles: Sequence[str], shards: bool
+    ) -> None:
+        self.member = member
+        self.owned = slice(*core.owned(index))
+        self._core = core
+        self._index = index
+        self._shards = shards
+        self._arrays = dict(zip((MASTER, *roles), core.arrays(index), strict=False))  # SGD may have no slot
+        self._storages = {role: storage for role, (storage, _, _) in self._arrays.items()}
+        self._numbers = ["step", *["root_offset"] * (DIRECTIONS in self._storages.values())]
+        if core.feeds_back(index):
+            self._numbers.append("feedback_lr")
+
+    def entry(self) -> Entry:
+        """With sharded state, its arrays are flat runs of the elements that this rank owns."""
+        return self._views() if self._shards else self.shaped(self._views())
+
+    def publish(self) -> Entry:
+        """The entry for `optimizer.state`."""
+        self._published = entry = self.entry()
+        self._values = tuple(entry.values())  # so that their ids stay theirs
+        self._plain = [value for value in self._values if type(value) is Tensor]
+        self._marks = self._marks_of(entry)
+        return entry
+
+    def is_untouched(self, entry: object) -> bool:
+        return entry is self._published and self._marks_of(self._published) == self._marks
+
+    def latest(self, entry: Any) -> Entry | None:
+        """From what `optimizer.state` has now. None if somebody has put something of another form there."""
+        own = self.entry()
+        if self.is_untouched(entry):
+            return own
+        if not isinstance(entry, dict) or entry.keys() != own.keys():
+            return None
+        is_alike = all(getattr(entry[key], "shape", ()) == view.shape for key, view in own.items())
+        return entry if is_alike else None
+
+    def _marks_of(self, entry: Entry) -> list[int]:
+        return [*map(id, entry.values()), *map(Tensor.data_ptr, self._plain)]
+
+    def shaped(self, runs: Mapping[str, Tensor]) -> Entry:
+        return {
+            key: run if key in NUMBERS or key.endswith(SCALES) else self.member.layout.shaped(run)
+            for key, run in runs.items()
+        }
+
+    def take(self, entry: Mapping[str, Any]) -> None:
+        """Copies what is stored alike, and has the library convert the rest."""
+        saved = Saved(entry, self.member.layout, self.owned, self.member.name)
+        if "feedback_lr" in entry and "feedback_lr" not in self._numbers:
+            self._numbers.append("feedback_lr")  # a momentum pays those errors back in any state
+        views = self._views()
+        for key in self._numbers:
+            views[key].copy_(torch.as_tensor(entry.get(key, 0)).reshape(()))
+        if self.owned.start < self.owned.stop:
+            self._take_master(saved, views)
+            self._take_slots(saved, views)
+
+    def _take_master(self, saved: Saved, views: Entry) -> None:
+        ours, theirs = self._storages[MASTER], saved.storages.get(MASTER, "")
+        if not ours or EXTENDED.get(theirs) != WEIGHT_TYPES[self.member.layout.dtype]:
+            return  # the weight is all that there is of it
+        if ours == theirs:
+            views[key_of(MASTER, ours)].copy_(saved.run(key_of(MASTER, ours)))
+        else:
+            self._core.write_master(self._index, saved.master(self.member.parameter))
+
+    def _take_slots(self, saved: Saved, views: Entry) -> None:
+        slots = {role: storage for role, storage in self._storages.items() if role != MASTER}
+        if not slots or not slots.keys() <= saved.storages.keys():
+            return
+        if all(saved.storages[role] == storage for role, storage in slots.items()):
+            keys = [key for key in views if key.split(":")[0] in slots]
+            parts = [saved.block_scales(key) if key.endswith(SCALES) else saved.run(key) for key in keys]
+            if all(part is not None for part in parts):
+                for key, part in zip(keys, parts, strict=True):
+                    views[key].copy_(part)
+                return
+        self._core.write_slots(self._index, [saved.slot(role) for role in slots])
+
+    def _views(self) -> Entry:
+        def view(memory: tuple[int, int]) -> Tensor:
+            return view_of(memory, self.member.layout.device, self._core)
+
+        views = {
+            key: view(self._core.number(self._index, key)).view(NUMBERS[key])[0] for key in self._numbers
+        }
+        for role, (storage, codes, scales) in self._arrays.items():
+            key = key_of(role, storage)
+            if width := REMAINDERS.get(storage) or CODES.get(storage):
+                views[key] = view(codes).view(-1, width)
+            elif not storage and role != MASTER:
+                views[key] = view(codes).view(torch.float32)
+            if storage in CODES:
+                views[key + SCALES] = view(scales)
+        return views

@@ -1,0 +1,281 @@
+"""What all the optimizers share: torch.optim.Optimizer's contract, over a Binding that is made when needed.
+
+Frameworks move, shard and replace parameters after the optimizer is made, so binding waits. Until then, and
+whenever a binding no longer fits, `state` holds plain entries, and the next binding starts from those.
+"""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .._native import ArgumentError
+from ._binding import Binding
+from ._entries import Entry
+from ._reports import LoadReport, StepReport
+from ._roster import Group, named_parameters
+from ._settings import Options, Rule, on_gpu, set_values, settings_from, values_of
+from ._state_dict import PROGRESS, Sealed, StateDict, checked_progress, keyed, sealed_entries, widened
+
+Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+@dataclasses.dataclass
+class Own:
+    """All that changes, in one object. Lightning's wrappers subclass an optimizer and forward only reads, so
+    an attribute that was assigned would land on the wrapper.
+    """
+
+    settings: str
+    process_group: dist.ProcessGroup | None
+    has_scaled: bool = False
+    binding: Binding | None = None
+    consolidated: dict[Tensor, Entry] | None = None
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of fp8opt's optimizers."""
+
+    _ROLES: ClassVar[tuple[str, ...]]  # PyTorch's names of the slots
+    # Arguments of PyTorch's that have to keep these values.
+    _LACKING: ClassVar[dict[str, Any]] = {"maximize": False, "differentiable": False}
+
+    def __init__(self, params: Params, defaults: Group, options: Options) -> None:
+        self._own = Own(settings_from(options), options.get("process_group"))
+        super().__init__(params, {**defaults, PROGRESS: ""})
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            if misplaced := sorted(param_group.keys() & Options.__annotations__.keys()):
+                raise ArgumentError(
+                    f"{misplaced[0]} is an argument of the whole optimizer, and not of a group"
+                )
+            group = {**self.defaults, **param_group}
+            self._check_group(group, len(self.param_groups))
+            if not on_gpu(group["lr"]) and group["lr"] < 0:
+                raise ArgumentError(f"lr is {group['lr']}, but must not be negative")
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    @torch.compiler.disable
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss in fp32, times this optimizer's own loss scale. Call `backward` on that."""
+        binding = self._bound()
+        self._own.has_scaled = True
+        return loss.float() * binding.view(binding.core.loss_scale_memory()).view(torch.float32)[0].clone()
+
+    def last_step(self) -> StepReport:
+        """On a GPU this waits for the step, as do the other calls that return numbers."""
+        binding = self._own.binding or self._bound()
+        with binding.ordered():
+            return StepReport(*binding.core.last_step())
+
+    def master(self, parameter: Tensor) -> Tensor:
+        """An fp32 copy of the parameter, with the precision that the optimizer keeps of it."""
+        binding = self._bound()
+        if parameter not in binding.index:
+            if not any(parameter is other for _, other, _ in named_parameters(self.param_groups)):
+                raise ArgumentError("that tensor is not one of this optimizer's parameters")
+            return parameter.detach().to(torch.float32, copy=True)
+        layout = binding.roster.members[binding.index[parameter]].layout
+        values = torch.empty(layout.size, dtype=torch.float32, device="cpu")
+        with binding.ordered():
+            binding.core.read_master(binding.index[parameter], values)
+        return layout.shaped(values.to(layout.device))
+
+    def state_bytes(self) -> int:
+        """What the masters and moments take on this rank, besides the weights."""
+        return self._bound().core.state_bytes()
+
+    def state_dict(self) -> StateDict:
+        with self.register_state_dict_post_hook(lambda _, packed: self._make_portable(packed), prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Takes this optimizer's in any state, or that of PyTorch's optimizer of the same name."""
+        with self.register_load_state_dict_pre_hook(lambda _, given: self._check_and_seal(given)):
+            super().load_state_dict(state_dict)
+
+    def consolidate_state_dict(self, to: int | None = 0) -> None:
+        """Lets rank `to` of the process group, or every rank, call `state_dict` until the next step.
+
+        All ranks call it together. Without sharded state it does nothing.
+        """
+        if self._own.binding is not None and self._own.binding.shards:
+            self._own.consolidated = self._own.binding.portable_entries(self.state, to) or None
+
+    @torch.no_grad()
+    def torch_state_dict(self) -> StateDict:
+        """A state dict with fp32 moments, for PyTorch's optimizer of the same name."""
+        return widened(self.state_dict(), self.param_groups, self._ROLES)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        user_data: bytes = b"",
+        keep_last: int = 0,
+        background: bool = False,
+    ) -> None:
+        """Writes one of fp8opt's own checkpoints, with the trained weights. All ranks call it together."""
+        self._bound().save(self._rules(), Path(path), user_data, keep_last, background)
+
+    def wait_for_save(self) -> None:
+        """Waits for a background save, and raises its error. All ranks call it together."""
+        if self._own.binding is not None:
+            self._own.binding.wait_for_save()
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        optimizer_state: bool = True,
+        keep_settings: bool = False,
+        partial: bool = False,
+    ) -> LoadReport:
+        """Reads one of fp8opt's own checkpoints, into the weights too. All ranks call it together."""
+        binding = self._bound()
+        with binding.ordered():
+            binding.send(self._rules())
+            before = binding.core.groups()
+            report = LoadReport(*binding.core.load(Path(path), optimizer_state, keep_settings, partial))
+            for group, old, new in zip(self.param_groups, before, binding.core.groups(), strict=True):
+                if new != old:
+                    set_values(group, self.defaults, new)
+        self._own.settings = binding.core.settings()
+        self._own.consolidated = None
+        binding.forget_sent_values()
+        torch.autograd.graph.increment_version(list(binding.index))
+        return report
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether a GradScaler leaves the unscaling to the step. That costs Lightning its clipping, so as
+        in PyTorch it takes `fused=True`, unless there are float16 gradients, which a scaler cannot unscale.
+        """
+        grads = (parameter.grad for group in self.param_groups for parameter in group["params"])
+        return bool(self.defaults.get("fused")) or any(
+            grad is not None and grad.dtype is torch.float16 for grad in grads
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._own.process_group is not None:
+            raise TypeError(
+                "an optimizer with a process_group cannot be pickled or copied; save its state_dict()"
+            )
+        state = self.state.copy()
+        groups = [dict(group) for group in self.param_groups]
+        if self._own.binding is not None:
+            state.update(self._own.binding.portable_entries(self.state))
+            groups[0][PROGRESS] = self._own.binding.progress()
+        own = dataclasses.replace(self._own, binding=None, consolidated=None)
+        return {"defaults": self.defaults, "state": state, "param_groups": groups, "_own": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._own.binding = self._own.consolidated = None
+        for parameter, entry in self.state.items():
+            if isinstance(entry, Sealed):
+                self.state[parameter] = entry.entry
+
+    def _rule_names(self) -> list[str]:
+        raise NotImplementedError
+
+    def _refuse_lacking(self, group: Mapping[str, Any]) -> None:
+        for key, only in self._LACKING.items():
+            if group.get(key, only) != only:
+                raise ArgumentError(f"fp8opt's {type(self).__name__} does not have {key}={group[key]!r}")
+
+    def _check_group(self, group: Group, number: int) -> None:
+        self._refuse_lacking(group)
+        _native.check_group(number, Rule("", values_of(group, self.defaults)).on_host())
+
+    def _rules(self) -> list[Rule]:
+        for group in self.param_groups:
+            self._refuse_lacking(group)
+        values = (values_of(group, self.defaults) for group in self.param_groups)
+        return list(map(Rule, self._rule_names(), values))
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _update(self) -> None:
+        rules = self._rules()
+        self._own.consolidated = None
+        binding = self._bound(rules)
+        overflow = getattr(self, "found_inf", None)
+        # Distributed checkpoints make a step at a rate of zero to create the state.
+        lacks_scale = not self._own.has_scaled and any(rule.on_host()[0] for rule in rules)
+        if (lacks_scale or overflow is not None) and binding.core.scales_loss():
+            raise ArgumentError(
+                "this optimizer has a loss scale of its own; "
+                "call optimizer.scale(loss).backward(), and use no GradScaler"
+            )
+        binding.step(rules, getattr(self, "grad_scale", None), overflow)
+
+    @torch.no_grad()
+    def _bound(self, rules: list[Rule] | None = None) -> Binding:
+        rules = rules or self._rules()
+        if self._own.binding is not None:
+            if self._own.binding.follow(self.param_groups, rules, self.state):
+                return self._own.binding
+            self.wait_for_save()
+            self.param_groups[0][PROGRESS] = self._own.binding.progress()
+            self.state.update(self._own.binding.portable_entries(self.state))
+            self._own.binding = self._own.consolidated = None
+        progress = self.param_groups[0].get(PROGRESS, "")
+        with torch.inference_mode(False):
+            self._own.binding = Binding(
+                self.param_groups,
+                rules,
+                self._ROLES,
+                self.state,
+                progress,
+                self._own.settings,
+                self._own.process_group,
+            )
+        return self._own.binding
+
+    @torch.no_grad()
+    def _make_portable(self, state_dict: StateDict) -> None:
+        if self._own.binding is None:
+            return
+        entries = (
+            self._own.consolidated
+            if self._own.binding.shards
+            else self._own.binding.portable_entries(self.state)
+        )
+        if entries is None:
+            raise _native.Error(
+                "the state is sharded, and has not been gathered on this rank since the last step; "
+                "first call consolidate_state_dict() on all ranks, with to=None if more than rank 0 need it"
+            )
+        for key, _, parameter in keyed(state_dict, self.param_groups):
+            if parameter in entries:
+                state_dict["state"][key] = dict(entries[parameter])
+        state_dict["param_groups"][0][PROGRESS] = self._own.binding.progress()
+
+    @torch.no_grad()
+    def _check_and_seal(self, state_dict: StateDict) -> StateDict:
+        groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
+        sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            return state_dict  # which PyTorch refuses
+        for number, group in enumerate(groups):
+            self._check_group(group, number)
+        entries = sealed_entries(state_dict, self.param_groups, self._ROLES)
+        groups[0][PROGRESS] = checked_progress(groups[0][PROGRESS], entries)
+        self.wait_for_save()
+        return {**state_dict, "state": entries, "param_groups": groups}

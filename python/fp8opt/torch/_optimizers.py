@@ -1,0 +1,198 @@
+"""The optimizers, with PyTorch's arguments and defaults."""
+
+from typing import TYPE_CHECKING, TypeAlias
+
+from torch import Tensor
+
+from .._native import ArgumentError
+from ._optimizer import Optimizer, Params
+from ._settings import Options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Rate: TypeAlias = float | Tensor
+
+
+class Adam(Optimizer):
+    """As `torch.optim.Adam`."""
+
+    _ROLES = ("exp_avg", "exp_avg_sq")
+    _LACKING = {**Optimizer._LACKING, "amsgrad": False}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **options: "Unpack[Options]",
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "foreach": foreach,
+            "maximize": maximize,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, defaults, options)
+
+    def _rule_names(self) -> list[str]:
+        return ["adamw" if group["decoupled_weight_decay"] else "adam" for group in self.param_groups]
+
+
+class AdamW(Adam):
+    """As `torch.optim.AdamW`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: "Unpack[Options]",
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            **options,
+        )
+
+    def _rule_names(self) -> list[str]:
+        return ["adamw"] * len(self.param_groups)
+
+
+class SGD(Optimizer):
+    """As `torch.optim.SGD`."""
+
+    _ROLES = ("momentum_buffer",)
+    _LACKING = {**Optimizer._LACKING, "dampening": 0}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: Rate = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: "Unpack[Options]",
+    ) -> None:
+        if nesterov and not momentum > 0:
+            raise ArgumentError(f"nesterov needs a momentum, which is {momentum}")
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "foreach": foreach,
+            "differentiable": differentiable,
+            "fused": fused,
+        }
+        super().__init__(params, defaults, options)
+
+    def _rule_names(self) -> list[str]:
+        if not any(group["momentum"] for group in self.param_groups):
+            return ["sgd"] * len(self.param_groups)
+        return ["nesterov" if group["nesterov"] else "momentum" for group in self.param_groups]
+
+
+class Adagrad(Optimizer):
+    """As `torch.optim.Adagrad`."""
+
+    _ROLES = ("sum",)
+    _LACKING = {**Optimizer._LACKING, "lr_decay": 0, "initial_accumulator_value": 0}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: "Unpack[Options]",
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "eps": eps,
+            "foreach": foreach,
+            "maximize": maximize,
+            "differentiable": differentiable,
+            "fused": fused,
+        }
+        super().__init__(params, defaults, options)
+
+    def _rule_names(self) -> list[str]:
+        return ["adagrad"] * len(self.param_groups)
+
+
+class Lion(Optimizer):
+    """Lion (arXiv 2302.06675), with decoupled decay."""
+
+    _ROLES = ("exp_avg",)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = 1e-4,
+        betas: tuple[Rate, Rate] = (0.9, 0.99),
+        weight_decay: float = 0,
+        *,
+        fused: bool | None = None,
+        **options: "Unpack[Options]",
+    ) -> None:
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "weight_decay": weight_decay, "fused": fused}, options
+        )
+
+    def _rule_names(self) -> list[str]:
+        return ["lion"] * len(self.param_groups)

@@ -1,0 +1,38 @@
+"""What an optimizer says about its steps and its loads."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import _native
+
+logger = logging.getLogger("fp8opt")
+
+
+@dataclass(frozen=True)
+class StepReport:
+    step: int  # counts from 1, skipped steps included; 0 if there has been none since the last load
+    skipped: bool
+    skip_reason: str  # empty, "overflow" or "norm_too_large"
+    grad_norm: float  # unscaled, and before clipping
+    clip_factor: float
+    loss_scale: float  # the one that these gradients were made with
+    lr: float  # of the first group
+    overflow_parameter: str  # the first whose gradient is not finite
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    path: Path  # in a run directory, that of the newest good checkpoint
+    step: int
+    user_data: bytes
+
+    # What a partial load left out.
+    missing: list[str]
+    reshaped: list[str]
+    extra: list[str]
+
+
+def pass_on_log() -> None:
+    for is_warning, line in _native.take_log():
+        logger.log(logging.WARNING if is_warning else logging.INFO, "%s", line)

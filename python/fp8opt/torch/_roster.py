@@ -1,0 +1,180 @@
+"""The parameters that an optimizer trains, and what has become of them since the last step."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from .._native import ArgumentError, Core
+from ._layout import WEIGHT_TYPES, Layout, local_of
+
+Group = dict[str, Any]
+
+GRAD_TYPES = {**WEIGHT_TYPES, torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+# An empty shard has no memory, yet it has to count the steps on which the others have a gradient.
+NO_ELEMENTS = 256
+
+
+def named_parameters(groups: list[Group]) -> Iterator[tuple[str, Tensor, int]]:
+    """With the number of each one's group. One without a name is called by its key in `state_dict`."""
+    first = 0
+    for number, group in enumerate(groups):
+        names = group.get("param_names", ())
+        for index, parameter in enumerate(group["params"]):
+            yield (names[index] if index < len(names) else f"params.{first + index}"), parameter, number
+        first += len(group["params"])
+
+
+@dataclass
+class Member:
+    name: str
+    parameter: Tensor = field(compare=False)
+    group: int
+    layout: Layout
+    ties: list[Tensor] = field(default_factory=list, compare=False)  # other parameters over the same memory
+
+    @property
+    def name_in_memory(self) -> str:
+        """So that no checkpoint is loaded into elements that lie in another order."""
+        order = ",".join(map(str, self.layout.order))
+        return f"{self.name}.permute({order})" if self.layout.is_permuted else self.name
+
+
+def members_of(groups: list[Group], state: Mapping[Tensor, Any]) -> tuple[list[Member], list[Tensor]]:
+    """Returns the trained parameters, and then the frozen ones. One that was trained once keeps its state."""
+    members: list[Member] = []
+    frozen: list[Tensor] = []
+    by_memory: dict[int, Member] = {}
+    for name, parameter, group in named_parameters(groups):
+        if not (parameter.requires_grad or parameter.grad is not None or state.get(parameter)):
+            frozen.append(parameter)
+            continue
+        member = Member(name, parameter, group, Layout.of(parameter, name))
+        address = local_of(parameter).data_ptr() if member.layout.size else id(parameter)
+        if address == 0:
+            raise ArgumentError(f"{name} has no memory of its own; it may be freed, quantized or wrapped")
+        first = by_memory.setdefault(address, member)
+        if first is member:
+            members.append(member)
+        elif (first.group, first.layout) != (member.group, member.layout):
+            raise ArgumentError(
+                f"{first.name} and {name} share their memory, but not their group, shape and type"
+            )
+        elif not any(parameter is other for other in (first.parameter, *first.ties)):
+            first.ties.append(parameter)
+        if member.layout.device != members[0].layout.device:
+            raise ArgumentError(
+                f"{members[0].name} is on {members[0].layout.device} and {name} on {member.layout.device}; "
+                "make an optimizer for each device"
+            )
+    return members, frozen
+
+
+def align(member: Member) -> None:
+    """A weight that is mapped from a file may start in the middle of an element."""
+    if member.layout.mesh is None and member.parameter.data_ptr() % member.parameter.element_size():
+        aligned = member.parameter.detach().clone()
+        for parameter in member.parameter, *member.ties:
+            parameter.data = aligned
+
+
+def is_readable(grad: Any) -> TypeGuard[Tensor]:
+    """Whether its values are what its memory holds, if it has any."""
+    return type(grad) is Tensor and grad.layout is torch.strided and not grad.is_neg()
+
+
+def traits_of(grad: Tensor) -> tuple[Any, ...]:
+    return grad.dtype, grad.shape, grad.stride(), grad.device
+
+
+def identities(groups: list[Group]) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in groups]
+
+
+class Roster:
+    """A step runs through the loops here for every tensor, so they do as little as they can."""
+
+    def __init__(self, groups: list[Group], state: Mapping[Tensor, Any]) -> None:
+        self.members, self._frozen = members_of(groups, state)
+        self._identities = identities(groups)
+        self._weights = [weight for member in self.members for weight in (member.parameter, *member.ties)]
+        self._is_sharded = any(member.layout.mesh is not None for member in self.members)
+        self._usual_grads: list[tuple[Any, ...] | None] = [None] * len(self.members)
+        self._settle()
+
+    def addresses(self) -> list[int]:
+        return [local_of(member.parameter).data_ptr() for member in self.members]
+
+    def follow(self, groups: list[Group], state: Mapping[Tensor, Any], core: Core) -> bool:
+        """Returns whether the same parameters are still trained, and have at most moved to other memory."""
+        if identities(groups) != self._identities:
+            return False
+        if any(parameter.requires_grad or parameter.grad is not None for parameter in self._frozen):
+            return False
+        if self._fingerprints() == self._seen:
+            return True
+        members, _ = members_of(groups, state)
+        if members != self.members or [len(m.ties) for m in members] != [len(m.ties) for m in self.members]:
+            return False
+        self._settle()
+        core.move_weights(self.addresses())
+        return True
+
+    def gradients(self, core: Core) -> tuple[list[int], list[Tensor], list[Tensor]]:
+        """Returns their addresses, the parameters that have one, and copies that have to outlive the step."""
+        addresses: list[int] = []
+        stepped: list[Tensor] = []
+        copies: list[Tensor] = []
+        for member, usual in zip(self.members, self._usual_grads, strict=True):
+            grad = member.parameter.grad
+            if usual is not None and is_readable(grad):
+                address = grad.data_ptr()
+                if address and address % 4 == 0 and traits_of(grad) == usual:
+                    addresses.append(address)
+                    stepped.append(member.parameter)
+                    continue
+            grads = [weight.grad for weight in (member.parameter, *member.ties) if weight.grad is not None]
+            if grads:
+                copies.append(self._usable_gradient(len(addresses), grads, core))
+                stepped += [member.parameter, *member.ties]
+            addresses.append((copies[-1].data_ptr() if member.layout.size else NO_ELEMENTS) if grads else 0)
+        return addresses, stepped, copies
+
+    def _usable_gradient(self, index: int, grads: list[Tensor], core: Core) -> Tensor:
+        member = self.members[index]
+        layout = member.layout
+        for grad in grads:
+            if grad.layout is not torch.strided or grad.dtype not in GRAD_TYPES:
+                kind = grad.dtype if grad.layout is torch.strided else grad.layout
+                raise ArgumentError(
+                    f"the gradient of {member.name} is {kind}; it has to be dense, and of at most 32 bits"
+                )
+        grads = list(map(layout.sharded_alike, grads))  # tensor parallelism leaves some as partial sums
+        total = local_of(grads[0])
+        if (tuple(total.shape), total.device) != (layout.shape, layout.device):
+            raise ArgumentError(
+                f"{member.name} is {layout.shape} on {layout.device}, "
+                f"but its gradient is {tuple(total.shape)} on {total.device}"
+            )
+        for grad in grads[1:]:
+            total = total.float() + local_of(grad)
+        run = layout.in_memory_order(total)
+        is_usable = is_readable(run) and run.is_contiguous() and run.data_ptr() != 0
+        if not is_usable or run.data_ptr() % run.element_size():
+            is_usable = False
+            run = torch.empty(run.shape, dtype=run.dtype, device=run.device).copy_(run)
+        core.set_grad_type(index, GRAD_TYPES[run.dtype])
+        self._usual_grads[index] = traits_of(total) if is_usable and not member.ties else None
+        return run
+
+    def _settle(self) -> None:
+        for member in self.members:
+            align(member)
+        self._seen = self._fingerprints()
+
+    def _fingerprints(self) -> list[tuple[Any, ...]]:
+        weights = map(local_of, self._weights) if self._is_sharded else self._weights
+        return [(weight.data_ptr(), weight.dtype, weight.shape, weight.stride()) for weight in weights]

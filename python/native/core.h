@@ -1,0 +1,84 @@
+// The library's Runtime, in the terms that fp8opt.torch uses. Parameters and groups go by their numbers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "runtime/runtime.h"
+
+namespace fp8opt::python {
+
+using Shape = std::vector<std::int64_t>;
+
+// The rate, the decay, both betas and eps.
+using Values = std::array<double, 5>;
+Hyperparameters hyperparameters_from(const Values& values);
+Values values_of(const Hyperparameters& hyperparameters);
+
+// A name, a type, a shape, the whole tensor's shape and the offsets in it, an address and a group.
+using Weight = std::tuple<std::string, std::string, Shape, Shape, Shape, std::uintptr_t, std::size_t>;
+
+// A built-in optimizer's name, where SGD has "momentum" and "nesterov" too, and its values.
+using Group = std::pair<std::string, Values>;
+
+// An address, and a number of bytes.
+using Memory = std::pair<std::uintptr_t, std::int64_t>;
+
+// The applied and the skipped steps, and then a dynamic scaler's scale, clean steps and overflows left.
+using Progress =
+    std::tuple<std::int64_t, std::int64_t, std::optional<std::tuple<float, std::int64_t, std::int32_t>>>;
+
+// Throws ConfigError for a number out of range.
+void check_progress(const Progress& progress);
+
+class Core {
+ public:
+  // `settings` is a configuration. The context's threads are left to this class.
+  Core(const std::vector<Weight>& weights, const std::vector<Group>& groups, const std::string& settings,
+       Context context, std::uintptr_t gomp_parallel);
+
+  detail::Runtime::Call enter() const { return runtime_->enter(); }
+
+  void set_threads(int threads) { threads_ = threads; }
+  void move_weights(const std::vector<std::uintptr_t>& addresses);
+  void set_grad_type(std::size_t parameter, const std::string& type);
+
+  // An address of 0 is no gradient. A graph has to hold every address, so then `resend` sets those that have
+  // not changed too.
+  void step(const std::vector<std::uintptr_t>& gradients, bool resend);
+
+  // The storage of the master and of each slot, and what it keeps apart from the weight: codes or
+  // remainders, and scales.
+  std::vector<std::tuple<std::string, Memory, Memory>> arrays(std::size_t parameter) const;
+  // Those of its ParameterState's numbers that outlast a step.
+  Memory number(std::size_t parameter, const std::string& name) const;
+  bool feeds_back(std::size_t parameter) const { return plan(parameter).policy.feeds_back_error; }
+  std::pair<std::int64_t, std::int64_t> owned(std::size_t parameter) const;
+
+  // A float for each owned element. Packed moments get an offset that suits the count of updates, unless
+  // they have one.
+  void write_master(std::size_t parameter, std::span<const float> values);
+  void write_slots(std::size_t parameter, const std::vector<std::span<const float>>& slots);
+
+  Progress progress() const;
+  void restore(const Progress& progress);
+
+ private:
+  const detail::ParameterPlan& plan(std::size_t parameter) const {
+    return runtime_->store.plans().at(parameter);
+  }
+  void require_owned(std::size_t parameter, std::span<const float> values) const;
+
+  int threads_ = 1;
+  std::unique_ptr<detail::Runtime> runtime_;
+  std::vector<TensorView> gradients_;  // as the runtime has them
+  std::vector<DType> grad_types_;
+};
+
+}  // namespace fp8opt::python

@@ -1,0 +1,270 @@
+// fp8opt._native. Its types are written out in python/fp8opt/_native.pyi.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/format/cut.h"
+#include "fp8opt/version.h"
+#include "python/native/communicator.h"
+#include "python/native/core.h"
+#include "runtime/config/names.h"
+#include "runtime/resume/host_arrays.h"
+#include "tools/cli/command.h"
+
+namespace fp8opt::python {
+namespace {
+
+using Path = std::filesystem::path;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+using HostArray = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+std::span<T> span_of(const HostArray<T>& array) {
+  return {array.data(), array.size()};
+}
+
+void bind_errors(nb::module_& module) {
+  const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  const auto also = [&](PyObject* built_in) { return nb::make_tuple(error, nb::handle(built_in)); };
+  const nb::object all[] = {nb::exception<ArgumentError>(module, "ArgumentError", also(PyExc_ValueError)),
+                            nb::exception<ConfigError>(module, "ConfigError", also(PyExc_ValueError)),
+                            nb::exception<LossScaleError>(module, "LossScaleError", error),
+                            nb::exception<CheckpointError>(module, "CheckpointError", error),
+                            nb::exception<IoError>(module, "IoError", also(PyExc_OSError)),
+                            nb::exception<DeviceError>(module, "DeviceError", error),
+                            nb::exception<CommunicationError>(module, "CommunicationError", error)};
+}
+
+// Lines wait until Python asks for them, because a background save may log while Python shuts down.
+void bind_log(nb::module_& module) {
+  struct Lines {
+    std::mutex mutex;
+    std::vector<std::pair<bool, std::string>> waiting;
+  };
+  const auto lines = std::make_shared<Lines>();
+  detail::redirect_log([lines](bool is_warning, const std::string& line) {
+    const std::lock_guard lock(lines->mutex);
+    lines->waiting.emplace_back(is_warning, line);
+  });
+  module.def("take_log", [lines] {
+    const std::lock_guard lock(lines->mutex);
+    return std::exchange(lines->waiting, {});
+  });
+}
+
+int run_command(const std::vector<nb::bytes>& arguments) {
+  std::vector<std::string> words;
+  words.reserve(arguments.size());
+  for (const nb::bytes& argument : arguments) words.emplace_back(argument.c_str(), argument.size());
+  return cli::run_in_terminal(words);
+}
+
+// From a file if `source` is a path, and else from its text.
+nb::dict resolve_config(nb::handle source, const std::map<std::string, std::string>& auto_values,
+                        const std::map<std::string, std::string>& overrides) {
+  const ConfigOptions options{{auto_values.begin(), auto_values.end()}, {overrides.begin(), overrides.end()}};
+  ResolvedConfig resolved = nb::isinstance<nb::str>(source)
+                                ? ResolvedConfig::from_json(nb::cast<std::string>(source), options)
+                                : ResolvedConfig::from_file(nb::cast<Path>(source), options);
+  Config& config = resolved.config;
+  for (const ResolvedConfig::Setting& setting : resolved.settings) {
+    if (setting.name == "state" && setting.origin == "default") config.state = StatePrecision::compact;
+  }
+  std::vector<std::tuple<std::string, std::optional<double>, std::optional<double>>> groups;
+  groups.reserve(config.groups.size());
+  for (const ParameterGroup& group : config.groups)
+    groups.emplace_back(group.name, group.lr, group.weight_decay);
+
+  nb::dict result;
+  result["settings"] = config.to_json();
+  result["optimizer"] = std::string(detail::kOptimizerNames.name(config.optimizer.type));
+  result["values"] = values_of(detail::hyperparameters_of(config.optimizer));
+  result["nesterov"] = config.optimizer.nesterov;
+  result["groups"] = groups;
+  result["shards"] = config.zero_stage != 0;
+  result["notices"] = resolved.notices;
+  return result;
+}
+
+void decode(const std::string& storage, const HostArray<const std::uint8_t>& codes,
+            const HostArray<const std::uint8_t>& remainders, const HostArray<const std::uint8_t>& scales,
+            const HostArray<const std::uint8_t>& root_scales, float root_offset,
+            const HostArray<float>& values) {
+  const detail::IeeeMode ieee;
+  detail::decode_array({detail::storage_named(storage).value(), span_of(codes), span_of(remainders),
+                        span_of(scales), span_of(root_scales), root_offset},
+                       span_of(values));
+}
+
+void construct(Core* core, const std::vector<Weight>& weights, const std::vector<Group>& groups,
+               const std::string& settings, int device, std::uintptr_t stream, nb::object transport,
+               bool shards, std::uintptr_t gomp_parallel) {
+  Context context{.backend = device == kCpu ? Backend::cpu : Backend::cuda,
+                  .device = std::max(device, 0),
+                  .stream = pointer_at<void>(stream)};
+  if (!transport.is_none()) context.world = communicator_over(std::move(transport), context.backend);
+  if (shards) context.data_parallel = context.world;
+  const nb::gil_scoped_release released;
+  new (core) Core(weights, groups, settings, context, gomp_parallel);
+}
+
+auto last_step(const Core& core) {
+  constexpr const char* kReasons[] = {"", "overflow", "norm_too_large", "vetoed"};
+  const auto call = core.enter();
+  const StepReport report = call->state.last_step(call->stepper.read_scalars());
+  return std::tuple(report.step, report.skipped, std::string(kReasons[static_cast<int>(report.skip_reason)]),
+                    report.grad_norm, report.clip_factor, report.loss_scale, report.lr,
+                    report.overflow_parameter);
+}
+
+void read_master(const Core& core, std::size_t parameter, const HostArray<float>& values) {
+  const auto call = core.enter();
+  const detail::Entry& entry = call->table.entries().at(parameter);
+  const std::vector<float> master = call->sharding.gather_whole(entry, call->store.read_master(entry));
+  if (master.size() != values.size()) detail::fail("{} has {} elements", entry.label, master.size());
+  std::ranges::copy(master, values.data());
+}
+
+void write_slots(Core& core, std::size_t parameter, const std::vector<HostArray<const float>>& slots) {
+  std::vector<std::span<const float>> spans(slots.size());
+  std::ranges::transform(slots, spans.begin(), span_of<const float>);
+  core.write_slots(parameter, spans);
+}
+
+void save(const Core& core, const Path& path, const nb::bytes& user_data, int keep_last, bool background) {
+  const SaveOptions options{
+      .user_data = {user_data.c_str(), user_data.size()}, .keep_last = keep_last, .background = background};
+  const nb::gil_scoped_release released;
+  core.enter()->save(path, options);
+}
+
+auto load(const Core& core, const Path& path, bool optimizer_state, bool keep_settings, bool partial) {
+  LoadReport report;
+  {
+    const nb::gil_scoped_release released;
+    report = core.enter()->load(path, {optimizer_state, keep_settings, partial}, detail::Start::from_weights);
+  }
+  return std::tuple(Path(report.path), report.step,
+                    nb::bytes(report.user_data.data(), report.user_data.size()), report.missing,
+                    report.reshaped, report.extra);
+}
+
+void bind_steps(nb::class_<Core>& core) {
+  core.def("set_threads", &Core::set_threads)
+      .def("move_weights", &Core::move_weights)
+      .def("set_grad_type", &Core::set_grad_type)
+      .def("set_group",
+           [](const Core& self, std::size_t group, const Values& values) {
+             self.enter()->state.set_hyperparameters(group, hyperparameters_from(values));
+           })
+      .def("group_memory",
+           [](const Core& self, std::size_t group) {
+             return Memory(address_of(&self.enter()->state.plan().groups[group].base), sizeof(Values));
+           })
+      .def("scales_loss",
+           [](const Core& self) {
+             const LossScaleConfig& scale = self.enter()->state.config().loss_scale;
+             return scale.dynamic || scale.initial != 1;
+           })
+      .def("loss_scale_memory",
+           [](const Core& self) {
+             return Memory(address_of(&self.enter()->state.plan().scalars->loss_scale), sizeof(float));
+           })
+      .def("follow_scaler",
+           [](const Core& self, std::uintptr_t scale, std::uintptr_t overflow) {
+             self.enter()->state.follow_scaler(pointer_at<float>(scale), pointer_at<float>(overflow));
+           })
+      .def("step", &Core::step, WithoutGil())
+      .def("last_step", last_step, WithoutGil());
+}
+
+void bind_state(nb::class_<Core>& core) {
+  core.def("arrays", &Core::arrays)
+      .def("number", &Core::number)
+      .def("feeds_back", &Core::feeds_back)
+      .def("owned", &Core::owned)
+      .def("state_bytes", [](const Core& self) { return self.enter()->store.bytes(); })
+      .def("read_master", read_master, nb::arg(), nb::arg().noconvert(), WithoutGil())
+      .def("write_master",
+           [](Core& self, std::size_t parameter, const HostArray<const float>& values) {
+             self.write_master(parameter, span_of(values));
+           })
+      .def("write_slots", write_slots)
+      .def("progress", &Core::progress, WithoutGil())
+      .def("restore", &Core::restore)
+      .def("settings", [](const Core& self) { return self.enter()->state.config().to_json(); })
+      .def("groups",
+           [](const Core& self) {
+             std::vector<Values> all;
+             for (const detail::GroupState& group : self.enter()->state.groups())
+               all.push_back(values_of(group.base));
+             return all;
+           })
+      .def("save", save)
+      .def("load", load)
+      .def(
+          "wait_for_save",
+          [](const Core& self) {
+            const auto call = self.enter();
+            finish_background_save(call->resume, call->ranks.world());
+          },
+          WithoutGil());
+}
+
+void bind_storages(nb::module_& module) {
+  std::map<std::string, std::int64_t> moment_bytes;
+  std::map<std::string, std::pair<int, std::string>> remainders;
+  for (int index = 0; index < static_cast<int>(detail::Storage::none); ++index) {
+    const auto storage = static_cast<detail::Storage>(index);
+    const detail::StorageTraits traits = traits_of(storage);
+    if (is_among(storage, detail::kMomentStorages | detail::kPackedStorages)) {
+      moment_bytes.emplace(name_of(storage), stored_bytes(storage, 1).codes);
+    } else if (traits.remainder_bytes != 0) {
+      remainders.emplace(name_of(storage), std::pair(traits.remainder_bytes, detail::name_of(traits.code)));
+    }
+  }
+  module.attr("block") = detail::kStateBlock;
+  module.attr("moment_bytes") = moment_bytes;
+  module.attr("remainders") = remainders;
+}
+
+void bind_all(nb::module_& module) {
+  nb::set_leak_warnings(false);  // PyTorch may keep a view of the state until after Python has ended
+  module.attr("version") =
+      fmt::format("{}.{}.{}", FP8OPT_VERSION_MAJOR, FP8OPT_VERSION_MINOR, FP8OPT_VERSION_PATCH);
+  bind_storages(module);
+  bind_errors(module);
+  bind_log(module);
+  module.def("run_command", run_command);
+  module.def("has_checkpoint", [](const Path& path) { return has_checkpoint(path); });
+  module.def("resolve_config", resolve_config);
+  module.def("check_group", [](std::size_t group, const Values& values) {
+    detail::check_hyperparameters(hyperparameters_from(values), group);
+  });
+  module.def("check_progress", check_progress);
+  module.def("view_bytes", view_bytes);
+  module.def("decode", decode, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().noconvert());
+
+  nb::class_<Core> core(module, "Core");
+  core.def("__init__", construct, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg(), nb::arg());
+  bind_steps(core);
+  bind_state(core);
+}
+
+}  // namespace
+}  // namespace fp8opt::python
+
+NB_MODULE(_native, module) { fp8opt::python::bind_all(module); }
