@@ -7,8 +7,10 @@ CONFIGURE := cmake --log-level=WARNING -U CMAKE_PROJECT_fp8opt_INCLUDE
 # Tests run side by side, so idle threads should sleep, not spin.
 CTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
   ctest --output-on-failure --no-tests=error --label-exclude large --parallel $(JOBS)
+# As for a build with tests: this machine's GPU, or sm_90 without one.
+GPU_ARCHITECTURES = $(or $(shell nvidia-smi --id=0 --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*'),90)
 
-.PHONY: all packages configure demo test sanitize lint package gpu-bundle gpu-bundle-all clean
+.PHONY: all packages configure demo test test-python sanitize lint package wheel gpu-bundle gpu-bundle-all clean
 .NOTPARALLEL:
 
 all: configure
@@ -27,6 +29,9 @@ demo: configure
 test: all
 	$(CTEST) --test-dir build
 
+test-python: packages
+	CMAKE_ARGS='$(CMAKE_OPTIONS)' CUDAARCHS=$(GPU_ARCHITECTURES) tools/dev/python.sh wheel test
+
 sanitize: packages
 	$(CONFIGURE) --preset sanitize $(CMAKE_OPTIONS)
 	cmake --build --preset sanitize --parallel $(JOBS)
@@ -41,13 +46,17 @@ package:
 	$(CONFIGURE) --preset package $(CMAKE_OPTIONS)
 	cmake --build --preset package --parallel $(JOBS) --target package
 
-gpu-bundle: configure
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/dev/gpu_kit/pack.py build build-bundle/fp8opt-gpu
+wheel: packages
+	tools/dev/python.sh wheel
 
-gpu-bundle-all: packages
+gpu-bundle: configure
+	CUDAARCHS=$(GPU_ARCHITECTURES) tools/dev/python.sh wheel
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/dev/gpu_kit/pack.py --wheel build build-bundle/fp8opt-gpu
+
+gpu-bundle-all: wheel
 	$(CONFIGURE) --preset release -B build-bundle/all \
 	  '-DCMAKE_CUDA_ARCHITECTURES=80-real;89-real;90-real;100-real;120' $(CMAKE_OPTIONS)
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/dev/gpu_kit/pack.py build-bundle/all build-bundle/fp8opt-gpu
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tools/dev/gpu_kit/pack.py --wheel build-bundle/all build-bundle/fp8opt-gpu
 
 clean:
 	rm -rf build build-*/

@@ -12,11 +12,6 @@ if(TARGET train_libtorch)
       COMMAND ${resume_test} 3 $<TARGET_FILE:train_libtorch> ${PROJECT_SOURCE_DIR}/LICENSE @ ${dtype})
   endforeach()
 endif()
-if(FP8OPT_TORCH_PYTHON)
-  add_test(NAME python_example
-    COMMAND ${resume_test} 0.05 ${FP8OPT_TORCH_PYTHON} ${PROJECT_SOURCE_DIR}/examples/python/train.py @)
-  set_tests_properties(python_example PROPERTIES ENVIRONMENT FP8OPT_LIBRARY=$<TARGET_FILE:fp8opt_shared>)
-endif()
 
 if(NOT TARGET train_gpt)
   return()

@@ -72,7 +72,8 @@ class Emulated(Kit):
         self.assertRegex(self.log("timings"), r"\n(\d\d) of \1 cases ran with the CPU's bits")
         for stage in "timings", "sweep":
             self.assertRegex(summary[stage], "^LEFT OUT")
-        self.assertRegex(self.run_kit("libtorch", status=3, PYTHON="false")["libtorch"], "^LEFT OUT")
+        for stage in "libtorch", "python":
+            self.assertRegex(self.run_kit(stage, status=3, PYTHON="false")[stage], "^LEFT OUT")
 
     def test_a_hang_and_a_failure_cost_only_their_own_stage(self):
         self.add_stage(

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds and runs a consumer outside the checkout in each way named: installed, tarball or fetched.
-# The first two take what is in build/.
+# The first two take what is in build/. With "lacking", it checks what a build says about missing libraries.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -77,13 +77,20 @@ fetched() {
     -DCMAKE_UNITY_BUILD=ON
 }
 
+lacking() {
+  if cmake -S "$root" -B lacking -DCMAKE_DISABLE_FIND_PACKAGE_{hwy,CLI11,Python}=ON -DFP8OPT_PYTHON=ON >refusal 2>&1; then return 1; fi
+  grep -q 'sudo apt-get install libhwy-dev libcli11-dev python3-dev$' refusal
+  echo "passed: lacking"
+}
+
 for way in "${@:-none}"; do
   case $way in
     installed) installed ;;
     tarball) tarball ;;
     fetched) fetched ;;
+    lacking) lacking ;;
     *)
-      echo "usage: $0 installed|tarball|fetched..." >&2
+      echo "usage: $0 installed|tarball|fetched|lacking..." >&2
       exit 2
       ;;
   esac

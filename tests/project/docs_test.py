@@ -25,6 +25,15 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+def checkpoint_functions():
+    """tests/python/docs_test.py runs the other pages' Python, which needs the package."""
+    functions = {}
+    for page, _, code in blocks("python"):
+        if page.name.startswith("checkpoint"):
+            exec(code, functions)
+    return functions
+
+
 class Docs(unittest.TestCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory()
@@ -60,9 +69,7 @@ class Docs(unittest.TestCase):
 
     @unittest.skipUnless(importlib.util.find_spec("torch"), "needs PyTorch")
     def test_the_reader_agrees_with_export(self):
-        docs = {}
-        for _, _, code in blocks("python"):
-            exec(code, docs)
+        docs = checkpoint_functions()
         for state in "lean", "compact":
             fixture = ROOT / "tests/data" / f"checkpoint-v2-{state}"
             fp8opt("export", fixture, self.scratch / state)
@@ -76,9 +83,7 @@ class Docs(unittest.TestCase):
     def test_adamw_travels_through_a_checkpoint(self):
         import torch
 
-        docs = {}
-        for _, _, code in blocks("python"):
-            exec(code, docs)
+        docs = checkpoint_functions()
 
         def start(seed):
             torch.manual_seed(seed)

@@ -18,7 +18,7 @@ for file in "${files[@]}"; do
     *.cpp) formatted+=("$file") sources+=("$file") ;;
     *.h | *.c | *.cu) formatted+=("$file") ;;
     *.sh | .ci/run) scripts+=("$file") ;;
-    *.py) python+=("$file") ;;
+    *.py | *.pyi) python+=("$file") ;;
   esac
 done
 
@@ -44,6 +44,8 @@ tidy() {
       units+=("\\A${unit//[^[:alnum:]\/_]/.}\\Z")
     elif grep -q '#include <torch/' "$source"; then
       echo "clang-tidy skips $source, as build/ lacks the libtorch for it"
+    elif [[ $source == python/* ]]; then
+      echo "clang-tidy skips $source, as build/ is configured without FP8OPT_PYTHON"
     else
       echo "clang-tidy cannot check $source, which build/ does not compile"
       status=1

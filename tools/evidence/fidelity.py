@@ -17,14 +17,12 @@ from pathlib import Path
 import torch
 from bitsandbytes.optim import AdamW8bit as BitsAndBytesAdamW
 from charts import figure
+from fp8opt_ctypes import FP8Optimizer, call, library
 from matplotlib.colors import TABLEAU_COLORS
 from storages import adamw_through, flash_optim, ms_amp, nearest
 from streams import COLUMNS, ROWS, STEPS, Settings, Start, Stream, all_streams, unusual_settings
 from torch import Tensor
 from torchao.optim import AdamW4bit, AdamW8bit
-
-sys.path.append(str(Path(__file__).resolve().parents[2] / "examples/python"))
-from fp8opt_ctypes import FP8Optimizer, call, library  # noqa: E402
 
 Method = Callable[[Tensor, Tensor, Stream], Tensor]
 Table = dict[str, dict[str, float]]  # by stream, then by method

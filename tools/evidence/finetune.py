@@ -15,11 +15,9 @@ from pathlib import Path
 
 import torch
 from charts import figure
+from fp8opt_ctypes import FP8Optimizer, library
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-sys.path.append(str(Path(__file__).resolve().parents[2] / "examples/python"))
-from fp8opt_ctypes import FP8Optimizer, library  # noqa: E402
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT = 128

@@ -8,14 +8,11 @@ payback besides, which is under one step of Adam. Needs PyTorch.
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
+from fp8opt_ctypes import FP8Optimizer, library
 from torch import Tensor
-
-sys.path.append(str(Path(__file__).resolve().parents[2] / "examples/python"))
-from fp8opt_ctypes import FP8Optimizer, library  # noqa: E402
 
 STEPS, WINDOW, BOUND, LR = 4000, 500, 1.25, 1e-3
 SPREADS = torch.logspace(0, -8, 25)

@@ -116,6 +116,17 @@ class Packer:
         headers = output_of("pkg-config", "--variable=includedir", "gtest").strip()
         shutil.copytree(Path(headers) / "gtest", self.host / "include/gtest")
 
+    def add_python_package(self) -> None:
+        """The wheel that tools/dev/python.sh has built, pytest, and the tests that need no checkout."""
+        folder = self.kit / "python"
+        shutil.copytree(ROOT / "build-wheel/dist", folder / "wheels")
+        output_of(
+            ROOT / "build-python/bin/python", "-m", "pip", "download", "--dest", folder / "wheels", "pytest"
+        )
+        left_out = shutil.ignore_patterns("__pycache__", "docs_test.py", "example_test.py", "package_test.py")
+        shutil.copytree(ROOT / "tests/python", folder / "tests", ignore=left_out)
+        shutil.copy(ROOT / "tools/bench/python_step.py", folder)
+
     def write_settings(self, emulated: bool) -> None:
         architectures = self.cached("CMAKE_CUDA_ARCHITECTURES")
         (self.kit / "settings.cmake").write_text(
@@ -145,6 +156,9 @@ def main() -> int:
     parser.add_argument("kit", type=Path, help="the folder to write; an earlier kit there is replaced")
     parser.add_argument("--emulated", action="store_true", help="pack the programs of the emulated GPU")
     parser.add_argument("--no-build", action="store_true", help="take the programs as they are")
+    parser.add_argument(
+        "--wheel", action="store_true", help="add the wheel in build-wheel/dist and its tests"
+    )
     options = parser.parse_args()
     if options.kit.exists() and not (options.kit / "stages").is_dir():
         parser.error(f"{options.kit} exists, and is not a kit")
@@ -161,6 +175,8 @@ def main() -> int:
     if not options.no_build and subprocess.call(build) != 0:
         return 1
     packer.pack(targets, options.emulated)
+    if options.wheel:
+        packer.add_python_package()
 
     size_mib = sum(file.stat().st_size for file in options.kit.rglob("*")) / 2**20
     print(

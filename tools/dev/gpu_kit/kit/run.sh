@@ -2,7 +2,7 @@
 # Builds the kit's programs, runs stages on this machine's GPU, and ends with a summary.
 set -uo pipefail
 
-usual_stages=(smoke timings suites layers ranks nccl libtorch profile sanitizers)
+usual_stages=(smoke timings suites layers ranks nccl libtorch python profile sanitizers)
 
 usage() {
   cat <<END

@@ -1,4 +1,4 @@
-"""FP8Optimizer over PyTorch's CPU tensors, through ctypes and fp8opt/c.h.
+"""FP8Optimizer over PyTorch's CPU tensors, through ctypes and fp8opt/c.h, for figures that need FP8 weights.
 
 FP8OPT_LIBRARY names libfp8opt.so; the default is the one in this checkout's build folder.
 """
@@ -57,30 +57,6 @@ class Options(c.Structure):
     ]
 
 
-class Report(c.Structure):
-    _fields_ = [
-        ("step", c.c_int64),
-        ("grad_norm", c.c_double),
-        ("clip_factor", c.c_double),
-        ("lr", c.c_double),
-        ("loss_scale", c.c_float),
-        ("skip_reason", c.c_int32),
-        ("overflow_parameter", c.c_char_p),
-        RESERVED,
-    ]
-
-
-class LoadReport(c.Structure):
-    _fields_ = [
-        ("step", c.c_int64),
-        ("user_data", c.c_void_p),
-        ("user_bytes", c.c_size_t),
-        ("left_out", c.c_size_t),
-        ("weights_only", c.c_int32),
-        RESERVED,
-    ]
-
-
 library = c.CDLL(os.environ.get("FP8OPT_LIBRARY", str(Path(__file__).parents[2] / "build/lib/libfp8opt.so")))
 library.fp8opt_last_error.restype = c.c_char_p
 
@@ -88,12 +64,6 @@ library.fp8opt_last_error.restype = c.c_char_p
 def call(function: str, *arguments: Any) -> None:
     if getattr(library, f"fp8opt_{function}")(*arguments) != 0:
         raise RuntimeError(library.fp8opt_last_error().decode(errors="replace"))
-
-
-def has_checkpoint(path: Path) -> bool:
-    found = c.c_int32()
-    call("has_checkpoint", os.fsencode(path), c.byref(found))
-    return found.value != 0
 
 
 def view_of(name: str, tensor: torch.Tensor | None, scale_inv: torch.Tensor | None = None) -> View:
@@ -131,26 +101,13 @@ class FP8Optimizer:
         weakref.finalize(self, library.fp8opt_destroy, self.handle)
         self._decode_fp8()
 
-    def loss_scale(self) -> float:
-        scale = c.c_float()
-        call("loss_scale", self.handle, c.byref(scale))
-        return scale.value
-
-    def step(self) -> Report:
+    def step(self) -> None:
         for name, weight in self.weights.items():  # autograd may have moved the gradients
             if weight.data_ptr() != self.borrowed[name].data_ptr():
                 raise RuntimeError(f"{name} has moved; call to() before making the optimizer")
             call("set_grad", self.handle, name.encode(), c.byref(view_of(name, weight.grad)))
         call("step", self.handle)
         self._decode_fp8()
-        report = Report()
-        call("last_step", self.handle, c.byref(report))
-        report.overflow_parameter = bytes(report.overflow_parameter)  # the library only lends the text
-        return report
-
-    def zero_grad(self) -> None:
-        for weight in self.weights.values():
-            weight.grad = None
 
     def master(self, name: str) -> torch.Tensor:
         values = torch.empty(self.weights[name].shape, dtype=torch.float32)
@@ -166,13 +123,6 @@ class FP8Optimizer:
 
     def save(self, path: Path) -> None:
         call("save", self.handle, os.fsencode(path), None)
-
-    def load(self, path: Path) -> int:
-        """Returns the step at which it was saved."""
-        report = LoadReport()
-        call("load", self.handle, os.fsencode(path), None, c.byref(report))
-        self._decode_fp8()
-        return int(report.step)
 
     def _describe(self, name: str) -> Parameter:
         weight = self.weights[name]

@@ -1,0 +1,176 @@
+#!/usr/bin/env python3
+"""Times the Python package: its step beside the C++ one, its cost for each tensor, and a whole training step
+beside PyTorch's fused AdamW. The last needs transformers. The two sides of each ratio take turns.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import fp8opt.torch
+import torch
+
+Timer = Callable[[], float]  # makes a step, and returns its milliseconds
+
+WARM_UP = 3
+SETTLE_SECONDS = 0.25  # lets the other side's idle threads stop spinning
+
+
+def timer(step: Callable[[], object]) -> Timer:
+    def milliseconds() -> float:
+        start = time.perf_counter()
+        step()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start)
+
+    return milliseconds
+
+
+def in_turns(timers: list[Timer], rounds: int) -> list[list[float]]:
+    times: list[list[float]] = [[] for _ in timers]
+    for _ in range(WARM_UP + rounds):
+        for own, milliseconds in zip(times, timers, strict=True):
+            time.sleep(SETTLE_SECONDS)
+            own.append(milliseconds())
+    return [own[WARM_UP:] for own in times]
+
+
+def median_ratio(times: list[float], others: list[float]) -> float:
+    return statistics.median(own / other for own, other in zip(times, others, strict=True))
+
+
+def shapes_of(model: str) -> list[tuple[int, ...]]:
+    """As `fp8opt bench` has them."""
+    if model == "small-tensors":
+        return [(256,)] * 10000
+    layer: list[tuple[int, ...]] = [(768,)] * 4
+    for outputs, inputs in (3, 1), (1, 1), (4, 1), (1, 4):
+        layer += [(outputs * 768, inputs * 768), (outputs * 768,)]
+    return [(50257, 768), (1024, 768), (768,), (768,), *layer * 12]
+
+
+def python_step(model: str) -> Timer:
+    weights = [(0.02 * torch.randn(shape)).bfloat16().requires_grad_() for shape in shapes_of(model)]
+    for weight in weights:
+        weight.grad = 0.02 * torch.randn_like(weight)
+    return timer(fp8opt.torch.AdamW(weights, 1e-4, weight_decay=0.1, max_grad_norm=1).step)
+
+
+def beside_cpp(model: str, program: list[str], rounds: int) -> list[list[float]]:
+    options = ["--json", "--paced", "--state", "compact", "--weights", "bf16", "--model", model]
+    options += ["--steps", str(WARM_UP + rounds), "--threads", str(torch.get_num_threads())]
+    pipe = subprocess.PIPE
+    bench = subprocess.Popen(
+        [*program, "bench", *options], stdin=pipe, stdout=pipe, stderr=pipe, text=True, bufsize=1
+    )
+
+    def cpp_step() -> float:
+        assert bench.stdin and bench.stderr
+        print(file=bench.stdin)
+        while (line := bench.stderr.readline()).startswith("fp8opt: info"):
+            pass
+        return float(line)
+
+    times = in_turns([python_step(model), cpp_step], rounds)
+    bench.communicate()
+    return times
+
+
+def trainer(kind: str, device: str, tokens: int, connection: Connection) -> None:
+    """A process with a peak of its own. It makes a step for each True, and ends on a False."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.set_default_device(device)
+    torch.set_default_dtype(torch.float32 if kind == "autocast" else torch.bfloat16)
+    model = GPT2LMHeadModel(GPT2Config())
+    batch = torch.randint(50257, (1, tokens))
+    weights = list(model.parameters())
+    if kind == "fp8opt":
+        optimizer = fp8opt.torch.AdamW(weights, 1e-4, max_grad_norm=1)
+    else:
+        optimizer = torch.optim.AdamW(weights, 1e-4, fused=True)
+
+    def step() -> None:
+        with torch.autocast(device, torch.bfloat16, enabled=kind == "autocast"):
+            loss = model(batch, labels=batch).loss
+        loss.backward()
+        if kind != "fp8opt":
+            torch.nn.utils.clip_grad_norm_(weights, 1, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    while connection.recv():
+        connection.send(timer(step)())
+    if device == "cpu":
+        connection.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    else:
+        connection.send(
+            torch.cuda.max_memory_allocated() + (optimizer.state_bytes() if kind == "fp8opt" else 0)
+        )
+
+
+def print_training(device: str, tokens: int, rounds: int) -> None:
+    labels = {
+        "fp8opt": "fp8opt, bf16 weights",
+        "autocast": "PyTorch, fp32 weights under autocast",
+        "bf16": "PyTorch, all in bf16",
+    }
+    context = multiprocessing.get_context("spawn")
+    connections = []
+    for kind in labels:
+        ours, theirs = context.Pipe()
+        context.Process(target=trainer, args=(kind, device, tokens, theirs), daemon=True).start()
+        connections.append(ours)
+
+    def asking(connection: Connection, steps: bool) -> Timer:
+        def ask() -> float:
+            connection.send(steps)
+            return connection.recv()
+
+        return ask
+
+    times = in_turns([asking(connection, True) for connection in connections], rounds)
+    print(f"\n| A training step on {tokens} tokens | ms | Over ours | Peak MiB |\n|---|--:|--:|--:|")
+    for label, own, connection in zip(labels.values(), times, connections, strict=True):
+        peak = asking(connection, False)() / 2**20
+        print(f"| {label} | {statistics.median(own):.0f} | {median_ratio(own, times[0]):.2f} | {peak:.0f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--program", nargs=1, default=[sys.executable, "-m", "fp8opt"], help="the fp8opt command"
+    )
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--tokens", type=int, default=128)
+    args = parser.parse_args()
+    if importlib.util.find_spec("transformers"):
+        print_training(
+            args.device, args.tokens, max(args.rounds // 3, 1)
+        )  # first, as a child inherits our peak
+
+    torch.set_default_device(args.device)
+    for model in "gpt2", "small-tensors":
+        if args.device == "cuda":  # gpu_bench has the C++ step there
+            print(f"{model}: {statistics.median(in_turns([python_step(model)], 5)[0]):.3f} ms in Python")
+            continue
+        ours, cpp = beside_cpp(model, args.program, args.rounds)
+        extra = 1e3 * statistics.median(a - b for a, b in zip(ours, cpp, strict=True)) / len(shapes_of(model))
+        print(
+            f"{model}: {statistics.median(ours):.1f} ms in Python and {statistics.median(cpp):.1f} in C++;",
+            end=" ",
+        )
+        print(f"{median_ratio(ours, cpp):.3f} times as long, or {extra:.2f} us more for each tensor")
+
+
+if __name__ == "__main__":
+    main()
