@@ -6,6 +6,7 @@ beside PyTorch's fused AdamW. The last needs transformers. The two sides of each
 import argparse
 import importlib.util
 import multiprocessing
+import os
 import resource
 import statistics
 import subprocess
@@ -14,13 +15,16 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-import fp8opt.torch
-import torch
+# LLVM's OpenMP, which some builds of PyTorch have, would spin through the other side's step.
+os.environ.setdefault("KMP_BLOCKTIME", "10")
+
+import fp8opt.torch  # noqa: E402
+import torch  # noqa: E402
 
 Timer = Callable[[], float]  # makes a step, and returns its milliseconds
 
 WARM_UP = 3
-SETTLE_SECONDS = 0.25  # lets the other side's idle threads stop spinning
+SETTLE_SECONDS = 0.03  # lets the other side's idle threads stop spinning
 
 
 def timer(step: Callable[[], object]) -> Timer:
@@ -35,11 +39,13 @@ def timer(step: Callable[[], object]) -> Timer:
 
 
 def in_turns(timers: list[Timer], rounds: int) -> list[list[float]]:
+    """A timer that is listed twice makes its second step without a pause."""
     times: list[list[float]] = [[] for _ in timers]
     for _ in range(WARM_UP + rounds):
-        for own, milliseconds in zip(times, timers, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            own.append(milliseconds())
+        for index, milliseconds in enumerate(timers):
+            if index == 0 or milliseconds is not timers[index - 1]:
+                time.sleep(SETTLE_SECONDS)
+            times[index].append(milliseconds())
     return [own[WARM_UP:] for own in times]
 
 
@@ -66,7 +72,7 @@ def python_step(model: str) -> Timer:
 
 def beside_cpp(model: str, program: list[str], rounds: int) -> list[list[float]]:
     options = ["--json", "--paced", "--state", "compact", "--weights", "bf16", "--model", model]
-    options += ["--steps", str(WARM_UP + rounds), "--threads", str(torch.get_num_threads())]
+    options += ["--steps", str(2 * (WARM_UP + rounds)), "--threads", str(torch.get_num_threads())]
     pipe = subprocess.PIPE
     bench = subprocess.Popen(
         [*program, "bench", *options], stdin=pipe, stdout=pipe, stderr=pipe, text=True, bufsize=1
@@ -79,7 +85,7 @@ def beside_cpp(model: str, program: list[str], rounds: int) -> list[list[float]]
             pass
         return float(line)
 
-    times = in_turns([python_step(model), cpp_step], rounds)
+    times = in_turns(2 * [python_step(model)] + 2 * [cpp_step], rounds)
     bench.communicate()
     return times
 
@@ -88,7 +94,7 @@ def trainer(kind: str, device: str, tokens: int, connection: Connection) -> None
     """A process with a peak of its own. It makes a step for each True, and ends on a False."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    torch.set_default_device(device)
+    torch.set_default_device(device if device != "cpu" else None)
     torch.set_default_dtype(torch.float32 if kind == "autocast" else torch.bfloat16)
     model = GPT2LMHeadModel(GPT2Config())
     batch = torch.randint(50257, (1, tokens))
@@ -151,25 +157,26 @@ def main() -> None:
         "--program", nargs=1, default=[sys.executable, "-m", "fp8opt"], help="the fp8opt command"
     )
     parser.add_argument("--rounds", type=int, default=31)
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=128, help="of a training step; 0 leaves that out")
     args = parser.parse_args()
-    if importlib.util.find_spec("transformers"):
+    if args.tokens and importlib.util.find_spec("transformers"):
         print_training(
             args.device, args.tokens, max(args.rounds // 3, 1)
         )  # first, as a child inherits our peak
 
-    torch.set_default_device(args.device)
+    torch.set_default_device(args.device if args.device != "cpu" else None)
     for model in "gpt2", "small-tensors":
         if args.device == "cuda":  # gpu_bench has the C++ step there
             print(f"{model}: {statistics.median(in_turns([python_step(model)], 5)[0]):.3f} ms in Python")
             continue
-        ours, cpp = beside_cpp(model, args.program, args.rounds)
-        extra = 1e3 * statistics.median(a - b for a, b in zip(ours, cpp, strict=True)) / len(shapes_of(model))
-        print(
-            f"{model}: {statistics.median(ours):.1f} ms in Python and {statistics.median(cpp):.1f} in C++;",
-            end=" ",
-        )
-        print(f"{median_ratio(ours, cpp):.3f} times as long, or {extra:.2f} us more for each tensor")
+        times = beside_cpp(model, args.program, args.rounds)
+        for when, ours, cpp in ("after a pause", times[0], times[2]), ("after a step", times[1], times[3]):
+            extra = statistics.median(map(float.__sub__, ours, cpp)) / len(shapes_of(model))
+            print(
+                f"{model}, {when}: {statistics.median(ours):.1f} ms in Python",
+                f"and {statistics.median(cpp):.1f} in C++; {median_ratio(ours, cpp):.3f} times as long,",
+                f"or {1e3 * extra:.2f} us more for each tensor",
+            )
 
 
 if __name__ == "__main__":

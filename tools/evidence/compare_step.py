@@ -89,8 +89,8 @@ def gradients_of(masters: list[torch.Tensor]) -> list[torch.Tensor]:
     return [master.grad for master in masters if master.grad is not None]
 
 
-def mixed_precision_step(masters: list[torch.Tensor], clip_and_update: Step) -> Step:
-    """Widens bf16 gradients, clips and updates, and copies the masters to bf16 weights."""
+def mixed_precision_step(masters: list[torch.Tensor], clip_and_update: Step, copies: bool = True) -> Step:
+    """Widens bf16 gradients, clips and updates, and copies the masters to bf16 weights unless that has."""
     wide_gradients = gradients_of(masters)
     gradients = [gradient.bfloat16() for gradient in wide_gradients]
     weights = [master.detach().bfloat16() for master in masters]
@@ -99,7 +99,8 @@ def mixed_precision_step(masters: list[torch.Tensor], clip_and_update: Step) -> 
         with torch.no_grad():
             torch._foreach_copy_(wide_gradients, gradients)
             clip_and_update()
-            torch._foreach_copy_(weights, masters)
+            if copies:
+                torch._foreach_copy_(weights, masters)
 
     return step
 
@@ -139,7 +140,18 @@ def deepspeed(masters: list[torch.Tensor], _: Case) -> Step:
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     optimizer = DeepSpeedCPUAdam(masters, LR, weight_decay=DECAY)
-    return mixed_precision_step(masters, lambda: optimizer.step(grad_scale=1 / float(clip_divisor(masters))))
+    if not optimizer.copy_supported():
+        return mixed_precision_step(
+            masters, lambda: optimizer.step(grad_scale=1 / float(clip_divisor(masters)))
+        )
+
+    weights = {master: master.detach().bfloat16().view(-1) for master in masters}
+    copy = 1 << 30, lambda master, start, count: weights[master][start : start + count], lambda *_: None
+    return mixed_precision_step(
+        masters,
+        lambda: optimizer.step(grad_scale=1 / float(clip_divisor(masters)), bf16_copy=copy),
+        copies=False,
+    )
 
 
 def eight_bit(masters: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> Step:

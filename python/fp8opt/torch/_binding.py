@@ -17,7 +17,7 @@ from torch import Tensor
 from .. import _native
 from ._entries import Entry, check, portable
 from ._layout import WEIGHT_TYPES
-from ._live_state import LiveState, view_of
+from ._live_state import LiveState, Published, view_of
 from ._ranks import Transport, group_of_meshes
 from ._reports import pass_on_log
 from ._roster import Group, Member, Roster
@@ -117,7 +117,8 @@ class Binding:
             for index, member in enumerate(members)
             for weight in (member.parameter, *member.ties)
         }
-        state.update((live.member.parameter, live.publish()) for live in self._live)
+        self._published = Published({live.member.parameter: live.entry() for live in self._live})
+        state.update(self._published.entries)
 
     @contextmanager
     def ordered(self) -> Iterator[None]:
@@ -138,9 +139,7 @@ class Binding:
 
     def follow(self, groups: list[Group], rules: list[Rule], state: State) -> bool:
         """Returns whether it still fits. It does not once somebody has replaced a part of `state`."""
-        if [rule.name for rule in rules] != self._rule_names:
-            return False
-        if not all(live.is_untouched(state.get(live.member.parameter)) for live in self._live):
+        if [rule.name for rule in rules] != self._rule_names or not self._published.are_untouched(state):
             return False
         with self.ordered():
             self.core.set_threads(torch.get_num_threads())
@@ -199,8 +198,10 @@ class Binding:
         """Those that are in its own form. All ranks together gather sharded ones, on rank `to` or on all."""
         entries = {}
         for live in self._live:
-            entry = live.latest(state.get(live.member.parameter))
-            if entry is not None and self._transport is not None and self.shards:
+            entry: Any = state.get(live.member.parameter)
+            if not live.is_form_of(entry):
+                continue
+            if self._transport is not None and self.shards:
                 runs = self._transport.gather(entry, live.owned.start, to)
                 entry = None if runs is None else live.shaped(runs)
             if entry is not None:

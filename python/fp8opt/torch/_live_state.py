@@ -1,6 +1,8 @@
 """The library's own state, seen and filled through tensors."""
 
+import operator
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ def view_of(memory: tuple[int, int], device: torch.device, owner: object) -> Ten
 
 
 class LiveState:
-    """That of one member. Its views are made anew each time, since PyTorch may swap a tensor's memory."""
+    """That of one member."""
 
     def __init__(
         self, core: _native.Core, index: int, member: Member, roles: Sequence[str], shards: bool
@@ -41,29 +43,12 @@ class LiveState:
         """With sharded state, its arrays are flat runs of the elements that this rank owns."""
         return self._views() if self._shards else self.shaped(self._views())
 
-    def publish(self) -> Entry:
-        """The entry for `optimizer.state`."""
-        self._published = entry = self.entry()
-        self._values = tuple(entry.values())  # so that their ids stay theirs
-        self._plain = [value for value in self._values if type(value) is Tensor]
-        self._marks = self._marks_of(entry)
-        return entry
-
-    def is_untouched(self, entry: object) -> bool:
-        return entry is self._published and self._marks_of(self._published) == self._marks
-
-    def latest(self, entry: Any) -> Entry | None:
-        """From what `optimizer.state` has now. None if somebody has put something of another form there."""
+    def is_form_of(self, entry: Any) -> bool:
+        """Whether it has the keys and shapes of `entry()`."""
         own = self.entry()
-        if self.is_untouched(entry):
-            return own
         if not isinstance(entry, dict) or entry.keys() != own.keys():
-            return None
-        is_alike = all(getattr(entry[key], "shape", ()) == view.shape for key, view in own.items())
-        return entry if is_alike else None
-
-    def _marks_of(self, entry: Entry) -> list[int]:
-        return [*map(id, entry.values()), *map(Tensor.data_ptr, self._plain)]
+            return False
+        return all(getattr(entry[key], "shape", ()) == view.shape for key, view in own.items())
 
     def shaped(self, runs: Mapping[str, Tensor]) -> Entry:
         return {
@@ -121,3 +106,32 @@ class LiveState:
             if storage in CODES:
                 views[key + SCALES] = view(scales)
         return views
+
+
+class Published:
+    """The entries that were put into `optimizer.state`, where anybody may replace them or their tensors."""
+
+    def __init__(self, entries: dict[Tensor, Entry]) -> None:
+        # Fresh tensors lie close together in memory, which halves the time of looking at them all.
+        self.entries = {
+            parameter: {key: view.detach() for key, view in entry.items()}
+            for parameter, entry in entries.items()
+        }
+        self._views = [view for entry in self.entries.values() for view in entry.values()]
+        self._plain_views = [view for view in self._views if type(view) is Tensor]
+        self._addresses = list(map(Tensor.data_ptr, self._plain_views))
+        self._ids_in_state: list[int] = []
+
+    def are_untouched(self, state: Mapping[Tensor, Any]) -> bool:
+        """Every step asks, so the usual case has no loop in Python."""
+        ids_in_state = list(map(id, state.values()))
+        if ids_in_state != self._ids_in_state:
+            if any(state.get(parameter) is not entry for parameter, entry in self.entries.items()):
+                return False
+            self._ids_in_state = ids_in_state
+        views = list(chain.from_iterable(map(dict.values, self.entries.values())))
+        return (
+            len(views) == len(self._views)
+            and all(map(operator.is_, views, self._views))
+            and list(map(Tensor.data_ptr, self._plain_views)) == self._addresses  # `.data` may be assigned
+        )

@@ -210,8 +210,12 @@ class Optimizer(torch.optim.Optimizer):
         return list(map(Rule, self._rule_names(), values))
 
     @torch.compiler.disable
-    @torch.no_grad()
     def _update(self) -> None:
+        # Under a default device, each look at a tensor would otherwise go through Python.
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            self._step_now()
+
+    def _step_now(self) -> None:
         rules = self._rules()
         self._own.consolidated = None
         binding = self._bound(rules)

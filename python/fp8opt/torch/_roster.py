@@ -1,8 +1,11 @@
 """The parameters that an optimizer trains, and what has become of them since the last step."""
 
-from collections.abc import Iterator, Mapping
+import functools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +14,9 @@ from .._native import ArgumentError, Core
 from ._layout import WEIGHT_TYPES, Layout, local_of
 
 Group = dict[str, Any]
+
+# Their addresses, the parameters that have one, and copies that have to outlive the step.
+Gradients = tuple[list[int], list[Tensor], list[Tensor]]
 
 GRAD_TYPES = {**WEIGHT_TYPES, torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
@@ -81,13 +87,23 @@ def align(member: Member) -> None:
             parameter.data = aligned
 
 
-def is_readable(grad: Any) -> TypeGuard[Tensor]:
-    """Whether its values are what its memory holds, if it has any."""
-    return type(grad) is Tensor and grad.layout is torch.strided and not grad.is_neg()
+TRAITS_OF = operator.attrgetter("layout", "dtype", "shape", "device")
 
 
-def traits_of(grad: Tensor) -> tuple[Any, ...]:
-    return grad.dtype, grad.shape, grad.stride(), grad.device
+def are_as_usual(grads: Sequence[Any], usual: Sequence[tuple[Any, Any]]) -> bool:
+    """Whether they are plain tensors with these traits and strides. It has no loop in Python."""
+    return (
+        set(map(type, grads)) <= {Tensor}
+        and all(map(operator.eq, map(TRAITS_OF, grads), map(operator.itemgetter(0), usual)))
+        and all(map(operator.eq, map(Tensor.stride, grads), map(operator.itemgetter(1), usual)))
+        and not any(map(Tensor.is_neg, grads))
+    )
+
+
+@functools.cache
+def shared(value: Any) -> Any:
+    """One object for all equal ones, which stays in the processor's cache while a step compares with it."""
+    return value
 
 
 def identities(groups: list[Group]) -> list[list[int]]:
@@ -102,7 +118,7 @@ class Roster:
         self._identities = identities(groups)
         self._weights = [weight for member in self.members for weight in (member.parameter, *member.ties)]
         self._is_sharded = any(member.layout.mesh is not None for member in self.members)
-        self._usual_grads: list[tuple[Any, ...] | None] = [None] * len(self.members)
+        self._usual_grads: list[tuple[Any, Any]] = [(None, None)] * len(self.members)
         self._settle()
 
     def addresses(self) -> list[int]:
@@ -114,7 +130,7 @@ class Roster:
             return False
         if any(parameter.requires_grad or parameter.grad is not None for parameter in self._frozen):
             return False
-        if self._fingerprints() == self._seen:
+        if all(map(operator.eq, self._fingerprints(), self._seen)):
             return True
         members, _ = members_of(groups, state)
         if members != self.members or [len(m.ties) for m in members] != [len(m.ties) for m in self.members]:
@@ -123,19 +139,28 @@ class Roster:
         core.move_weights(self.addresses())
         return True
 
-    def gradients(self, core: Core) -> tuple[list[int], list[Tensor], list[Tensor]]:
-        """Returns their addresses, the parameters that have one, and copies that have to outlive the step."""
+    def gradients(self, core: Core) -> Gradients:
+        return self._usual_gradients() or self._any_gradients(core)
+
+    def _usual_gradients(self) -> Gradients | None:
+        if len(self._weights) != len(self.members):
+            return None
+        every = list(map(operator.attrgetter("grad"), self._weights))
+        is_present = [grad is not None for grad in every]
+        lists: list[list[Any]] = [every, self._usual_grads, self._weights]
+        grads, usual, stepped = (list(compress(each, is_present)) for each in lists)
+        if not are_as_usual(grads, usual):
+            return None
+        addresses = [0 if grad is None else grad.data_ptr() for grad in every]
+        if addresses.count(0) + len(grads) != len(every) or functools.reduce(operator.or_, addresses, 0) % 4:
+            return None
+        return addresses, stepped, []
+
+    def _any_gradients(self, core: Core) -> Gradients:
         addresses: list[int] = []
         stepped: list[Tensor] = []
         copies: list[Tensor] = []
-        for member, usual in zip(self.members, self._usual_grads, strict=True):
-            grad = member.parameter.grad
-            if usual is not None and is_readable(grad):
-                address = grad.data_ptr()
-                if address and address % 4 == 0 and traits_of(grad) == usual:
-                    addresses.append(address)
-                    stepped.append(member.parameter)
-                    continue
+        for member in self.members:
             grads = [weight.grad for weight in (member.parameter, *member.ties) if weight.grad is not None]
             if grads:
                 copies.append(self._usable_gradient(len(addresses), grads, core))
@@ -162,19 +187,19 @@ class Roster:
         for grad in grads[1:]:
             total = total.float() + local_of(grad)
         run = layout.in_memory_order(total)
-        is_usable = is_readable(run) and run.is_contiguous() and run.data_ptr() != 0
-        if not is_usable or run.data_ptr() % run.element_size():
-            is_usable = False
+        is_plain = type(run) is Tensor and not run.is_neg() and run.data_ptr() != 0
+        is_usable = is_plain and run.is_contiguous() and run.data_ptr() % run.element_size() == 0
+        if not is_usable:
             run = torch.empty(run.shape, dtype=run.dtype, device=run.device).copy_(run)
         core.set_grad_type(index, GRAD_TYPES[run.dtype])
-        self._usual_grads[index] = traits_of(total) if is_usable and not member.ties else None
+        self._usual_grads[index] = shared((TRAITS_OF(total), total.stride())) if is_usable else (None, None)
         return run
 
     def _settle(self) -> None:
         for member in self.members:
             align(member)
-        self._seen = self._fingerprints()
+        self._seen = [(address, *map(shared, rest)) for address, *rest in self._fingerprints()]
 
-    def _fingerprints(self) -> list[tuple[Any, ...]]:
+    def _fingerprints(self) -> Iterator[tuple[Any, ...]]:
         weights = map(local_of, self._weights) if self._is_sharded else self._weights
-        return [(weight.data_ptr(), weight.dtype, weight.shape, weight.stride()) for weight in weights]
+        return ((weight.data_ptr(), weight.dtype, weight.shape, weight.stride()) for weight in weights)
