@@ -1,5 +1,6 @@
 """What PyTorch promises of any optimizer."""
 
+import collections
 import copy
 import pickle
 
@@ -118,6 +119,18 @@ def test_state_that_is_cleared_or_edited_is_taken_up():
         train(weights, optimizer, 2, 6)
         runs.append(flat(weights))
     assert displacement_error(flat(parameters()), *runs) < 1e-4
+
+
+def test_state_that_is_replaced_unread_starts_afresh():
+    weights = parameters()
+    optimizer = AdamW(weights)
+    train(weights, optimizer, 2)
+    saved = optimizer.state_dict()
+    train(weights, optimizer, 1, 2)
+    assert saved["state"][0]["step"] == 3  # views, as PyTorch's are
+    optimizer.state = collections.defaultdict(dict)
+    train(weights, optimizer, 1, 3)
+    assert optimizer.state[weights[0]]["step"] == 1
 
 
 def move_by_key(state, weight):

@@ -67,7 +67,10 @@ def python_step(model: str) -> Timer:
     weights = [(0.02 * torch.randn(shape)).bfloat16().requires_grad_() for shape in shapes_of(model)]
     for weight in weights:
         weight.grad = 0.02 * torch.randn_like(weight)
-    return timer(fp8opt.torch.AdamW(weights, 1e-4, weight_decay=0.1, max_grad_norm=1).step)
+    optimizer = fp8opt.torch.AdamW(weights, 1e-4, weight_decay=0.1, max_grad_norm=1)
+    optimizer.step()
+    optimizer.state_dict()  # as any long run has
+    return timer(optimizer.step)
 
 
 def beside_cpp(model: str, program: list[str], rounds: int) -> list[list[float]]:

@@ -25,6 +25,8 @@ from ._settings import Rule, on_gpu
 
 State = MutableMapping[Tensor, Any]
 
+UNSEEN = object()  # holds the place of an entry that is not published
+
 
 @functools.cache
 def pytorchs_threads() -> int:
@@ -117,8 +119,24 @@ class Binding:
             for index, member in enumerate(members)
             for weight in (member.parameter, *member.ties)
         }
-        self._published = Published({live.member.parameter: live.entry() for live in self._live})
-        state.update(self._published.entries)
+        self._published: Published | None = None
+        for member in members:
+            state[member.parameter] = UNSEEN
+
+    def publish(self, state: State) -> None:
+        """Entries that anybody may hold have to be checked on every step, so they wait until they are asked for."""
+        if self._published is None:
+            with torch.no_grad(), torch.inference_mode(False):
+                self._published = Published({live.member.parameter: live.entry() for live in self._live})
+            state.update(self._published.entries)
+
+    def withdraw(self, state: State) -> None:
+        if self._is_untouched(state):
+            self._published = None
+            state.update((live.member.parameter, UNSEEN) for live in self._live)
+
+    def _is_untouched(self, state: State) -> bool:
+        return self._published is None or self._published.are_untouched(state)
 
     @contextmanager
     def ordered(self) -> Iterator[None]:
@@ -139,7 +157,7 @@ class Binding:
 
     def follow(self, groups: list[Group], rules: list[Rule], state: State) -> bool:
         """Returns whether it still fits. It does not once somebody has replaced a part of `state`."""
-        if [rule.name for rule in rules] != self._rule_names or not self._published.are_untouched(state):
+        if [rule.name for rule in rules] != self._rule_names or not self._is_untouched(state):
             return False
         with self.ordered():
             self.core.set_threads(torch.get_num_threads())
@@ -196,6 +214,7 @@ class Binding:
 
     def portable_entries(self, state: State, to: int | None = None) -> dict[Tensor, Entry]:
         """Those that are in its own form. All ranks together gather sharded ones, on rank `to` or on all."""
+        self.publish(state)
         entries = {}
         for live in self._live:
             entry: Any = state.get(live.member.parameter)

@@ -120,7 +120,7 @@ class Published:
         self._views = [view for entry in self.entries.values() for view in entry.values()]
         self._plain_views = [view for view in self._views if type(view) is Tensor]
         self._addresses = list(map(Tensor.data_ptr, self._plain_views))
-        self._ids_in_state: list[int] = []
+        self._ids_in_state: list[int] | None = None
 
     def are_untouched(self, state: Mapping[Tensor, Any]) -> bool:
         """Every step asks, so the usual case has no loop in Python."""

@@ -6,6 +6,7 @@ whenever a binding no longer fits, `state` holds plain entries, and the next bin
 
 import dataclasses
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from .. import _native
 from .._native import ArgumentError
-from ._binding import Binding
+from ._binding import Binding, State
 from ._entries import Entry
 from ._reports import LoadReport, StepReport
 from ._roster import Group, named_parameters
@@ -34,6 +35,8 @@ class Own:
 
     settings: str
     process_group: dist.ProcessGroup | None
+    state: State = dataclasses.field(default_factory=dict)
+    was_read: bool = False  # then somebody may hold `state`, and it has to stay whole
     has_scaled: bool = False
     binding: Binding | None = None
     consolidated: dict[Tensor, Entry] | None = None
@@ -49,6 +52,19 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: Params, defaults: Group, options: Options) -> None:
         self._own = Own(settings_from(options), options.get("process_group"))
         super().__init__(params, {**defaults, PROGRESS: ""})
+
+    @property  # type: ignore[override]
+    def state(self) -> Any:
+        self._own.was_read = True
+        if self._own.binding is not None:
+            self._own.binding.publish(self._own.state)
+        return self._own.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if self._own.binding is not None:
+            self._own.binding.publish(self._own.state)  # so that it misses its entries in the new one
+        self._own.state = state
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -101,8 +117,14 @@ class Optimizer(torch.optim.Optimizer):
         return self._bound().core.state_bytes()
 
     def state_dict(self) -> StateDict:
-        with self.register_state_dict_post_hook(lambda _, packed: self._make_portable(packed), prepend=True):
-            return super().state_dict()
+        hook = self.register_state_dict_post_hook(lambda _, packed: self._make_portable(packed), prepend=True)
+        was_read = self._own.was_read
+        with hook:
+            state_dict = super().state_dict()
+        self._own.was_read = was_read
+        if self._own.binding is not None and not was_read:
+            self._own.binding.withdraw(self._own.state)
+        return state_dict
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes this optimizer's in any state, or that of PyTorch's optimizer of the same name."""
@@ -115,7 +137,7 @@ class Optimizer(torch.optim.Optimizer):
         All ranks call it together. Without sharded state it does nothing.
         """
         if self._own.binding is not None and self._own.binding.shards:
-            self._own.consolidated = self._own.binding.portable_entries(self.state, to) or None
+            self._own.consolidated = self._own.binding.portable_entries(self._own.state, to) or None
 
     @torch.no_grad()
     def torch_state_dict(self) -> StateDict:
@@ -176,20 +198,21 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(
                 "an optimizer with a process_group cannot be pickled or copied; save its state_dict()"
             )
-        state = self.state.copy()
+        state = defaultdict(dict, self._own.state)
         groups = [dict(group) for group in self.param_groups]
         if self._own.binding is not None:
-            state.update(self._own.binding.portable_entries(self.state))
+            state.update(self._own.binding.portable_entries(self._own.state))
             groups[0][PROGRESS] = self._own.binding.progress()
-        own = dataclasses.replace(self._own, binding=None, consolidated=None)
+        own = dataclasses.replace(self._own, state={}, binding=None, consolidated=None)
         return {"defaults": self.defaults, "state": state, "param_groups": groups, "_own": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._own.binding = self._own.consolidated = None
-        for parameter, entry in self.state.items():
+        self.state = self.__dict__.pop("state")
+        for parameter, entry in self._own.state.items():
             if isinstance(entry, Sealed):
-                self.state[parameter] = entry.entry
+                self._own.state[parameter] = entry.entry
 
     def _rule_names(self) -> list[str]:
         raise NotImplementedError
@@ -233,11 +256,11 @@ class Optimizer(torch.optim.Optimizer):
     def _bound(self, rules: list[Rule] | None = None) -> Binding:
         rules = rules or self._rules()
         if self._own.binding is not None:
-            if self._own.binding.follow(self.param_groups, rules, self.state):
+            if self._own.binding.follow(self.param_groups, rules, self._own.state):
                 return self._own.binding
             self.wait_for_save()
             self.param_groups[0][PROGRESS] = self._own.binding.progress()
-            self.state.update(self._own.binding.portable_entries(self.state))
+            self._own.state.update(self._own.binding.portable_entries(self._own.state))
             self._own.binding = self._own.consolidated = None
         progress = self.param_groups[0].get(PROGRESS, "")
         with torch.inference_mode(False):
@@ -245,11 +268,13 @@ class Optimizer(torch.optim.Optimizer):
                 self.param_groups,
                 rules,
                 self._ROLES,
-                self.state,
+                self._own.state,
                 progress,
                 self._own.settings,
                 self._own.process_group,
             )
+        if self._own.was_read:
+            self._own.binding.publish(self._own.state)
         return self._own.binding
 
     @torch.no_grad()
@@ -259,7 +284,7 @@ class Optimizer(torch.optim.Optimizer):
         entries = (
             self._own.consolidated
             if self._own.binding.shards
-            else self._own.binding.portable_entries(self.state)
+            else self._own.binding.portable_entries(self._own.state)
         )
         if entries is None:
             raise _native.Error(
