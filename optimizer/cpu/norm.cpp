@@ -80,13 +80,14 @@ HWY_INLINE void sum_codes(const std::uint8_t* codes, const std::uint8_t* source,
                    level + (block * kPartials + j) / 2);
     }
   }
-  std::fill(level + blocks * kPartials / 2, std::end(level), 0.0F);
-  for (int count = kBatchBlocks * kPartials / 2; count > kBatchBlocks; count /= 2) {
+  const int padded = static_cast<int>(round_up(blocks, kLanes));
+  std::fill(level + blocks * kPartials / 2, level + padded * kPartials / 2, 0.0F);
+  for (int count = padded * kPartials / 2; count > padded; count /= 2) {
     for (int i = 0; i < count; i += 2 * kLanes) {
       store_floats(add_neighbours(load_floats(level + i), load_floats(level + i + kLanes)), level + i / 2);
     }
   }
-  std::copy_n(level, kBatchBlocks, sums);
+  for (int block = 0; block < padded; block += kLanes) store_floats(load_floats(level + block), sums + block);
 }
 
 // For FP8, a sum that is not finite only says that the batch has to be decoded.
