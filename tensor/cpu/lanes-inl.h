@@ -266,8 +266,7 @@ FP8OPT_LANE void store_four_codes(const Code& code, std::uint8_t* codes, std::pt
 // Fetches the Count elements that lie Distance past `start`.
 template <DType Type, int Count = kStateBlock, int Distance = kPrefetchDistance>
 FP8OPT_LANE void prefetch_ahead(const void* codes, std::ptrdiff_t start) {
-  const auto* ahead =
-      static_cast<const std::uint8_t*>(codes) + (start + Distance) * kCodeBytes<Type>;
+  const auto* ahead = static_cast<const std::uint8_t*>(codes) + (start + Distance) * kCodeBytes<Type>;
 #pragma GCC unroll 8
   for (int line = 0; line < Count * kCodeBytes<Type>; line += 64) __builtin_prefetch(ahead + line);
 }

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import transformers
 from fp8opt.torch import AdamW
 from frameworks_test import STEPS, gpt, with_trainer
-from support import run_ranks
+from support import end_rank, run_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -49,7 +49,7 @@ def train_with_the_callback(folder):
     assert torch.equal(train("sharded", process_group=dist.group.WORLD), replicated)
     halfway = str(folder / f"sharded/checkpoint-{STEPS // 2}")
     assert torch.equal(train("resumed", halfway, process_group=dist.group.WORLD), replicated)
-    dist.destroy_process_group()
+    end_rank()
 
 
 def test_the_callback_lets_the_trainer_save_and_resume_sharded_state(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fp8opt.torch import AdamW
-from support import flat, noise, through_a_file
+from support import end_rank, flat, noise, through_a_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -218,7 +218,7 @@ def main(folder, shared):
         "resumed, gathered": gathered_and_scattered(),
     }
     torch.save(results, folder / f"{dist.get_rank()}.pt")
-    dist.destroy_process_group()
+    end_rank()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 STATES = ["compact", "fp32", "fp8", "lean", "minimal"]
@@ -77,3 +78,9 @@ def run_ranks(size, *arguments):
     settings = [{**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
     processes = [subprocess.Popen([sys.executable, *arguments], env=own) for own in settings]
     return [process.wait() for process in processes]
+
+
+def end_rank():
+    """Skips Python's shutdown, in which Gloo aborts if one of its threads is still freeing a tensor."""
+    dist.destroy_process_group()
+    os._exit(0)

@@ -39,7 +39,8 @@ class Packing : public testing::Test {
     Values m = gaussian(1000, 1);
     Values v = uniform(1000, 2);
     for (std::size_t i = 0; i < m.size(); ++i) {
-      const float root = std::exp2(24 * v[i] + 8 * static_cast<float>(i / 128) - 50);
+      const auto block = i / 128;
+      const float root = std::exp2(24 * v[i] + 8 * static_cast<float>(block) - 50);
       m[i] *= root;
       v[i] = root * root;
     }

@@ -124,7 +124,7 @@ class Binding:
             state[member.parameter] = UNSEEN
 
     def publish(self, state: State) -> None:
-        """Entries that anybody may hold have to be checked on every step, so they wait until they are asked for."""
+        """Entries that anybody may hold are checked on every step, so they wait until they are asked for."""
         if self._published is None:
             with torch.no_grad(), torch.inference_mode(False):
                 self._published = Published({live.member.parameter: live.entry() for live in self._live})
