@@ -41,7 +41,7 @@ std::vector<Bytes> outcome_of(const FusedTrial& trial, const Mix& mix, DType gra
   std::vector<Bytes> outcome;
   for (int step = 0; step < 2; ++step) {
     matrix.set_grad(grad, grads, detail::format_of(grad).bits == 8 ? trial.grad_scale_inv : 1);
-    std::ranges::rotate(grads, grads.begin() + 3);
+    std::rotate(grads.begin(), grads.begin() + 3, grads.end());
     const std::uint32_t amax = matrix.step().amax_bits;
     for (Bytes& bytes : matrix.stored()) outcome.push_back(std::move(bytes));
     if (matrix.plan().weight.scale_inv == nullptr) continue;
