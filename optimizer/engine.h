@@ -3,6 +3,11 @@
 //
 //   clear_tally -> measure -> (sum the tally over ranks) -> decide
 //     -> each Updater -> (max weight_amax over ranks) -> finish_weights
+//
+// Released gradients take another way to the same end:
+//
+//   for each tensor: decide_tensor -> its Updater
+//   (sum the tally over ranks) -> close_released_step -> finish_weights
 #pragma once
 
 #include <cstdint>
@@ -29,6 +34,11 @@ class Engine {
 
   // Enters Phase::update, runs `decide` and each `begin_update` (decide.h), and clears weight_amax.
   virtual void decide(bool veto) = 0;
+
+  // Measures one parameter's gradient by itself, and runs `decide_tensor` (release.h) and `begin_update`.
+  virtual void decide_tensor(int parameter) = 0;
+  // Enters Phase::update, runs `record_released_step` and each `forget_released`, and clears the tally.
+  virtual void close_released_step() = 0;
 
   // The fused pass of an element-wise algorithm: unscale, rule, stored state, working weight. It needs this
   // engine. Throws ArgumentError if the rule has no code for the backend.

@@ -1,7 +1,6 @@
 #include "optimizer/state_arena.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "fp8opt/detail/optimizer/weight_scale.h"
 
@@ -63,35 +62,51 @@ UpdatePolicy policy_of(const ParameterPlan& plan, const StateLayout& layout, boo
   return {has_blocks(scaling) ? WeightWrite::after_range : WeightWrite::with_master};
 }
 
+// Returns the bytes that these plans take.
+std::int64_t carve(std::uint8_t* base, const std::vector<std::size_t>& chosen,
+                   std::vector<ParameterPlan>& plans, const std::vector<StateLayout>& layouts) {
+  Carver carver(base);
+  for (const std::size_t index : chosen)
+    plans[index].master = carver.take_master(plans[index], layouts[index]);
+  for (std::size_t slot = 0; slot < kMaxSlots; ++slot) {
+    for (const std::size_t index : chosen) {
+      const std::vector<Storage>& slots = layouts[index].slots;
+      if (slot >= slots.size()) continue;
+      ParameterPlan& plan = plans[index];
+      plan.slots[slot] = carver.take_state(plan, slots[slot]);
+      if (slots[slot] == Storage::root_11) plan.slots[slot].data = plan.slots[slot - 1].data;
+    }
+  }
+  return carver.used();
+}
+
 }  // namespace
 
 StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<ParameterPlan>& plans,
-                       const std::vector<StateLayout>& layouts, bool can_feed_back) {
-  std::vector<std::size_t> by_group(plans.size());
-  std::iota(by_group.begin(), by_group.end(), 0);
-  std::ranges::stable_sort(by_group, {}, [&](std::size_t index) { return plans[index].group; });
-
-  const auto carve = [&](std::uint8_t* base) {
-    Carver carver(base);
-    for (const std::size_t index : by_group)
-      plans[index].master = carver.take_master(plans[index], layouts[index]);
-    for (std::size_t slot = 0; slot < kMaxSlots; ++slot) {
-      for (const std::size_t index : by_group) {
-        const std::vector<Storage>& slots = layouts[index].slots;
-        if (slot >= slots.size()) continue;
-        ParameterPlan& plan = plans[index];
-        plan.slots[slot] = carver.take_state(plan, slots[slot]);
-        if (slots[slot] == Storage::root_11) plan.slots[slot].data = plan.slots[slot - 1].data;
-      }
-    }
-    return carver.used();
+                       const std::vector<StateLayout>& layouts, bool can_feed_back, double offload) {
+  const auto bytes_of = [&](std::size_t index) {
+    return layouts[index].state_bytes(plans[index].owned.size());
   };
-  memory_ = Buffer<std::uint8_t>(device, carve(nullptr), "master weights and optimizer state");
-  carve(memory_.data());
-  for (const std::size_t index : by_group) {
+  for (std::size_t index = 0; index < plans.size(); ++index) bytes_ += bytes_of(index);
+
+  std::vector<std::size_t> own;
+  std::vector<std::size_t> offloaded;
+  for (std::size_t index = 0; index < plans.size(); ++index) {
+    const bool is_offloaded = static_cast<double>(offloaded_bytes_) < offload * static_cast<double>(bytes_);
+    (is_offloaded ? offloaded : own).push_back(index);
+    if (is_offloaded) offloaded_bytes_ += bytes_of(index);
     plans[index].policy = policy_of(plans[index], layouts[index], can_feed_back);
-    bytes_ += layouts[index].state_bytes(plans[index].owned.size());
   }
+
+  const auto allocate = [&](std::vector<std::size_t>& chosen, Memory where) {
+    std::ranges::stable_sort(chosen, {}, [&](std::size_t index) { return plans[index].group; });
+    Buffer<std::uint8_t> memory(device, carve(nullptr, chosen, plans, layouts),
+                                "master weights and optimizer state", where);
+    carve(memory.data(), chosen, plans, layouts);
+    return memory;
+  };
+  memory_ = allocate(own, Memory::own);
+  offloaded_ = allocate(offloaded, Memory::pinned_host);
 }
 
 }  // namespace fp8opt::detail

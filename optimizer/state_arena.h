@@ -1,4 +1,4 @@
-// The one allocation that holds masters and moments.
+// The memory that holds masters and moments: one allocation, and one more for those that are offloaded.
 #pragma once
 
 #include <cstdint>
@@ -17,16 +17,20 @@ class StateArena {
   StateArena() = default;
 
   // Fills in `master`, `slots` and `policy` of each plan, for its owned range. `can_feed_back` says that the
-  // rule is Adam, whose momentum can carry a weight's rounding error.
+  // rule is Adam, whose momentum can carry a weight's rounding error. `offload` is the share of the bytes
+  // that goes to host memory, as whole tensors from the first on.
   StateArena(const std::shared_ptr<Device>& device, std::vector<ParameterPlan>& plans,
-             const std::vector<StateLayout>& layouts, bool can_feed_back);
+             const std::vector<StateLayout>& layouts, bool can_feed_back, double offload = 0);
 
   // Without the padding that aligns each array to a cache line.
   std::int64_t bytes() const { return bytes_; }
+  std::int64_t offloaded_bytes() const { return offloaded_bytes_; }
 
  private:
   Buffer<std::uint8_t> memory_;
+  Buffer<std::uint8_t> offloaded_;
   std::int64_t bytes_ = 0;
+  std::int64_t offloaded_bytes_ = 0;
 };
 
 }  // namespace fp8opt::detail

@@ -75,6 +75,11 @@ void FP8Optimizer::set_grad(const std::string& name, const TensorView& grad, std
 
 void FP8Optimizer::zero_grad() { runtime_->enter()->stepper.zero_grad(); }
 
+void FP8Optimizer::take_grad(const std::string& name, const TensorView& grad, std::int64_t expert) {
+  const auto call = runtime_->enter();
+  call->stepper.take_grad(call->table.at(name, expert), name, grad);
+}
+
 float FP8Optimizer::loss_scale() const { return runtime_->enter()->stepper.read_scalars().loss_scale; }
 const float* FP8Optimizer::loss_scale_pointer() const { return &runtime_->state.plan().scalars->loss_scale; }
 
@@ -96,10 +101,23 @@ double FP8Optimizer::lr(const std::string& group) const {
   return detail::next_hyperparameters(call->stepper.read_scalars(), call->state.groups()[index]).lr;
 }
 
-void FP8Optimizer::set_lr(double lr) { runtime_->enter()->state.set_lr(lr); }
-void FP8Optimizer::set_lr(const std::string& group, double lr) { runtime_->enter()->state.set_lr(group, lr); }
+void FP8Optimizer::set_lr(double lr) {
+  const auto call = runtime_->enter();
+  call->stepper.require_nothing_released("set_lr");
+  call->state.set_lr(lr);
+}
 
-void FP8Optimizer::refresh_masters() { runtime_->enter()->masters.take(false); }
+void FP8Optimizer::set_lr(const std::string& group, double lr) {
+  const auto call = runtime_->enter();
+  call->stepper.require_nothing_released("set_lr");
+  call->state.set_lr(group, lr);
+}
+
+void FP8Optimizer::refresh_masters() {
+  const auto call = runtime_->enter();
+  call->stepper.require_nothing_taken("refresh_masters");
+  call->masters.take(false);
+}
 
 void FP8Optimizer::take_weights(const std::vector<Parameter>& written) {
   runtime_->enter()->masters.take_written(written);
@@ -120,6 +138,7 @@ const LoadReport& FP8Optimizer::last_load() const { return runtime_->resume.last
 std::vector<float> FP8Optimizer::read_master(const std::string& name, std::int64_t expert) const {
   const auto call = runtime_->enter();
   const detail::Entry& entry = call->table.at(name, expert);
+  if (call->sharding.is_sharded(entry)) call->stepper.require_nothing_taken("read_master");
   call->stepper.read_scalars();
   return call->sharding.gather_whole(entry, call->store.read_master(entry));
 }
@@ -135,6 +154,7 @@ std::vector<float> FP8Optimizer::read_slot(const std::string& name, const std::s
     detail::fail("optimizer {} has no slot {}; it has [{}]", detail::quote(call->algorithm.name()),
                  detail::quote(slot), fmt::join(names, ", "));
   }
+  if (call->sharding.is_sharded(entry)) call->stepper.require_nothing_taken("read_slot");
   call->stepper.read_scalars();
   const float root_offset = call->state.parameter(entry.plan).root_offset;
   return call->sharding.gather_whole(entry, call->store.read_slot(entry, found - names.begin(), root_offset));
@@ -164,6 +184,7 @@ ParameterCounts FP8Optimizer::counts(const std::string& name, std::int64_t exper
 
 PhaseTimes FP8Optimizer::times() const { return runtime_->enter()->stepper.times(); }
 std::int64_t FP8Optimizer::state_bytes() const { return runtime_->store.bytes(); }
+std::int64_t FP8Optimizer::gradient_bytes() const { return runtime_->stepper.gradient_bytes(); }
 const Config& FP8Optimizer::config() const { return runtime_->state.config(); }
 std::string FP8Optimizer::summary() const { return runtime_->enter()->summary(); }
 

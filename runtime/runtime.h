@@ -43,9 +43,11 @@ class Runtime {
   }
 
   void save(const std::string& path, const SaveOptions& options) {
+    stepper.require_nothing_taken("save");
     save_checkpoint({ranks, algorithm, table, sharding, store, state, stepper}, resume, path, options);
   }
   LoadReport load(const std::string& path, const LoadOptions& options, Start start) {
+    stepper.require_nothing_taken("load");
     return load_checkpoint({ranks, algorithm, table, sharding, store, state, stepper, masters}, resume, path,
                            options, start);
   }

@@ -34,6 +34,12 @@ std::string describe_scaler(const StepScalars& scalars) {
                      config.min);
 }
 
+std::string describe_clipping(const StepSettings& settings) {
+  if (settings.tensor_clipping > 0)
+    return fmt::format("each tensor at {} times its mean norm", settings.tensor_clipping);
+  return settings.gradient_clipping > 0 ? fmt::format("at norm {}", settings.gradient_clipping) : "off";
+}
+
 }  // namespace
 
 std::string Runtime::describe_state() const {
@@ -61,8 +67,17 @@ std::string Runtime::summary() {
                               group.weight_decay));
   }
   line("loss scale", fmt::format("{} ({})", scalars.loss_scale, describe_scaler(scalars)));
-  const double limit = scalars.settings.gradient_clipping;
-  line("clipping", limit > 0 ? fmt::format("at norm {}", limit) : "off");
+  line("clipping", describe_clipping(scalars.settings));
+  const Config& config = state.config();
+  if (config.gradients == GradientMode::released) line("gradients", "released");
+  if (config.gradients == GradientMode::held) {
+    line("gradients", fmt::format("held in {}: {}", name_of(config.held_dtype),
+                                  bytes_text(static_cast<double>(stepper.gradient_bytes()))));
+  }
+  if (store.offloaded_bytes() != 0) {
+    line("offloaded",
+         bytes_text(static_cast<double>(store.offloaded_bytes())) + " of the state, to pinned host memory");
+  }
   line("steps", fmt::format("{} applied, {} skipped", scalars.counts.applied, scalars.counts.skipped));
   const PhaseTimes times = stepper.times();
   line("seconds", fmt::format("reduce {:.3f}, measure {:.3f}, update {:.3f}, gather {:.3f}", times.reduce,

@@ -39,6 +39,9 @@ FP8OPT_HOST_DEVICE inline void raise_atomically(std::uint32_t& maximum, std::uin
 
 struct ScaleTask;
 
+// Kernels read and write both. On the CPU they are the same.
+enum class Memory : std::uint8_t { own, pinned_host };
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -46,8 +49,8 @@ class Device {
   virtual bool is_host() const = 0;
 
   // Zeroed, and aligned to 256 bytes. Out of memory is a DeviceError that gives the size and the purpose.
-  virtual void* allocate(std::size_t bytes, std::string_view purpose) = 0;
-  virtual void release(void* memory, std::size_t bytes) noexcept = 0;
+  virtual void* allocate(std::size_t bytes, std::string_view purpose, Memory where) = 0;
+  virtual void release(void* memory, std::size_t bytes, Memory where) noexcept = 0;
 
   // Throws ArgumentError, starting with `what`, if this backend cannot use the pointer.
   virtual void check_pointer(const void* pointer, std::string_view what) = 0;
@@ -99,10 +102,12 @@ template <class T>
 class Buffer {
  public:
   Buffer() = default;
-  Buffer(std::shared_ptr<Device> device, std::size_t size, std::string_view purpose) : size_(size) {
+  Buffer(std::shared_ptr<Device> device, std::size_t size, std::string_view purpose,
+         Memory where = Memory::own)
+      : size_(size) {
     const std::size_t bytes = size * sizeof(T);
-    T* memory = bytes == 0 ? nullptr : static_cast<T*>(device->allocate(bytes, purpose));
-    memory_ = {memory, Release{std::move(device), bytes}};
+    T* memory = bytes == 0 ? nullptr : static_cast<T*>(device->allocate(bytes, purpose, where));
+    memory_ = {memory, Release{std::move(device), bytes, where}};
   }
   Buffer(std::shared_ptr<Device> device, const std::vector<T>& values, std::string_view purpose)
       : Buffer(std::move(device), values.size(), purpose) {
@@ -111,6 +116,8 @@ class Buffer {
 
   T* data() const { return memory_.get(); }
   std::size_t size() const { return size_; }
+  // For memory that something else may still write.
+  void leak() { [[maybe_unused]] const T* left = memory_.release(); }
 
   void write(const std::vector<T>& values) {
     FP8OPT_CHECK(values.size() <= size_);
@@ -137,7 +144,8 @@ class Buffer {
   struct Release {
     std::shared_ptr<Device> device;
     std::size_t bytes;
-    void operator()(T* memory) const { device->release(memory, bytes); }
+    Memory where;
+    void operator()(T* memory) const { device->release(memory, bytes, where); }
   };
 
   Device& device() const { return *memory_.get_deleter().device; }

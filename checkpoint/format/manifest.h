@@ -67,7 +67,8 @@ struct TensorRecord {
   Scaling weight_scaling = Scaling::tensor_pow2;
   std::optional<float> weight_scale{};  // if the weight has a scale for the whole tensor
   float next_weight_scale = 1;
-  float feedback_lr = 0;  // above 0, m also holds the rounding error of the weight, at this rate
+  float feedback_lr = 0;     // above 0, m also holds the rounding error of the weight, at this rate
+  float mean_grad_norm = 0;  // what released gradients are clipped against
   std::optional<Blob> amax_history{};
 
   ParameterCounts counts{};

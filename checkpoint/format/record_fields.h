@@ -109,6 +109,7 @@ struct CommonSchema {
     field("weight_scale", tensor.weight_scale);
     field("next_weight_scale", tensor.next_weight_scale, 1.0F);
     field("feedback_lr", tensor.feedback_lr, 0.0F);
+    field("mean_grad_norm", tensor.mean_grad_norm, 0.0F);
   }
 };
 

@@ -11,12 +11,16 @@ ShardMap::ShardMap(const std::vector<Tensor>& tensors) {
   }
 }
 
-ShardMap ShardMap::on_granules(const std::vector<Tensor>& tensors, int peers) {
+ShardMap ShardMap::on_granules(const std::vector<Tensor>& tensors, int peers,
+                               const std::vector<std::int64_t>& earlier) {
   ShardMap map(tensors);
   const std::int64_t length = map.starts_.back();
+  const auto before = [&](int peer) { return earlier.empty() ? 0 : earlier[peer]; };
+  const std::int64_t total = before(peers) + length;
   for (int peer = 1; peer <= peers; ++peer) {
-    // length * peer / peers, without the product, which could overflow.
-    const std::int64_t ideal = length / peers * peer + length % peers * peer / peers;
+    // total * peer / peers, without the product, which could overflow.
+    const std::int64_t even = total / peers * peer + total % peers * peer / peers;
+    const std::int64_t ideal = std::clamp(even - before(peer), map.cuts_.back(), length);
     if (ideal == length) {
       map.cuts_.push_back(length);
       continue;

@@ -18,8 +18,10 @@ class ShardMap {
     std::int64_t granule;  // a multiple of kStateBlock
   };
 
-  // Cuts at the granule nearest to each equal share.
-  static ShardMap on_granules(const std::vector<Tensor>& tensors, int peers);
+  // Cuts at the granule nearest to each equal share. `earlier` has the sums of the cuts of other lines, if
+  // this one is to even out their shares.
+  static ShardMap on_granules(const std::vector<Tensor>& tensors, int peers,
+                              const std::vector<std::int64_t>& earlier = {});
   // Shards of one length, but for those that the end of the line cuts short.
   static ShardMap in_equal_parts(const std::vector<Tensor>& tensors, int peers);
 
@@ -43,12 +45,14 @@ class ShardMap {
   std::vector<std::int64_t> cuts_{0};
 };
 
-// Parameters that have the same data-parallel replicas and the same formats.
+// Parameters that have the same data-parallel replicas and the same formats. Held gradients travel group by
+// group, so there each is only a bucket's worth of them.
 struct ShardGroup {
   Peers peers;
   DType wire;                   // of reduced gradients
   std::vector<int> parameters;  // this rank's indices of the map's tensors
   ShardMap map;
+  std::int64_t bucket_bytes;  // what a rank sends in one round of their reduction, at most
 };
 
 // The longest shard between two neighbouring cuts.

@@ -55,6 +55,26 @@ struct RestoreGiven : ReductionTables {
   FP8OPT_HOST_DEVICE void operator()(std::int64_t index) const { reduced[index] = given[index]; }
 };
 
+// For each parameter, when a step begins whose gradients are held. The next gradient then starts a new sum.
+struct PublishHeld {
+  struct Sum {
+    TensorRef values;
+    const std::uint32_t* status;  // null unless other ranks add to it
+  };
+
+  const Sum* sums;
+  HeldCount* counts;
+  GradientTable published;
+
+  FP8OPT_HOST_DEVICE void operator()(std::int64_t index) const {
+    const Sum& sum = sums[index];
+    const bool is_present =
+        sum.status != nullptr ? *sum.status != kGradientAbsent : counts[index].gradients != 0;
+    published[index] = is_present ? sum.values : TensorRef{};
+    counts[index] = {};
+  }
+};
+
 // Once. A mean that is not finite shows on other ranks too, and the report must name the origin.
 struct BlameOrigin {
   std::uint64_t* overflow_word;  // 0, or the complement of the lowest tensor that this rank reports

@@ -21,6 +21,31 @@ class CpuJobRunner final : public JobRunner {
     });
   }
 
+  void run(const PutJob& job) override {
+    if (!job.gradient.empty()) raise_atomically(job.notes.status[job.tensor], kGradientPresent);
+    for (auto peer = static_cast<int>(job.peers.begin); peer < job.peers.end; ++peer) {
+      const TensorRef message = wire_ref(job.wire, job.slots[peer], job.bucket.part_of(peer));
+      for_each_task(job.part_of(peer), [&](Range task) {
+        pack({job.gradient, job.on_line.begin, job.tensor, job.adds}, message, task, job.notes);
+      });
+    }
+  }
+
+  void run(const HoldJob& job) override {
+    const bool adds = job.count->gradients != 0;
+    const TileRounding rounding{
+        .stochastic = true, .noise = job.noise(job.count->gradients), .placement = job.placement};
+    for_each_task(job.range, [&](Range task) {
+      alignas(64) float values[kTile];
+      for_each_tile(task, [&](TileSpan span) {
+        caster_.load(job.gradient, span, 1, values);
+        if (adds) add_to(values, job.sum, span);
+        caster_.tiles().store(job.sum, span, rounding, values);
+      });
+    });
+    job.finish();
+  }
+
   void run(const AverageJob& job) override {
     for_each_task(job.bucket, 1, [&](int /*part*/, Range within) {
       for_each_tile(clip(job.bucket.part_of(job.bucket.self), within),
@@ -44,6 +69,19 @@ class CpuJobRunner final : public JobRunner {
   }
 
  private:
+  struct PackedGradient {
+    const TensorRef& values;
+    std::int64_t start;  // on the line
+    std::uint32_t tensor;
+    bool adds;
+  };
+
+  template <class Body>
+  void for_each_task(Range range, const Body& body) const {
+    const Tasks tasks(range, kWireBlock);
+    processor_.for_each(tasks.count(), [&](std::int64_t task, int /*thread*/) { body(tasks[task]); });
+  }
+
   // Calls body(part, range within the part) for pieces of that many parts of the bucket.
   template <class Body>
   void for_each_task(const Bucket& bucket, int parts, const Body& body) const {
@@ -57,35 +95,43 @@ class CpuJobRunner final : public JobRunner {
     return {part.begin + within.begin, std::min(part.begin + within.end, part.end)};
   }
 
-  void pack(const PackJob& job, const TensorRef& message, Range range) const {
+  void add_to(float* sums, const TensorRef& tensor, TileSpan span) const {
+    alignas(64) float term[kTile];
+    caster_.load(tensor, span, 1, term);
+#pragma omp simd
+    for (int i = 0; i < span.count; ++i) sums[i] += term[i];
+  }
+
+  void pack(const PackedGradient& gradient, const TensorRef& message, Range range,
+            GradientNotes notes) const {
     alignas(64) float values[kTile];
+    for_each_tile(range, [&](TileSpan span) {
+      const std::int64_t first = span.begin - gradient.start;
+      const std::int64_t left = gradient.values.empty() ? 0 : gradient.values.size() - first;
+      const TileSpan present{first, static_cast<int>(std::clamp<std::int64_t>(left, 0, span.count))};
+      if (present.count != 0) caster_.load(gradient.values, present, 1, values);
+      std::fill(values + present.count, values + span.padded(), 0.0F);
+      if (gradient.adds) add_to(values, message, span);
+      if (caster_.tiles().amax_bits(values, span.padded()) >= scalar::kInfinityBits)
+        notes.note_nonfinite(gradient.tensor);
+      caster_.tiles().store(message, span, {}, values);
+    });
+  }
+
+  void pack(const PackJob& job, const TensorRef& message, Range range) const {
     for (std::int64_t index = entry_at(job.entries, job.entry_count, range.begin); !range.empty(); ++index) {
       const LineEntry& entry = job.entries[index];
-      const TensorRef& gradient = job.gradients[entry.parameter];
       const std::int64_t end = index + 1 < job.entry_count ? job.entries[index + 1].start : range.end;
-      for_each_tile({range.begin, std::min(end, range.end)}, [&](TileSpan span) {
-        const std::int64_t first = span.begin - entry.start;
-        const std::int64_t left = gradient.empty() ? 0 : gradient.size() - first;
-        const TileSpan present{first, static_cast<int>(std::clamp<std::int64_t>(left, 0, span.count))};
-        if (present.count != 0) caster_.load(gradient, present, 1, values);
-        std::fill(values + present.count, values + span.padded(), 0.0F);
-        if (caster_.tiles().amax_bits(values, span.padded()) >= scalar::kInfinityBits)
-          job.note_nonfinite(entry);
-        caster_.tiles().store(message, span, {}, values);
-      });
+      pack({job.gradients[entry.parameter], entry.start, entry.tensor, false}, message,
+           {range.begin, std::min(end, range.end)}, job.notes);
       range.begin = end;
     }
   }
 
   void average(const AverageJob& job, TileSpan span) const {
     alignas(64) float sums[kTile];
-    alignas(64) float term[kTile];
     caster_.load(job.term(0), span, 1, sums);
-    for (int peer = 1; peer < job.bucket.peers; ++peer) {
-      caster_.load(job.term(peer), span, 1, term);
-#pragma omp simd
-      for (int i = 0; i < span.count; ++i) sums[i] += term[i];
-    }
+    for (int peer = 1; peer < job.bucket.peers; ++peer) add_to(sums, job.term(peer), span);
     const float divisor = job.divisor;
 #pragma omp simd
     for (int i = 0; i < span.count; ++i) sums[i] /= divisor;

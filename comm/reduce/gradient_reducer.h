@@ -7,8 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/layout/shard_map.h"
-#include "comm/reduce/job_runner.h"
+#include "comm/reduce/wire_line.h"
 
 namespace fp8opt::detail {
 
@@ -40,21 +39,14 @@ class GradientReducer {
   void blame_origin(std::uint64_t* overflow_word);
 
  private:
-  struct Line {
-    Peers peers;
-    DType wire;
-    std::vector<std::int64_t> host_cuts;
-    Buffer<std::int64_t> cuts;
+  struct Line : WireLine {
     Buffer<LineEntry> entries;
-    std::int64_t shard_length;  // the longest
-    std::int64_t bucket_length;
-    std::int64_t slot_bytes;
     Buffer<std::uint8_t> memory;
     TensorRef mean;
   };
 
   Line make_line(const ShardGroup& group, const std::vector<std::uint32_t>& tensors) const;
-  void reduce_bucket(const Line& line, std::int64_t offset, const BucketMemory& staging);
+  void reduce_bucket(const Line& line, std::int64_t index, const BucketMemory& staging);
   void gather_means(const Line& line);
   std::uint32_t* first_nonfinite() const { return status_.data() + status_.size() - 1; }
 
@@ -65,8 +57,7 @@ class GradientReducer {
   Buffer<ReducedParameter> parameters_;
   Buffer<std::uint32_t> status_;  // by tensor, and then first_nonfinite
   ReductionTables tables_{};
-  std::vector<Transfer> sends_;
-  std::vector<Transfer> receives_;
+  Transfers transfers_;
 };
 
 }  // namespace fp8opt::detail

@@ -12,14 +12,16 @@
 
 namespace fp8opt::detail {
 
-using SmallJob = std::variant<MarkPresent, PublishMean, RestoreGiven, BlameOrigin, TallyAgreement, DrawSketch,
-                              CompareSketches, JudgeReplicas>;
+using SmallJob = std::variant<MarkPresent, PublishMean, RestoreGiven, PublishHeld, BlameOrigin,
+                              TallyAgreement, DrawSketch, CompareSketches, JudgeReplicas>;
 
 class JobRunner {
  public:
   virtual ~JobRunner() = default;
 
   virtual void run(const PackJob& job) = 0;
+  virtual void run(const PutJob& job) = 0;
+  virtual void run(const HoldJob& job) = 0;
   virtual void run(const AverageJob& job) = 0;
   virtual void run(const CopyJob& job) = 0;
   virtual void run(const SmallJob& job, std::int64_t count) = 0;

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "fp8opt/detail/tensor/placement.h"
+#include "fp8opt/report.h"
 #include "tensor/device.h"
 
 namespace fp8opt::detail {
@@ -63,8 +65,23 @@ FP8OPT_HOST_DEVICE inline TensorRef wire_ref(DType wire, std::uint8_t* memory, R
   TensorRef tensor{.data = memory, .first = part.begin, .rows = 1, .cols = part.end, .dtype = wire};
   if (wire_has_scales(wire)) {
     tensor.scaling = Scaling::flat_128;
+    tensor.kept = scaled_storage(wire);
     tensor.block_scales = memory + code_bytes(wire, part.size());
   }
+  return tensor;
+}
+
+// A share of the tensor that starts at `start` on that line, indexed like the tensor. An empty share still
+// has an address, to count as present.
+inline TensorRef tensor_on_line(const TensorRef& line, std::int64_t start, Range share,
+                                const TensorRef& like) {
+  TensorRef tensor = line;
+  tensor.first = share.begin;
+  tensor.rows = like.rows;
+  tensor.cols = like.cols;
+  if (share.empty()) return tensor;
+  tensor.data = line.codes_at(start + share.begin);
+  if (line.block_scales != nullptr) tensor.block_scales = line.flat_scale_at(start + share.begin);
   return tensor;
 }
 
@@ -88,6 +105,18 @@ inline constexpr std::uint32_t kGradientAbsent = 0;
 inline constexpr std::uint32_t kGradientPresent = 1;
 inline constexpr std::uint32_t kGradientNotFinite = 2;
 
+// Where a rank notes what it has sent.
+struct GradientNotes {
+  std::uint32_t* status = nullptr;           // by tensor; null if nobody asks
+  std::uint32_t* first_nonfinite = nullptr;  // the complement of the lowest such tensor
+
+  FP8OPT_HOST_DEVICE void note_nonfinite(std::uint32_t tensor) const {
+    if (status == nullptr) return;
+    raise_atomically(status[tensor], kGradientNotFinite);
+    raise_atomically(*first_nonfinite, ~tensor);
+  }
+};
+
 // Encodes each peer's part of the bucket into that peer's slot. An absent gradient gives zeros.
 struct PackJob {
   Bucket bucket;
@@ -96,13 +125,58 @@ struct PackJob {
   GradientTable gradients;
   DType wire;
   PeerSlots slots;
-  std::uint32_t* status;           // by tensor; null if nobody asks
-  std::uint32_t* first_nonfinite;  // the complement of the lowest such tensor
+  GradientNotes notes{};
+};
 
-  FP8OPT_HOST_DEVICE void note_nonfinite(const LineEntry& entry) const {
-    if (status == nullptr) return;
-    raise_atomically(status[entry.tensor], kGradientNotFinite);
-    raise_atomically(*first_nonfinite, ~entry.tensor);
+// The same for one gradient, which it also notes as present.
+struct PutJob {
+  Bucket bucket;
+  Range peers;    // whose parts it reaches into
+  Range on_line;  // with its padding
+  std::uint32_t tensor;
+  TensorRef gradient;
+  bool adds;  // to what the slots have of it, as a tied weight's second gradient does
+  DType wire;
+  PeerSlots slots;
+  GradientNotes notes;
+
+  FP8OPT_HOST_DEVICE Range part_of(int peer) const {
+    const Range part = bucket.part_of(peer);
+    return {part.begin > on_line.begin ? part.begin : on_line.begin,
+            part.end < on_line.end ? part.end : on_line.end};
+  }
+};
+
+// How far a held sum has got in this step. It lies beside the sum, so that the replays of a graph count too.
+struct HeldCount {
+  std::int64_t elements;  // of a gradient that comes in pieces
+  std::uint32_t gradients;
+  std::uint32_t finished_blocks;  // of threads; 0 between launches
+};
+
+// Adds a range of a gradient into the library's sum, rounding without bias. A step's first one replaces the
+// sum.
+struct HoldJob {
+  TensorRef gradient;
+  TensorRef sum;
+  Range range;
+  std::int64_t whole_size;  // of all the ranges that make up this gradient
+  HeldCount* count;
+  const std::uint64_t* seed;
+  const StepCounts* steps;
+  std::uint64_t noise_id;
+  Placement placement;
+
+  FP8OPT_HOST_DEVICE NoiseKey noise(std::uint32_t gradients_before) const {
+    return noise_key(*seed, mix64(noise_id + gradients_before + 1), steps->applied + steps->skipped);
+  }
+
+  // Once, when all of the range has been added.
+  FP8OPT_HOST_DEVICE void finish() const {
+    count->elements += range.size();
+    if (count->elements != whole_size) return;
+    count->elements = 0;
+    ++count->gradients;
   }
 };
 

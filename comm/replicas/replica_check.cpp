@@ -96,26 +96,27 @@ void ReplicaCheck::judge() {
   if (link.device->is_host() && finding_.data()->compared != 0) comparisons_left_ = 0;
 }
 
-void ReplicaCheck::throw_finding(const Layout& layout) {
+void ReplicaCheck::throw_finding(const Layout& layout, std::string_view outcome) {
   const ReplicaFinding finding = finding_.read(0);
   finding_.write(0, {.compared = finding.compared});
   if (finding.out_of_step != 0) {
     fail(
         "the ranks differ in their count of applied steps, their loss scale or their learning rate. "
-        "Call skip(), set_lr and the loss scale's setters alike on every rank. This step changed nothing");
+        "Call skip(), set_lr and the loss scale's setters alike on every rank. {}",
+        outcome);
   }
   if (finding.presence[0] != 0) {
     fail(
         "{} has a gradient on some of its replicas and none on others. "
-        "Give it one on all of them or on none. The step changed nothing",
-        absent_text(layout, finding));
+        "Give it one on all of them or on none. {}",
+        absent_text(layout, finding), outcome);
   }
   fail(
       "the replicas of {} have different gradients. If they are different experts, give each its index "
       "in the whole model as Parameter::expert; if they are parts of one tensor, give each its "
       "Parameter::place; otherwise average the gradients before the step, "
-      "or set Context::reduce_gradients. The step changed nothing",
-      piece_text(layout, ~finding.differing));
+      "or set Context::reduce_gradients. {}",
+      piece_text(layout, ~finding.differing), outcome);
 }
 
 }  // namespace fp8opt::detail

@@ -43,7 +43,7 @@ class ReplicaCheck {
   std::uint32_t idle_steps() const { return finding_.read(0).idle_steps; }
 
   // Throws what was found, as an ArgumentError, and forgets it. It waits.
-  [[noreturn]] void throw_finding(const Layout& layout);
+  [[noreturn]] void throw_finding(const Layout& layout, std::string_view outcome);
 
  private:
   void compare_values();

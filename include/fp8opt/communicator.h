@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "fp8opt/context.h"
@@ -19,6 +20,19 @@ struct Transfer {
   int peer = 0;
   void* data = nullptr;
   std::size_t bytes = 0;
+};
+
+// Exchanges on the CPU that go on while the caller computes, one at a time. They match only those of the same
+// channel on other ranks, so the communicator and its other channels may be used in between.
+class FP8OPT_API Channel {
+ public:
+  // It does not wait for an exchange that is under way. The library then never frees that exchange's memory.
+  virtual ~Channel() = default;
+
+  // As Communicator::exchange, but it does not wait. The lists need not outlive the call.
+  virtual void start(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) = 0;
+  // Moves the exchange on, and returns whether it is over. With `wait` it returns only when it is.
+  virtual bool finish(bool wait) = 0;
 };
 
 // All ranks make the same calls in the same order, from one thread at a time. Counts may exceed 2^31.
@@ -49,6 +63,10 @@ class FP8OPT_API Communicator {
 
   // Throws CommunicationError if queued work has failed. It does not wait.
   virtual void check() {}
+
+  // On the CPU, held gradients travel over this during the backward pass. It does not communicate, and the
+  // communicator outlives it. Without one, take_grad waits for each exchange.
+  virtual std::unique_ptr<Channel> open_channel() { return nullptr; }
 };
 
 }  // namespace fp8opt

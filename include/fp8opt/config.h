@@ -112,6 +112,13 @@ struct BatchSizes {
 // How masters and moments are stored. docs/state.md has the formats and their bytes.
 enum class StatePrecision : std::uint8_t { fp32, fp8, lean, minimal, compact };
 
+// Who keeps the gradients until they are applied. docs/gradients.md compares the three.
+enum class GradientMode : std::uint8_t {
+  borrowed,  // the loop, in Parameter::grad
+  held,      // the library: take_grad adds each into a copy of its own
+  released,  // nobody: take_grad updates the parameter
+};
+
 // A number, a boolean, or text in the syntax of a file, such as "bf16_mixed" or "[0.9, 0.95]".
 class FP8OPT_API ConfigValue {
  public:
@@ -158,6 +165,14 @@ struct FP8OPT_API Config {
   // These two are for the loop, which allocates the weights and runs the batches.
   Recipe recipe;
   BatchSizes batch;
+
+  GradientMode gradients = GradientMode::borrowed;
+  DType held_dtype = DType::f16;  // f32 or bf16, or f16 or e4m3 with a scale for each 128 elements
+  // Released gradients are clipped at this multiple of the running mean of their own norms; 0 does not clip.
+  double tensor_clipping = 0;
+
+  // The share of the masters and moments, from 0 to 1, that a GPU keeps in pinned host memory.
+  double offload = 0;
 
   // Sets `recipe`, and from it loss_scale, delayed_scaling and communication_dtype. Change those afterwards.
   void set_recipe(const Recipe& new_recipe);

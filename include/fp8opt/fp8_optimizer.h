@@ -61,6 +61,10 @@ class FP8OPT_API FP8Optimizer {
   void set_grad(const std::string& name, const TensorView& grad, std::int64_t expert = -1);
   void zero_grad();
 
+  // For held and released gradients, during the backward pass and in any order. The memory is the loop's
+  // again on return, or on a GPU for later work on the stream. An empty view says that there is no gradient.
+  void take_grad(const std::string& name, const TensorView& grad, std::int64_t expert = -1);
+
   // Multiply the loss by this before the backward pass.
   float loss_scale() const;
   // The same value in the backend's memory, for kernels to read without a wait.
@@ -109,6 +113,8 @@ class FP8OPT_API FP8Optimizer {
 
   // Masters and moments on this rank, with their scales.
   std::int64_t state_bytes() const;
+  // The sums of held gradients on this rank, and the buckets that they have needed so far to travel in.
+  std::int64_t gradient_bytes() const;
   const Config& config() const;
   // A few lines for people to read.
   std::string summary() const;

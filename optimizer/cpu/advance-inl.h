@@ -66,19 +66,19 @@ __attribute__((flatten)) void advance_moments(FusedTile& tile) {
   Widened<Grad> wide_grad;
   Widened<M> wide_m;
   Widened<V> wide_v;
-  const Reader<Grad> grad(tile.grad, blocks, wide_grad);
+  GradientReader<Grad> grad(tile, wide_grad);
   Reader<M> momenta(tile.arrays[1], blocks, wide_m);
   Reader<V> variances(tile.arrays[2], blocks, wide_v);
   float* const m = tile.arrays[1].values;
   float* const v = tile.arrays[2].values;
   float* const roots = tile.roots - kRunLanes;
-  const Float grad_factor = splat(tile.scalars.grad_factor);
   RuleStep<Number> step = step_in_lanes<Number>(tile.scalars.step);
   Run<Float> last_v = run_of([](int /*k*/) FP8OPT_INLINED { return splat(0); });
   const FloatPrefetcher prefetcher(tile, 0);
   BlockMaxima m_maxima(blocks);
   BlockMaxima v_maxima(blocks);
   for (int block = 0; block < blocks; ++block) {
+    grad.begin(block);
     momenta.begin(block);
     variances.begin(block);
     // The rule only ever multiplies a moment by its beta, so a power-of-two scale can go in there for free.
@@ -94,7 +94,7 @@ __attribute__((flatten)) void advance_moments(FusedTile& tile) {
         const std::ptrdiff_t i = index + k * kLanes;
         store_floats(square_root(last_v.of[k]), roots + i);
         Number state[] = {number(momenta.unscaled(i)), number(variances.unscaled(i))};
-        AdamW::advance_moments(step, number(mul(grad.value(i), grad_factor)), state);
+        AdamW::advance_moments(step, number(grad.value(i)), state);
         last_v.of[k] = floats(state[1]);
         store_floats(floats(state[0]), m + i);
         store_floats(floats(state[1]), v + i);

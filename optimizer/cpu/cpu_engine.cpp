@@ -9,6 +9,7 @@
 #include "optimizer/cpu/packed_update.h"
 #include "optimizer/cpu/update.h"
 #include "optimizer/engine.h"
+#include "optimizer/release.h"
 #include "tensor/cpu/processor.h"
 #include "tensor/cpu/tasks.h"
 
@@ -64,23 +65,26 @@ class CpuEngine final : public Engine {
     for (int index = 0; index < plan_.parameter_count; ++index) plan_.states[index].nonfinite = 0;
   }
 
-  void measure(Range parameters) override {
-    std::ranges::fill(tallies_, ThreadTally{});
-    for_each(tasks_of(parameters), [&](const Task& task, int thread) { measure(task, tallies_[thread]); });
-    Tally& total = *reinterpret_cast<Tally*>(plan_.tally);
-    std::uint64_t& overflow = plan_.tally[kTallyHeaderWords + plan_.rank];
-    for (const ThreadTally& tally : tallies_) {
-      total.dense.add(tally.sums.dense);
-      total.expert.add(tally.sums.expert);
-      overflow = std::max<std::uint64_t>(overflow, ~tally.overflow_id);
-    }
-  }
+  void measure(Range parameters) override { measure(plan_, parameters); }
 
   void decide(bool veto) override {
     enter(Phase::update);
     detail::decide(plan_, veto);
     for (int index = 0; index < plan_.parameter_count; ++index) begin_update(plan_, index);
     std::fill_n(plan_.weight_amax, plan_.amax_count, 0);
+  }
+
+  void decide_tensor(int parameter) override {
+    measure(plan_.for_one_tensor(), {parameter, parameter + 1});
+    detail::decide_tensor(plan_, parameter);
+    begin_update(plan_, parameter);
+  }
+
+  void close_released_step() override {
+    enter(Phase::update);
+    record_released_step(plan_);
+    for (int index = 0; index < plan_.parameter_count; ++index) forget_released(plan_, index);
+    std::fill_n(plan_.tally, plan_.tally_words(), 0);
   }
 
   std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) override {
@@ -172,13 +176,26 @@ class CpuEngine final : public Engine {
     }
   }
 
-  void measure(const Task& task, ThreadTally& tally) const {
-    const ParameterPlan& parameter = plan_.parameters[task.index];
+  void measure(const StepPlan& plan, Range parameters) {
+    std::ranges::fill(tallies_, ThreadTally{});
+    for_each(tasks_of(parameters),
+             [&](const Task& task, int thread) { measure(plan, task, tallies_[thread]); });
+    Tally& total = *reinterpret_cast<Tally*>(plan.tally);
+    std::uint64_t& overflow = plan.tally[kTallyHeaderWords + plan.rank];
+    for (const ThreadTally& tally : tallies_) {
+      total.dense.add(tally.sums.dense);
+      total.expert.add(tally.sums.expert);
+      overflow = std::max<std::uint64_t>(overflow, ~tally.overflow_id);
+    }
+  }
+
+  void measure(const StepPlan& plan, const Task& task, ThreadTally& tally) const {
+    const ParameterPlan& parameter = plan.parameters[task.index];
     if (parameter.grad.empty()) return;
     ExactSum uncounted;
     ExactSum& sum = parameter.is_expert ? tally.sums.expert : tally.sums.dense;
-    if (add_squares_(caster_, parameter.grad, task.range, parameter.counts_in_norm ? sum : uncounted)) return;
-    raise_atomically(plan_.states[task.index].nonfinite, 1);
+    if (add_squares_(caster_, parameter.grad, task.range, plan.counts(parameter) ? sum : uncounted)) return;
+    raise_atomically(plan.states[task.index].nonfinite, 1);
     tally.overflow_id = std::min(tally.overflow_id, parameter.id);
   }
 

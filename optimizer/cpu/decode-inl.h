@@ -103,12 +103,33 @@ class Reader {
   HWY_INLINE Float times_scale(Float x) const { return F::kScaled || F::kBytes == 1 ? mul(x, scale_) : x; }
   HWY_INLINE Float value(std::ptrdiff_t index) const { return times_scale(unscaled(index)); }
 
- private:
+ protected:
   const std::uint8_t* codes_;
   const std::uint8_t* halves_;
   const std::uint8_t* scales_;
   const std::uint8_t* remainders_;
   Float scale_;
+};
+
+// Its values are unscaled and clipped. Block scales go as has_foldable_scales says.
+template <class F>
+class GradientReader : Reader<F> {
+ public:
+  HWY_INLINE GradientReader(const FusedTile& tile, Widened<F>& widened)
+      : Reader<F>(tile.grad, tile.blocks, widened),
+        scale_inv_(splat(tile.grad.scale)),
+        factor_(splat(tile.scalars.grad_factor / (F::kScaled ? kHalfAlignment<F::kCode> : 1))) {}
+
+  HWY_INLINE void begin(std::ptrdiff_t block) {
+    if constexpr (F::kScaled)
+      this->scale_ = mul(to_float(splat_bits(kScaleBits[this->scales_[block]])), scale_inv_);
+  }
+  HWY_INLINE void prefetch(std::ptrdiff_t index) const { prefetch_run<F>(this->codes_, index); }
+  HWY_INLINE Float value(std::ptrdiff_t index) const { return mul(Reader<F>::value(index), factor_); }
+
+ private:
+  Float scale_inv_;
+  Float factor_;
 };
 
 void measure(const FusedTile& tile, TileArray& array) {
@@ -136,13 +157,14 @@ void decode_array(const FusedTile& tile, TileArray& array) {
 template <class F>
 void decode_gradient(FusedTile& tile) {
   Widened<F> widened;
-  const Reader<F> grad(tile.grad, tile.blocks, widened);
-  const Float factor = splat(tile.scalars.grad_factor);
+  GradientReader<F> grad(tile, widened);
   float* const values = tile.grad.values;
-  const std::ptrdiff_t count = tile.blocks * kStateBlock;
-  for (std::ptrdiff_t index = 0; index < count; index += kRunLanes) {
-    grad.prefetch(index);
-    store_run(run_of([&](int k) FP8OPT_INLINED { return mul(grad.value(index + k * kLanes), factor); }),
-              values + index);
+  const int blocks = tile.blocks;
+  for (int block = 0; block < blocks; ++block) {
+    grad.begin(block);
+    for_each_run(block, [&](auto index) FP8OPT_INLINED {
+      grad.prefetch(index);
+      store_run(run_of([&](int k) FP8OPT_INLINED { return grad.value(index + k * kLanes); }), values + index);
+    });
   }
 }

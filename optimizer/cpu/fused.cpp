@@ -36,6 +36,7 @@ constexpr int kBlocks = kTileBlocks;
 #include "optimizer/cpu/commit-inl.h"
 #include "optimizer/cpu/own_master-inl.h"
 
+constexpr StorageSet kFusedGradients = kCommonStorages | kScaledGradients;
 constexpr StorageSet kFusedVariances = set_of(Storage::variance_16, Storage::variance_8);
 constexpr StorageSet kScaledMasters = set_of(Storage::scaled_f16, Storage::scaled_i16);
 constexpr StorageSet kFusedScaled = kScaledMasters | set_of(Storage::momentum_8) | kFusedVariances;
@@ -54,12 +55,12 @@ auto if_among(Storage storage, const KernelOf& kernel_of) {
 }
 
 TileKernel choose_decode_gradient(Storage grad) {
-  return if_among<kCommonStorages>(grad, [](auto form) { return &decode_gradient<decltype(form)>; });
+  return if_among<kFusedGradients>(grad, [](auto form) { return &decode_gradient<decltype(form)>; });
 }
 
 template <class M, class V>
 TileKernel moments_for(Storage grad) {
-  return if_among<kCommonStorages>(grad, [](auto form) { return &advance_moments<decltype(form), M, V>; });
+  return if_among<kFusedGradients>(grad, [](auto form) { return &advance_moments<decltype(form), M, V>; });
 }
 
 TileKernel choose_advance_moments(Storage grad, Storage m, Storage v) {

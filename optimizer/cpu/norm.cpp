@@ -7,6 +7,7 @@
 #include <cstring>
 #include <utility>
 
+#include "optimizer/cpu/gradient_scales.h"
 #include "tensor/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -25,6 +26,15 @@ constexpr int kBatch = kBatchBlocks * kNormBlock;
 constexpr int kPrefetchBytes = 4096;
 
 using Sums = float[kBatchBlocks];
+
+struct Scales {
+  float of_all;
+  const std::uint8_t* of_blocks = nullptr;
+
+  HWY_INLINE float of(int block) const {
+    return of_blocks == nullptr ? of_all : of_all * scalar::e8m0_value(of_blocks[block]);
+  }
+};
 
 template <DType Type, bool Scaled>
 HWY_INLINE Float partial_sums(const std::uint8_t* codes, int index, Float scale) {
@@ -69,15 +79,15 @@ HWY_INLINE void prefetch_beyond(const std::uint8_t* block) {
 
 // `source` is the gradient's own memory, which `codes` may be a wider copy of.
 template <DType Type, bool Scaled, DType Source = Type>
-HWY_INLINE void sum_codes(const std::uint8_t* codes, const std::uint8_t* source, int blocks, float scale,
+HWY_INLINE void sum_codes(const std::uint8_t* codes, const std::uint8_t* source, int blocks, Scales scales,
                           Sums& sums) {
   alignas(64) float level[kBatchBlocks * kPartials / 2];
   for (int block = 0; block < blocks; ++block) {
     const int start = block * kNormBlock;
     prefetch_beyond<Source>(source + start * kCodeBytes<Source>);
+    const Float scale = splat(Scaled ? scales.of(block) : 1);
     for (int j = 0; j < kPartials; j += 2 * kLanes) {
-      store_floats(paired_sums<Type, Scaled>(codes, start + j, splat(scale)),
-                   level + (block * kPartials + j) / 2);
+      store_floats(paired_sums<Type, Scaled>(codes, start + j, scale), level + (block * kPartials + j) / 2);
     }
   }
   const int padded = static_cast<int>(round_up(blocks, kLanes));
@@ -92,7 +102,7 @@ HWY_INLINE void sum_codes(const std::uint8_t* codes, const std::uint8_t* source,
 
 // For FP8, a sum that is not finite only says that the batch has to be decoded.
 template <DType Type, bool Scaled>
-void sum_blocks(const std::uint8_t* codes, int blocks, float scale, Sums& sums) {
+void sum_blocks(const std::uint8_t* codes, int blocks, Scales scales, Sums& sums) {
 #if (HWY_TARGET & FP8OPT_VECTOR_TARGETS) != 0
   if constexpr (kCodeBytes<Type> == 1) {
     // FP8 is first widened to FP16 in pairs, which fill the registers.
@@ -110,28 +120,31 @@ void sum_blocks(const std::uint8_t* codes, int blocks, float scale, Sums& sums) 
       }
       largest = hn::Max(largest, largest_here);
     }
-    sum_codes<DType::f16, true, Type>(halves, codes, blocks, scale / kHalfAlignment<Type>, sums);
+    sum_codes<DType::f16, true, Type>(halves, codes, blocks,
+                                      {scales.of_all / kHalfAlignment<Type>, scales.of_blocks}, sums);
     if (Type == DType::e4m3 && !hn::AllFalse(PairTag(), hn::Eq(largest, splat_pair(0x3F80)))) sums[0] = NAN;
     return;
   }
 #endif
-  sum_codes<Type, Scaled>(codes, codes, blocks, scale, sums);
+  sum_codes<Type, Scaled>(codes, codes, blocks, scales, sums);
 }
 
 void sum_decoded_blocks(const float* values, int blocks, float prescale, Sums& sums) {
-  sum_blocks<DType::f32, true>(reinterpret_cast<const std::uint8_t*>(values), blocks, prescale, sums);
+  sum_blocks<DType::f32, true>(reinterpret_cast<const std::uint8_t*>(values), blocks, {prescale}, sums);
 }
 
 // Sums whole blocks straight from the gradient's memory. Returns false for a gradient that has to be decoded.
 bool sum_in_place(const TensorRef& grad, std::int64_t begin, int blocks, Sums& sums) {
-  if (has_blocks(grad.scaling) || !is_among(grad.storage(), kCommonStorages)) return false;
-  const std::uint8_t* codes = grad.codes_at(begin);
-  const float scale = grad.scale_inv != nullptr ? *grad.scale_inv : 1;
-  if (scale != 1 && format_of(grad.dtype).bits > 8) return false;
-  const auto kernel = visit<kCommonStorages>(set_of(grad.dtype), [](auto form) {
-    return &sum_blocks<decltype(form)::kCode, decltype(form)::kBytes == 1>;
+  const Scales scales{grad.scale_inv != nullptr ? *grad.scale_inv : 1,
+                      has_foldable_scales(grad) ? grad.flat_scale_at(begin) : nullptr};
+  const bool is_plain = !has_blocks(grad.scaling) && is_among(grad.storage(), kCommonStorages) &&
+                        (scales.of_all == 1 || format_of(grad.dtype).bits == 8);
+  if (!is_plain && scales.of_blocks == nullptr) return false;
+  const auto kernel = visit<kCommonStorages | kScaledGradients>(set_of(grad.storage()), [](auto form) {
+    using F = decltype(form);
+    return &sum_blocks < F::kCode, F::kBytes == 1 || F::kScaled > ;
   });
-  kernel(codes, blocks, scale, sums);
+  kernel(grad.codes_at(begin), blocks, scales, sums);
   return true;
 }
 

@@ -2,10 +2,10 @@
 // packed_kernels.cpp. Besides the maxima, what parts the stages is that a processor overlaps short chains of
 // instructions best.
 
-constexpr StorageSet kPackedGrads = kLanes > 1 ? kCommonStorages : set_of(DType::f32);
+constexpr StorageSet kPackedGrads = kLanes > 1 ? kCommonStorages | kScaledGradients : set_of(DType::f32);
 
 // Leaves m in the span's values, and the roots beside them. Returns the bits of each block's largest root.
-template <DType Grad>
+template <class Grad>
 HWY_INLINE BlockNumbers advance_moments(PackedSpan& span, const UpdateScalars& scalars) {
   const RuleStep<float> step = scalars.step;
   const PackedStep packed = scalars.packed;
@@ -15,16 +15,23 @@ HWY_INLINE BlockNumbers advance_moments(PackedSpan& span, const UpdateScalars& s
                                      [](Bits code) HWY_ATTR { return least_roots(code); });
   const std::uint8_t* const grad = span.grad;
   const std::uint8_t* const words = span.words;
-  const Float scale_inv = splat(span.grad_scale_inv / kHalfAlignment<Grad>);
-  const Float factor = splat(span.grad_factor);
+  constexpr float kWidening = 1 / kHalfAlignment<Grad::kCode>;  // see has_foldable_scales
+  const float scale_inv = span.grad_scale_inv * (Grad::kScaled ? 1 : kWidening);
+  const Float factor = splat(span.grad_factor * (Grad::kScaled ? kWidening : 1));
+  BlockNumbers scales;
+  if constexpr (Grad::kScaled) {
+    scales = mapped(load_scales(span.grad_scales, span.blocks),
+                    [&](Bits code) HWY_ATTR { return to_bits(mul(e8m0_value(code), splat(scale_inv))); });
+  }
   BlockMaxima maxima(span.blocks);
   for_each_block(span, [&](int block, std::ptrdiff_t start) HWY_ATTR {
-    prefetch_next_span<Grad>(grad, start);
+    prefetch_next_span<Grad::kCode>(grad, start);
+    const Float scale = Grad::kScaled ? float_of(scales, block) : splat(scale_inv);
     const Float unit = float_of(units, block);
     const Bits least = bits_of(leasts, block);
     Bits amax = splat_bits(0);
     const auto advance_at = [&](std::ptrdiff_t i, Float count, Float root, Float code) HWY_ATTR {
-      const Float g = mul(kCodeBytes<Grad> == 1 ? mul(code, scale_inv) : code, factor);
+      const Float g = mul(Grad::kBytes == 1 || Grad::kScaled ? mul(code, scale) : code, factor);
       const Moments moments = advance_packed(step, packed, count, unit, root, g);
       store_floats(moments.m, span.values + i);
       store_floats(square_root(moments.v), span.roots + i);
@@ -35,7 +42,7 @@ HWY_INLINE BlockNumbers advance_moments(PackedSpan& span, const UpdateScalars& s
       const Bits both = load_bits(words + 2 * i);
       const Twins counts = decode_counts(both);
       const Twins roots = decode_roots(both, least);
-      const Twins grads = load_as_twins<Grad>(grad, i);
+      const Twins grads = load_as_twins<Grad::kCode>(grad, i);
       advance_at(i, counts.even, roots.even, grads.even);
       advance_at(i + kLanes, counts.odd, roots.odd, grads.odd);
     }
@@ -114,12 +121,12 @@ HWY_NOINLINE void store_moments(PackedSpan& span, const UpdateScalars& scalars,
   store_directions(span, scalars, store_roots_and_divide(span, scalars, root_amax));
 }
 
-template <DType Grad>
+template <class Grad>
 void advance(PackedSpan& span, const UpdateScalars& scalars) {
   store_moments(span, scalars, advance_moments<Grad>(span, scalars));
 }
 
 PackedAdvance advance_for(Storage grad) {
   if (!is_among(grad, kPackedGrads)) return nullptr;
-  return visit<kPackedGrads>(set_of(grad), [](auto form) { return &advance<decltype(form)::kCode>; });
+  return visit<kPackedGrads>(set_of(grad), [](auto form) { return &advance<decltype(form)>; });
 }

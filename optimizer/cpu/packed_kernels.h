@@ -19,7 +19,8 @@ struct PackedSpan {
   std::uint32_t whole_index[kPackedBlocks];  // of each block's first element
 
   const std::uint8_t* grad;
-  float grad_scale_inv;  // only for codes of one byte
+  const std::uint8_t* grad_scales;
+  float grad_scale_inv;  // only for codes of one byte, or with those
   float grad_factor;
 
   std::uint8_t* words;

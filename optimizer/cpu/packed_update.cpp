@@ -6,6 +6,7 @@
 
 #include "fp8opt/detail/optimizer/weight_scale.h"
 #include "fp8opt/rule.h"
+#include "optimizer/cpu/gradient_scales.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -94,6 +95,8 @@ class PackedUpdate::Pass {
           static_cast<std::uint32_t>(parameter_.placement.whole_index(range.begin + block * kStateBlock));
     }
     span_.grad = route_.takes_grad ? parameter_.grad.codes_at(range.begin) : bytes_of(grads_);
+    if (route_.takes_grad && has_blocks(parameter_.grad.scaling))
+      span_.grad_scales = parameter_.grad.flat_scale_at(range.begin);
     span_.words = parameter_.slots[0].codes_at(range.begin);
     span_.direction_scales = parameter_.slots[0].flat_scale_at(range.begin);
     span_.root_scales = parameter_.slots[1].flat_scale_at(range.begin);
@@ -161,9 +164,10 @@ PackedRoute PackedUpdate::route(const ParameterPlan& parameter, const UpdateScal
   // The kernel multiplies the scale of E4M3 by 2^8.
   const bool takes_scale = format_of(grad.dtype).bits == 8 ? is_finite(scale_inv * 0x1p8F) : scale_inv == 1;
   PackedRoute route;
-  route.takes_grad = !has_blocks(grad.scaling) && takes_scale &&
-                     (decoupled_ || scalars.step.weight_decay == 0) &&
-                     packed_advance_for(instruction_set_, grad.storage()) != nullptr;
+  route.takes_grad =
+      (has_blocks(grad.scaling) ? has_foldable_scales(grad, scalars.grad_factor) : takes_scale) &&
+      (decoupled_ || scalars.step.weight_decay == 0) &&
+      packed_advance_for(instruction_set_, grad.storage()) != nullptr;
   route.takes_master = packed_move_for(instruction_set_, parameter.master.storage()) != nullptr;
   // Where a master is not finite or has outgrown the scale, it leaves the weight to the recast.
   route.takes_weight = route.takes_master && parameter.policy.weight == WeightWrite::with_master &&

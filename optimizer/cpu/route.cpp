@@ -5,6 +5,7 @@
 #include "fp8opt/detail/optimizer/rules.h"
 #include "fp8opt/detail/tensor/scales.h"
 #include "fp8opt/rule.h"
+#include "optimizer/cpu/gradient_scales.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -53,7 +54,7 @@ UpdateRoute Router::route(const ParameterPlan& parameter, const UpdateScalars& s
   UpdateRoute route;
   if (kernels_ == nullptr) return route;
   const TensorRef& grad = parameter.grad;
-  if (!has_blocks(grad.scaling) && can_read(grad))
+  if (has_blocks(grad.scaling) ? has_foldable_scales(grad, scalars.grad_factor) : can_read(grad))
     route.take_gradient = kernels_->decode_gradient(grad.storage());
   route.grad_in_place = route.take_gradient != nullptr;
   if (parameter.master.storage() == Storage::f32) route.in_place = kMasterBit;

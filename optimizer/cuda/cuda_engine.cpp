@@ -66,6 +66,14 @@ class CudaEngine final : public Engine {
   void measure(Range parameters) override { launch_measure(launch_over(parameters)); }
   void decide(bool veto) override { launch_decide(launch_, veto, fault_flag()); }
 
+  void decide_tensor(int parameter) override {
+    CudaUpdateLaunch alone = launch_over({parameter, parameter + 1});
+    alone.arguments.plan = alone.arguments.plan.for_one_tensor();
+    launch_measure(alone);
+    launch_decide_tensor(launch_, parameter);
+  }
+  void close_released_step() override { launch_close_released_step(launch_, fault_flag()); }
+
   std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) override {
     return std::make_unique<RuleUpdater>(*this, algorithm);
   }
@@ -126,6 +134,8 @@ class CudaEngine final : public Engine {
     clear_tally();
     measure({});
     decide(false);
+    launch_decide_tensor(launch_, 0);
+    close_released_step();
     finish_weights();
     unscale_gradients({}, nullptr);
     zero_gradients();

@@ -1,6 +1,7 @@
-// The two small kernels between the passes.
+// The small kernels between the passes.
 #include "fp8opt/detail/optimizer/cuda/update_task.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
+#include "optimizer/release.h"
 
 namespace fp8opt::detail {
 namespace gpu {
@@ -19,7 +20,9 @@ FP8OPT_DEVICE void prepare_scalars(const StepPlan& plan, int index, PreparedUpda
   if (!prepared.is_due) return;
   const ParameterPlan& parameter = plan.parameters[index];
   prepared.scalars = update_scalars(plan, index);
-  prepared.grad_with_blocks = has_blocks(parameter.grad.scaling) ? &parameter.grad : nullptr;
+  const bool has_other_blocks =
+      has_blocks(parameter.grad.scaling) && !is_among(parameter.grad.storage(), kScaledGradients);
+  prepared.grad_with_blocks = has_other_blocks ? &parameter.grad : nullptr;
   prepared.weight_amax = has_tensor_scale(parameter) ? plan.weight_amax + parameter.amax_slot : nullptr;
 }
 
@@ -34,8 +37,9 @@ FP8OPT_DEVICE void prepare_array(const StepPlan& plan, int index, int which, Pre
                                 : parameter.slots[which - PreparedUpdate::kFirstSlot];
   const bool is_touched =
       !tensor.empty() && (!is_weight || parameter.policy.weight == WeightWrite::with_master);
-  // A gradient's block scales are applied apart, through grad_with_blocks.
-  prepared.arrays[which] = is_touched ? array_of(tensor, is_grad ? kPlainStorages : ~StorageSet{0}) : Array{};
+  // A gradient's other block scales are applied apart, through grad_with_blocks.
+  prepared.arrays[which] =
+      is_touched ? array_of(tensor, is_grad ? GradForms::kSet : ~StorageSet{0}) : Array{};
   const StorageSet storage = prepared.arrays[which].storage;
   const int extra_bytes = (storage & kWithScales) != 0 ? 1
                           : (storage & kSplitStorages) != 0
@@ -63,6 +67,29 @@ __global__ void prepare_kernel(const __grid_constant__ PassArguments pass) {
   }
 }
 
+// Both of those for one released gradient, with a block for each row of that grid.
+__global__ void decide_tensor_kernel(const __grid_constant__ PassArguments pass, int index) {
+  if (blockIdx.x != PreparedUpdate::kArrays)
+    return prepare_array(pass.plan, index, blockIdx.x, pass.updates[index]);
+  decide_tensor(pass.plan, index);
+  prepare_scalars(pass.plan, index, pass.updates[index]);
+}
+
+constexpr int kClosingThreads = 256;
+
+__global__ void close_released_step_kernel(const __grid_constant__ PassArguments pass,
+                                           std::uint32_t* fault_flag) {
+  const StepPlan& plan = pass.plan;
+  if (threadIdx.x == 0) {
+    pass.clock->enter(Phase::update, ptx::nanoseconds());
+    record_released_step(plan);
+    if (plan.scalars->fault != 0) __stwb(fault_flag, 1U);
+  }
+  __syncthreads();  // the tally has been read
+  for (int i = threadIdx.x; i < plan.tally_words(); i += kClosingThreads) plan.tally[i] = 0;
+  for (int i = threadIdx.x; i < plan.parameter_count; i += kClosingThreads) forget_released(plan, i);
+}
+
 }  // namespace
 }  // namespace gpu
 
@@ -73,6 +100,14 @@ void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fau
   const unsigned columns = std::max(plan.parameter_count, plan.amax_count) / gpu::kWarp + 1;
   launch.run("deciding the step", gpu::decide_kernel, 1, 1, veto, fault_flag);
   launch.run("preparing the update", gpu::prepare_kernel, {columns, PreparedUpdate::kArrays + 1}, gpu::kWarp);
+}
+
+void launch_decide_tensor(const CudaUpdateLaunch& launch, int parameter) {
+  launch.run("deciding on a gradient", gpu::decide_tensor_kernel, PreparedUpdate::kArrays + 1, 1, parameter);
+}
+
+void launch_close_released_step(const CudaUpdateLaunch& launch, std::uint32_t* fault_flag) {
+  launch.run("closing the step", gpu::close_released_step_kernel, 1, gpu::kClosingThreads, fault_flag);
 }
 
 }  // namespace fp8opt::detail

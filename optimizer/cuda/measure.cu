@@ -20,6 +20,8 @@ using TeamSums = std::uint64_t[ExactSum::kWords][kTeams];
 
 using Word = unsigned long long;  // NOLINT(google-runtime-int): the type that CUDA's atomics take
 
+constexpr StorageSet kPlainGrads = kCommonStorages | kScaledGradients;
+
 constexpr int kWarpElements = kWarp / kTeam * kNormBlock;
 constexpr int kRoundElements = kTeams * kNormBlock;
 
@@ -61,9 +63,10 @@ FP8OPT_DEVICE void add_block(TeamSums& sums, std::uint32_t sum, int exponent) {
 template <class F>
 FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range, bool counts,
                                              TeamSums& sums) {
-  const Array array{grad.codes_at(0), nullptr, set_of(F::kStorage)};
+  const Array array{grad.codes_at(0), F::kScaled ? grad.flat_scale_at(0) : nullptr, set_of(F::kStorage)};
   const float scale = grad.scale_inv != nullptr ? __ldca(grad.scale_inv) : 1;
-  if (F::kBytes > 1 && scale != 1) return range.begin;
+  constexpr bool kTakesScale = F::kBytes == 1 || F::kScaled;
+  if (!kTakesScale && scale != 1) return range.begin;
 #pragma unroll 1
   for (; range.size() >= kWarpElements; range.begin += kRoundElements) {
     Codes<kRun> codes[kChain];
@@ -80,7 +83,7 @@ FP8OPT_DEVICE std::int64_t add_plain_squares(const TensorRef& grad, Range range,
       for (int word = 0; word < kRun * F::kBytes / 4; ++word) any_bits |= codes[link].words[word];
       float values[kRun];
       decode_as<F>(codes[link], values);
-      if (F::kBytes == 1) multiply(values, scale);
+      if (kTakesScale) multiply(values, scale);
       partials.add_squares(values);
     }
     const std::uint32_t sum = partials.reduce();
@@ -115,15 +118,13 @@ FP8OPT_DEVICE bool add_any_squares(const TensorRef& grad, Range range, bool coun
   return true;
 }
 
-FP8OPT_DEVICE bool add_squares(const ParameterPlan& parameter, Range range, TeamSums& sums) {
-  const TensorRef& grad = parameter.grad;
-  const bool counts = parameter.counts_in_norm;
-  const bool is_plain = !has_blocks(grad.scaling) && is_among(plain_storage(grad.dtype), kCommonStorages) &&
+FP8OPT_DEVICE bool add_squares(const TensorRef& grad, Range range, bool counts, TeamSums& sums) {
+  const bool is_plain = !has_matrix_blocks(grad.scaling) && is_among(grad.storage(), kPlainGrads) &&
                         is_aligned(grad.codes_at(range.begin));
   bool finite = true;
   for (range.begin += threadIdx.x / kWarp * kWarpElements; !range.empty(); range.begin += kRoundElements) {
     if (is_plain) {
-      visit<kCommonStorages>(set_of(grad.dtype), [&](auto form) {
+      visit<kPlainGrads>(set_of(grad.storage()), [&](auto form) {
         range.begin = add_plain_squares<decltype(form)>(grad, range, counts, sums);
       });
     }
@@ -141,7 +142,7 @@ FP8OPT_DEVICE void add_share(const PassArguments& pass, bool experts, TeamSums& 
     const int index = pass.chunks.owners[chunk];
     const ParameterPlan& parameter = plan.parameters[index];
     if (parameter.is_expert == experts && !parameter.grad.empty() &&
-        !add_squares(parameter, elements_of(pass, index, chunk, last), sums)) {
+        !add_squares(parameter.grad, elements_of(pass, index, chunk, last), plan.counts(parameter), sums)) {
       plan.states[index].nonfinite = 1;
       atomicMax(reinterpret_cast<Word*>(plan.tally + kTallyHeaderWords + plan.rank), Word{~parameter.id});
     }

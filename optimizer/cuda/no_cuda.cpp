@@ -1,4 +1,5 @@
 // Stands in for the whole CUDA backend in a build without the CUDA Toolkit.
+#include "comm/reduce/courier.h"
 #include "comm/reduce/job_runner.h"
 #include "fp8opt/error.h"
 #include "optimizer/engine.h"
@@ -9,6 +10,9 @@ constexpr const char* kNoCuda = "the context asks for CUDA, but fp8opt was built
 
 std::shared_ptr<Device> make_cuda_device(const Context& /*context*/) { throw DeviceError(kNoCuda); }
 std::shared_ptr<JobRunner> make_cuda_job_runner(const Context& /*context*/) { throw DeviceError(kNoCuda); }
+std::unique_ptr<Courier> make_cuda_courier(const Link& /*link*/, const Context& /*context*/) {
+  throw DeviceError(kNoCuda);
+}
 std::unique_ptr<Engine> make_cuda_engine(const EngineSetup& /*setup*/) { throw DeviceError(kNoCuda); }
 
 }  // namespace fp8opt::detail

@@ -16,6 +16,7 @@ namespace fp8opt::detail {
 constexpr const auto& names_of(OptimizerType /*tag*/) { return kOptimizerNames; }
 constexpr const auto& names_of(ScheduleType /*tag*/) { return kScheduleNames; }
 constexpr const auto& names_of(StatePrecision /*tag*/) { return kStateNames; }
+constexpr const auto& names_of(GradientMode /*tag*/) { return kGradientModeNames; }
 constexpr const auto& names_of(Fp8Format /*tag*/) { return kFp8FormatNames; }
 constexpr const auto& names_of(Fp8Scaling /*tag*/) { return kFp8ScalingNames; }
 

@@ -116,6 +116,10 @@ std::vector<Field> other_fields(Config& config) {
       field("batch.total", config.batch.total),
       field("batch.micro", config.batch.micro),
       field("batch.accumulation_steps", config.batch.accumulation_steps),
+      field("gradients", config.gradients, config.gradients != GradientMode::borrowed),
+      field("held_dtype", config.held_dtype, config.gradients == GradientMode::held),
+      field("tensor_clipping", config.tensor_clipping, config.gradients == GradientMode::released),
+      field("offload", config.offload, config.offload != 0),
   };
 }
 

@@ -10,6 +10,7 @@ namespace fp8opt::detail {
 inline constexpr EnumNames<OptimizerType, 5> kOptimizerNames{{"adamw", "adam", "sgd", "lion", "adagrad"}};
 inline constexpr EnumNames<ScheduleType, 6> kScheduleNames{
     {"constant", "warmup", "warmup_decay", "warmup_cosine", "one_cycle", "range_test"}};
+inline constexpr EnumNames<GradientMode, 3> kGradientModeNames{{"borrowed", "held", "released"}};
 
 // DeepSpeed has no class for a constant rate.
 inline constexpr EnumNames<ScheduleType, 6> kDeepSpeedScheduleNames{

@@ -121,6 +121,27 @@ void check_communication(DType dtype) {
           "f32, f16, bf16, e4m3 or e5m2");
 }
 
+void check_gradients(const Config& config) {
+  require_named("gradients", config.gradients, kGradientModeNames);
+  const DType held = config.held_dtype;
+  require(held == DType::f32 || held == DType::f16 || held == DType::bf16 || held == DType::e4m3,
+          "held_dtype", name_of(held), "f32, f16, bf16 or e4m3");
+  const double multiple = config.tensor_clipping;
+  require(multiple == 0 || (multiple > 1 && multiple <= FLT_MAX), "tensor_clipping", multiple,
+          "0, or finite and above 1");
+  if (config.gradients != GradientMode::released) {
+    require(multiple == 0, "tensor_clipping", multiple,
+            "0 unless gradients are released; gradient_clipping clips the others");
+    return;
+  }
+  require(config.gradient_clipping == 0, "gradient_clipping", config.gradient_clipping,
+          "0 when gradients are released, since updates begin before the global norm is known; "
+          "set tensor_clipping, or hold the gradients");
+  const std::int64_t micro_batches = config.batch.accumulation_steps.value_or(1);
+  require(micro_batches == 1, "batch.accumulation_steps", micro_batches,
+          "1 when gradients are released, since nothing adds them up; hold them instead");
+}
+
 }  // namespace
 }  // namespace detail
 
@@ -139,6 +160,8 @@ void Config::validate() const {
   if (communication_dtype) detail::check_communication(*communication_dtype);
   recipe.validate();
   detail::check(batch);
+  detail::check_gradients(*this);
+  detail::require(offload >= 0 && offload <= 1, "offload", offload, "from 0 to 1");
 }
 
 }  // namespace fp8opt

@@ -62,7 +62,10 @@ Entry make_entry(const Parameter& parameter, const Config& config, Device& devic
     entry.transposed = usable(
         make_transposed_ref(parameter.transposed, parameter.weight, parameter.shape, what), device, what);
   }
-  entry.grad = checked_ref(parameter.grad, parameter.shape, device, label + ": grad");
+  if (!parameter.grad.empty()) entry.grad_dtype = parameter.grad.dtype;
+  if (config.gradients == GradientMode::borrowed) {
+    entry.grad = checked_ref(parameter.grad, parameter.shape, device, label + ": grad");
+  }
   entry.initial = checked_ref(parameter.initial, parameter.shape, device, label + ": initial");
   entry.placement = make_placement(parameter.shape, parameter.place, label);
   entry.whole_size =
@@ -92,6 +95,7 @@ void tie(Entry& first, const Entry& second) {
   require(first.parameter.expert == second.parameter.expert, "expert");
   merge(first.grad, second.grad, "grad; add both gradients into one buffer");
   merge(first.transposed, second.transposed, "transposed");
+  if (!first.grad_dtype) first.grad_dtype = second.grad_dtype;
   if (first.initial.empty()) first.initial = second.initial;
   first.aliases.push_back(second.parameter.name);
 }

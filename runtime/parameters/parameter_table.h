@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,8 +29,9 @@ struct Entry {
 
   TensorRef weight;
   TensorRef transposed;
-  TensorRef grad;     // at construction
-  TensorRef initial;  // valid during construction only
+  TensorRef grad;                   // at construction, if gradients are borrowed
+  TensorRef initial;                // valid during construction only
+  std::optional<DType> grad_dtype;  // of Parameter::grad, in any mode
   Placement placement;
   std::int64_t whole_size = 0;
   int group = 0;

@@ -21,8 +21,11 @@ Settings settings_of(const Ranks& ranks, const Algorithm& algorithm, Config conf
                     {"Context::reduce_gradients", fmt::to_string(ranks.context().reduce_gradients)},
                     {"Context::bucket_bytes", fmt::to_string(ranks.context().bucket_bytes)}};
   for (const Field& field : fields_of(config)) {
-    // Pipeline stages and the like may use other formats and batches; the library reads neither.
-    if (field.name.starts_with("recipe.") || field.name.starts_with("batch.")) continue;
+    // Pipeline stages and the like may use other formats and batches. Only held gradients travel by the count
+    // of micro-batches.
+    const bool is_the_loops = field.name.starts_with("recipe.") || field.name.starts_with("batch.");
+    const bool travels_by_it = field.name == "batch.accumulation_steps" && ranks.streams_gradients(config);
+    if (is_the_loops && !travels_by_it) continue;
     settings.emplace_back(field.name, field.in_effect ? printable(field.text()) : "not in use");
   }
   return settings;
@@ -81,7 +84,7 @@ std::vector<Declaration> pieces_of(const ParameterTable& table, const std::share
                       .place = parameter.place,
                       .settings = settings_text(entry),
                       .values_hash = start == Start::from_weights ? hash_of_values(device, entry) : 0,
-                      .grad_dtypes = entry.grad.empty() ? 0 : 1U << static_cast<int>(entry.grad.dtype),
+                      .grad_dtypes = entry.grad_dtype ? 1U << static_cast<int>(*entry.grad_dtype) : 0,
                       .has_tensor_scale = format_of(entry.weight.dtype).bits < 16 &&
                                           has_tensor_scale({.weight = entry.weight})});
   }

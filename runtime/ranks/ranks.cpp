@@ -43,10 +43,8 @@ Ranks::Ranks(const Context& context) : context_(context) {
   world_link_ = {context.world ? context.world : context.data_parallel, device, nullptr, context.stream,
                  context.bucket_bytes};
   world_ = {world_link_.communicator, device, context.stream};
-  if (!alone()) {
-    world_link_.jobs =
-        context.backend == Backend::cpu ? make_cpu_job_runner(context) : make_cuda_job_runner(context);
-  }
+  world_link_.jobs =
+      context.backend == Backend::cpu ? make_cpu_job_runner(context) : make_cuda_job_runner(context);
   data_parallel_link_ = world_link_;
   data_parallel_link_.communicator = context.data_parallel;
   data_parallel_ = {context.data_parallel, device, context.stream};

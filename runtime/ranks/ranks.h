@@ -8,6 +8,7 @@
 
 #include "comm/host_collectives.h"
 #include "comm/reduce/job_runner.h"
+#include "fp8opt/config.h"
 #include "fp8opt/context.h"
 #include "fp8opt/detail/base/process.h"
 
@@ -31,6 +32,10 @@ class Ranks {
   bool alone() const { return world_.size() == 1; }
   // Whether the library averages the gradients.
   bool reduces() const { return context_.reduce_gradients && data_parallel_.size() > 1; }
+  // Whether it does so during the backward pass.
+  bool streams_gradients(const Config& config) const {
+    return reduces() && config.gradients == GradientMode::held;
+  }
 
   // Returns what `make` does, unless it throws on any rank: then all throw.
   template <class Make>

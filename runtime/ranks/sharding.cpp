@@ -38,12 +38,56 @@ bool shards_state(const Ranks& ranks, const Algorithm& algorithm, const Config& 
   return algorithm.is_element_wise();
 }
 
-// The gradients' own format if the replicas start with one, and else one that loses nothing.
-DType own_wire(std::uint32_t grad_dtypes) {
+// The gradients' own format if the replicas start with one, and else one that loses nothing more.
+DType own_wire(std::uint32_t grad_dtypes, const Config& config) {
+  if (grad_dtypes == 0 && config.gradients == GradientMode::held) return config.held_dtype;
   for (const DType dtype : {DType::f16, DType::bf16, DType::e4m3, DType::e5m2}) {
     if (grad_dtypes == 1U << static_cast<int>(dtype)) return dtype;
   }
   return DType::f32;
+}
+
+// A released gradient is judged and applied by one rank, which therefore needs all of it.
+void require_releasable(const Ranks& ranks, const Algorithm& algorithm, const Layout& layout, bool sharded) {
+  const auto refuse = [](const std::string& what) {
+    fail<ConfigError>("gradients cannot be released {}; hold them instead", what);
+  };
+  if (!algorithm.is_element_wise())
+    refuse(fmt::format("to {}, an Optimizer subclass", quote(algorithm.name())));
+  if (ranks.reduces()) refuse("with Context::reduce_gradients, which has to store them");
+  if (sharded) refuse("while zero_stage shards the state");
+  for (const TensorLayout& tensor : layout.tensors) {
+    if (tensor.is_split)
+      refuse(fmt::format("while parameter {} is split over ranks", tensor_text(tensor.name, tensor.expert)));
+  }
+}
+
+std::int64_t bytes_on_wire(const Entry& entry, DType wire) {
+  return wire_bytes(wire, round_up(entry.weight.size(), kWireBlock));
+}
+
+// The last bucket cannot overlap the backward pass, and those under way take memory, so a small model needs
+// small ones.
+std::int64_t streamed_bucket_bytes(const Context& context, std::int64_t all_bytes) {
+  constexpr std::int64_t kFewestBuckets = 32;
+  constexpr std::int64_t kWorthAMessage = std::int64_t{1} << 20;
+  return std::min(context.bucket_bytes, std::max(all_bytes / kFewestBuckets, kWorthAMessage));
+}
+
+// Consecutive runs of whole tensors, which fit a bucket unless they are a single one.
+std::vector<std::vector<const Entry*>> cut_into_buckets(const std::vector<const Entry*>& entries, DType wire,
+                                                        std::int64_t bucket_bytes) {
+  std::vector<std::vector<const Entry*>> buckets;
+  std::int64_t room = 0;
+  for (const Entry* entry : entries) {
+    if (bytes_on_wire(*entry, wire) > room) {
+      buckets.emplace_back();
+      room = bucket_bytes;
+    }
+    buckets.back().push_back(entry);
+    room -= bytes_on_wire(*entry, wire);
+  }
+  return buckets;
 }
 
 }  // namespace
@@ -55,9 +99,10 @@ Sharding::Sharding(const Ranks& ranks, const ParameterTable& table, const Algori
       weight_types_(types_trained_anywhere(table, ranks.world())),
       sharded_(shards_state(ranks, algorithm, config)),
       memberships_(table.entries().size()) {
+  if (config.gradients == GradientMode::released) require_releasable(ranks, algorithm, layout_, sharded_);
   if (sharded_ || ranks.reduces()) form_groups(table, config);
   number_amax_slots(table);
-  list_replicas(table);
+  list_replicas(table, config.gradients);
   require_saveable(table);
 }
 
@@ -67,36 +112,58 @@ void Sharding::form_groups(const ParameterTable& table, const Config& config) {
   std::vector<const Entry*> by_id = table.trained();
   std::ranges::sort(by_id, {}, [&](const Entry* entry) { return id(*entry); });
 
-  struct Draft {
+  struct Kind {
     int peers;
     DType wire;
-    std::vector<int> plans;
-    std::vector<ShardMap::Tensor> tensors;
+    std::vector<const Entry*> entries;
   };
-  std::vector<Draft> drafts;
-  std::map<std::tuple<int, DType, DType, bool, StatePrecision>, std::size_t> draft_of_kind;
+  std::vector<Kind> kinds;
+  std::map<std::tuple<int, DType, DType, bool, StatePrecision>, std::size_t> kind_of_key;
+  std::map<int, std::int64_t> bytes_of_peers;
   for (const Entry* entry : by_id) {
     const TensorRef& weight = entry->weight;
     const PieceLayout& layout = piece(*entry);
     if (layout_.peer_sets[layout.peers].size() == 1 || weight.size() == 0) continue;
 
-    const DType wire =
-        ranks_.reduces() ? config.communication_dtype.value_or(own_wire(layout.grad_dtypes)) : DType::f32;
-    const auto kind = sharded_ ? std::tuple(layout.peers, wire, weight.dtype, entry->transposed.empty(),
-                                            state_for(config.state, entry->whole_shape()))
-                               : std::tuple(layout.peers, wire, DType::f32, true, StatePrecision::fp32);
-    const std::size_t group = draft_of_kind.try_emplace(kind, drafts.size()).first->second;
-    if (group == drafts.size()) drafts.push_back({layout.peers, wire});
-    memberships_[entry->index] = {group, drafts[group].plans.size()};
-    drafts[group].plans.push_back(entry->plan);
-    drafts[group].tensors.push_back(
-        {weight.size(), granule_of(ParameterPlan{.weight = weight, .transposed = entry->transposed})});
+    const DType wire = ranks_.reduces()
+                           ? config.communication_dtype.value_or(own_wire(layout.grad_dtypes, config))
+                           : DType::f32;
+    const auto key = sharded_ ? std::tuple(layout.peers, wire, weight.dtype, entry->transposed.empty(),
+                                           state_for(config.state, entry->whole_shape()))
+                              : std::tuple(layout.peers, wire, DType::f32, true, StatePrecision::fp32);
+    const std::size_t kind = kind_of_key.try_emplace(key, kinds.size()).first->second;
+    if (kind == kinds.size()) kinds.push_back({layout.peers, wire});
+    kinds[kind].entries.push_back(entry);
+    bytes_of_peers[layout.peers] += bytes_on_wire(*entry, wire);
   }
 
-  const auto cut = sharded_ ? ShardMap::on_granules : ShardMap::in_equal_parts;
-  for (Draft& draft : drafts) {
-    const Peers& peers = layout_.peer_sets[draft.peers];
-    groups_.push_back({peers, draft.wire, std::move(draft.plans), cut(draft.tensors, peers.size())});
+  for (const Kind& kind : kinds) {
+    const Peers& peers = layout_.peer_sets[kind.peers];
+    if (ranks_.streams_gradients(config)) {
+      const std::int64_t bytes = streamed_bucket_bytes(ranks_.context(), bytes_of_peers[kind.peers]);
+      add_groups(cut_into_buckets(kind.entries, kind.wire, bytes), peers, kind.wire, bytes);
+    } else {
+      add_groups({kind.entries}, peers, kind.wire, ranks_.context().bucket_bytes);
+    }
+  }
+}
+
+void Sharding::add_groups(const std::vector<std::vector<const Entry*>>& lists, const Peers& peers, DType wire,
+                          std::int64_t bucket_bytes) {
+  std::vector<std::int64_t> summed_cuts(peers.size() + 1);
+  for (const std::vector<const Entry*>& entries : lists) {
+    std::vector<int> plans;
+    std::vector<ShardMap::Tensor> tensors;
+    for (const Entry* entry : entries) {
+      memberships_[entry->index] = {groups_.size(), plans.size()};
+      plans.push_back(entry->plan);
+      tensors.push_back({entry->weight.size(), granule_of(ParameterPlan{.weight = entry->weight,
+                                                                        .transposed = entry->transposed})});
+    }
+    ShardMap map = sharded_ ? ShardMap::on_granules(tensors, peers.size(), summed_cuts)
+                            : ShardMap::in_equal_parts(tensors, peers.size());
+    std::ranges::transform(summed_cuts, map.cuts(), summed_cuts.begin(), std::plus());
+    groups_.push_back({peers, wire, std::move(plans), std::move(map), bucket_bytes});
   }
 }
 
@@ -113,7 +180,7 @@ void Sharding::number_amax_slots(const ParameterTable& table) {
   }
 }
 
-void Sharding::list_replicas(const ParameterTable& table) {
+void Sharding::list_replicas(const ParameterTable& table, GradientMode mode) {
   for (const Entry* entry : table.trained()) {
     const PieceLayout& layout = piece(*entry);
     if (layout.replica_count == 1 || entry->weight.size() == 0) continue;
@@ -121,9 +188,10 @@ void Sharding::list_replicas(const ParameterTable& table) {
     if (ranks_.reduces() && layout.replica_count == layout_.peer_sets[layout.peers].size()) continue;
     replicas_to_check_.push_back(ReplicaCheck::entry_for(entry->plan, layout, ranks_.world().rank()));
   }
-  // A sharded reduction leaves no replica a whole gradient to compare.
-  compares_gradients_ =
-      !(ranks_.reduces() && sharded_) && ranks_.world().sum({replicas_to_check_.size()})[0] != 0;
+  // Only whole gradients can be compared, and the library keeps no more of its own than it applies.
+  const bool is_borrowed = mode == GradientMode::borrowed && !ranks_.reduces();
+  const bool keeps_whole = is_borrowed || (mode != GradientMode::released && !sharded_);
+  compares_gradients_ = keeps_whole && ranks_.world().sum({replicas_to_check_.size()})[0] != 0;
 }
 
 // Now, and not at the first save, hours into the run.

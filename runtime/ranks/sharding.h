@@ -28,6 +28,8 @@ class Sharding {
 
   bool is_sharded() const { return sharded_; }
   bool is_sharded(const Entry& entry) const { return sharded_ && memberships_[entry.index]; }
+  // Whether it has data-parallel replicas that this rank shards or reduces with.
+  bool is_in_group(const Entry& entry) const { return memberships_[entry.index].has_value(); }
   // The tensor's number on every rank.
   std::uint32_t id(const Entry& entry) const { return piece(entry).tensor; }
   // The elements that this rank keeps state for.
@@ -58,8 +60,10 @@ class Sharding {
 
   const PieceLayout& piece(const Entry& entry) const { return layout_.pieces[entry.index]; }
   void form_groups(const ParameterTable& table, const Config& config);
+  void add_groups(const std::vector<std::vector<const Entry*>>& lists, const Peers& peers, DType wire,
+                  std::int64_t bucket_bytes);
   void number_amax_slots(const ParameterTable& table);
-  void list_replicas(const ParameterTable& table);
+  void list_replicas(const ParameterTable& table, GradientMode mode);
   void require_saveable(const ParameterTable& table) const;
 
   const Ranks& ranks_;

@@ -36,6 +36,7 @@ TensorRecord SavedPart::describe(const Entry& entry, const ParameterState& state
                       .weight_dtype = entry.weight.dtype,
                       .weight_scaling = entry.weight.scaling,
                       .feedback_lr = state.feedback_lr,
+                      .mean_grad_norm = state.mean_grad_norm,
                       .counts = {state.updates, state.overflows}};
   if (plan != nullptr && has_tensor_scale(*plan)) {
     tensor.weight_scale = state.scale;

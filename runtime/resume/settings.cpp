@@ -36,7 +36,11 @@ Config with_trajectory_of(Config configured, const Config& saved) {
   }
   configured.schedule = saved.schedule;
   configured.loss_scale = saved.loss_scale;
-  configured.gradient_clipping = saved.gradient_clipping;
+  // Released gradients are clipped in another way than the others.
+  if ((configured.gradients == GradientMode::released) == (saved.gradients == GradientMode::released)) {
+    configured.gradient_clipping = saved.gradient_clipping;
+    configured.tensor_clipping = saved.tensor_clipping;
+  }
   configured.seed = saved.seed;
   // The length of the amax history is a matter of memory, like the state's precision.
   configured.delayed_scaling.margin = saved.delayed_scaling.margin;

@@ -81,6 +81,7 @@ Change TensorLoad::run(ParameterState& state) const {
     state.updates = record_.counts.updates;
     state.overflows = record_.counts.overflows;
     state.feedback_lr = record_.feedback_lr;
+    state.mean_grad_norm = record_.mean_grad_norm;
     state.root_offset = offset;
     // A parameter that was frozen starts with no moments.
     for (std::size_t role = transfers_.size(); role < store_.array_count(entry_); ++role) {

@@ -49,7 +49,7 @@ StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& tab
     }
     if (has_tensor_scale(plan) && plan.weight.scaling == Scaling::delayed) delayed.push_back(entry->plan);
   }
-  arena_ = StateArena(device_, plans_, layouts, algorithm.is_adam());
+  arena_ = StateArena(device_, plans_, layouts, algorithm.is_adam(), device_->is_host() ? 0 : config.offload);
 
   amax_histories_ = Buffer<float>(device_, delayed.size() * amax_history_length_, "amax histories");
   for (std::size_t i = 0; i < delayed.size(); ++i) {

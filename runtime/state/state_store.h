@@ -19,6 +19,7 @@ class StateStore {
 
   Device& device() const { return *device_; }
   std::int64_t bytes() const { return arena_.bytes(); }
+  std::int64_t offloaded_bytes() const { return arena_.offloaded_bytes(); }
   std::int64_t amax_history_length() const { return amax_history_length_; }
 
   // By Entry::plan. The host's copy keeps the first gradients.

@@ -64,15 +64,16 @@ StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateSt
       groups_(device_, configured_groups(config_), kBookkeeping),
       scalars_(device_, 1, kBookkeeping),
       history_(device_, config_.history_length, "the history of steps"),
-      tally_(device_, kTallyHeaderWords + ranks.world().size() + (ranks.alone() ? 0 : ReplicaCheck::kWords),
-             kBookkeeping),
+      tensor_tally_(
+          device_, config_.gradients == GradientMode::released ? kTallyHeaderWords + ranks.world().size() : 0,
+          kBookkeeping),
       weight_amax_(device_, sharding.amax_count(), kBookkeeping),
       plan_{.parameters = store.device_plans(),
             .states = parameters_.data(),
             .groups = groups_.data(),
             .scalars = scalars_.data(),
             .history = history_.data(),
-            .tally = tally_.data(),
+            .tensor_tally = tensor_tally_.data(),
             .weight_amax = weight_amax_.data(),
             .history_length = config_.history_length,
             .parameter_count = static_cast<std::int32_t>(parameters_.size()),
@@ -80,6 +81,10 @@ StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateSt
             .amax_count = static_cast<std::int32_t>(weight_amax_.size()),
             .rank = ranks.world().rank(),
             .rank_count = ranks.world().size()} {
+  tally_ = {device_,
+            static_cast<std::size_t>(plan_.tally_words() + (ranks.alone() ? 0 : ReplicaCheck::kWords)),
+            kBookkeeping};
+  plan_.tally = tally_.data();
   for (const TensorLayout& tensor : sharding.layout().tensors) {
     tensor_names_.push_back(label_of({tensor.name, tensor.expert}));
   }
@@ -101,13 +106,9 @@ void StepState::watch_betas(double beta1, double beta2) {
 
 // The settings and the scale in use follow from the rest.
 void StepState::write_scalars(StepScalars scalars) {
-  scalars.settings = {config_.loss_scale,
-                      config_.schedule,
-                      config_.optimizer.lr,
-                      config_.gradient_clipping,
-                      config_.seed,
-                      config_.delayed_scaling,
-                      config_.optimizer.bias_correction};
+  scalars.settings = {
+      config_.loss_scale,      config_.schedule, config_.optimizer.lr,    config_.gradient_clipping,
+      config_.tensor_clipping, config_.seed,     config_.delayed_scaling, config_.optimizer.bias_correction};
   scalars.loss_scale = scale_in_use(scalars.scaler);
   scalars_.write(0, scalars);
   overridden_ = scalars.scaler.override_scale != 0;

@@ -19,6 +19,11 @@ std::vector<GroupState> configured_groups(const Config& config);
 // Throws ConfigError for a value out of range.
 void check_hyperparameters(const Hyperparameters& values, std::size_t group);
 
+// The gradients that a step reads.
+inline GradientTable gradients_in(const StepPlan& plan) {
+  return {plan.parameter_count == 0 ? nullptr : &plan.parameters->grad, sizeof(ParameterPlan)};
+}
+
 class StepState {
  public:
   // The optimizer's hyperparameters, whoever supplied them, are in config.optimizer.
@@ -82,6 +87,7 @@ class StepState {
   Buffer<StepScalars> scalars_;
   Buffer<StepRecord> history_;
   Buffer<std::uint64_t> tally_;
+  Buffer<std::uint64_t> tensor_tally_;
   Buffer<std::uint32_t> weight_amax_;
   StepPlan plan_;
 };

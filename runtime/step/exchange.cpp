@@ -17,9 +17,8 @@ Exchange::Exchange(const Ranks& ranks, const Sharding& sharding, const StateStor
     : ranks_(ranks), sharding_(sharding), step_(state.plan()), tally_size_(state.tally_size()) {
   if (ranks.alone()) return;
   const Link& link = ranks.data_parallel_link();
-  const GradientTable measured{store.plans().empty() ? nullptr : &step_.parameters->grad,
-                               sizeof(ParameterPlan)};
-  if (ranks.reduces()) {
+  const GradientTable measured = gradients_in(step_);
+  if (ranks.reduces() && state.config().gradients == GradientMode::borrowed) {
     ReducerSetup setup{
         link, sharding.groups(), {}, {}, sharding.layout().tensors.size(), sharding.is_sharded(), measured};
     for (const ParameterPlan& plan : store.plans()) {

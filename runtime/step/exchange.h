@@ -14,7 +14,7 @@ class Exchange {
   // It does not communicate.
   Exchange(const Ranks& ranks, const Sharding& sharding, const StateStore& store, const StepState& state);
 
-  // Null unless the step reads the loop's gradients through a reduction.
+  // Null unless the step reads borrowed gradients through a reduction.
   GradientReducer* reducer() { return reducer_ ? &*reducer_ : nullptr; }
   bool gathers() const { return weight_gather_.has_value(); }
 
@@ -29,7 +29,9 @@ class Exchange {
 
   // Whether a step should throw the fault that it has seen. It may wait.
   bool fault_is_due() const;
-  [[noreturn]] void throw_replica_fault() { replica_check_.value().throw_finding(sharding_.layout()); }
+  [[noreturn]] void throw_replica_fault(std::string_view outcome) {
+    replica_check_.value().throw_finding(sharding_.layout(), outcome);
+  }
 
  private:
   const Ranks& ranks_;

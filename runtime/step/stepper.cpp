@@ -1,13 +1,32 @@
 #include "runtime/step/stepper.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "runtime/step/subclass_updater.h"
 
 namespace fp8opt::detail {
+namespace {
+
+void require_unreleased(GradientMode mode, std::string_view call) {
+  if (mode != GradientMode::released) return;
+  fail(
+      "{}() cannot work when gradients are released: take_grad has already updated the parameters, so "
+      "nothing "
+      "is left to veto. Call step(), or hold the gradients",
+      call);
+}
+
+}  // namespace
 
 Stepper::Stepper(const Ranks& ranks, const ParameterTable& table, const Sharding& sharding, StateStore& store,
                  StepState& state, const std::vector<Assignment>& assignments)
-    : ranks_(ranks), table_(table), store_(store), state_(state), exchange_(ranks, sharding, store, state) {
+    : ranks_(ranks),
+      table_(table),
+      store_(store),
+      state_(state),
+      exchange_(ranks, sharding, store, state),
+      arrivals_(table, state.config()) {
   const EngineSetup setup{ranks.context(), ranks.device(), state.plan(), store.plans()};
   engine_ = setup.context.backend == Backend::cpu ? make_cpu_engine(setup) : make_cuda_engine(setup);
   for (const auto& [parameters, algorithm] : assignments) {
@@ -16,32 +35,84 @@ Stepper::Stepper(const Ranks& ranks, const ParameterTable& table, const Sharding
                                          : std::make_unique<SubclassUpdater>(algorithm, parameters, setup,
                                                                              table, state, *engine_)});
   }
+  if (mode() == GradientMode::held)
+    held_ = std::make_unique<HeldGradients>(ranks, table, sharding, store, state);
 }
 
 void Stepper::step() {
+  if (mode() == GradientMode::released) return close_released_step();
   start_step();
   apply(false);
 }
 
 void Stepper::measure() {
+  require_unreleased(mode(), "measure");
   start_step();
   engine_->enter(Phase::idle);
 }
 
+void Stepper::require_intact_state() const {
+  if (state_.broken().empty()) return;
+  throw CheckpointError(state_.broken() + "; the state is incomplete until a load succeeds in full");
+}
+
 void Stepper::start_step() {
   ranks_.check();
-  if (!state_.broken().empty()) {
-    throw CheckpointError(state_.broken() + "; the state is incomplete until a load succeeds in full");
-  }
+  require_intact_state();
   throw_fault_if_due();
-  if (exchange_.reducer() != nullptr) {
+  if (held_ && !measured_) {
+    held_->require_complete(arrivals_);
+    if (ranks_.reduces()) engine_->enter(Phase::reduce);
+    try {
+      held_->publish(arrivals_);
+    } catch (const ArgumentError&) {
+      engine_->enter(Phase::idle);
+      throw;
+    }
+  } else if (exchange_.reducer() != nullptr) {
     engine_->enter(Phase::reduce);
     exchange_.reduce_gradients();
   }
   engine_->clear_tally();
   for (const Segment& segment : segments_) engine_->measure(segment.parameters);
+  if (held_) held_->blame_origin();
   exchange_.combine_tally();
   measured_ = true;
+}
+
+void Stepper::take_grad(const Entry& entry, const std::string& name, const TensorView& grad) {
+  if (mode() == GradientMode::borrowed) {
+    fail("take_grad needs Config::gradients to be held or released; borrowed gradients go to set_grad");
+  }
+  require_not_measured("take_grad");
+  require_intact_state();
+  if (entry.plan < 0 || entry.weight.size() == 0) return;
+  const TensorRef checked = table_.gradient_ref(entry, grad, store_.device());
+  const std::size_t alias = arrivals_.count(entry, name, !checked.empty(), !store_.device().can_wait());
+  if (held_) {
+    held_->take(entry, alias, checked, arrivals_);
+  } else if (!checked.empty()) {
+    release(entry, checked);
+  }
+}
+
+void Stepper::release(const Entry& entry, const TensorRef& grad) {
+  store_.set_grad(entry, grad);
+  engine_->decide_tensor(entry.plan);
+  const auto holds_it = [&](const Segment& segment) { return entry.plan < segment.parameters.end; };
+  std::ranges::find_if(segments_, holds_it)->updater->update({entry.plan, entry.plan + 1});
+}
+
+void Stepper::close_released_step() {
+  ranks_.check();
+  require_intact_state();
+  throw_fault_if_due();
+  arrivals_.require_complete();
+  exchange_.combine_tally();
+  arrivals_.clear();
+  engine_->close_released_step();
+  finish_weights();
+  throw_fault_if_due();
 }
 
 StepReport Stepper::measured() {
@@ -50,8 +121,11 @@ StepReport Stepper::measured() {
 }
 
 void Stepper::apply(bool veto) {
+  require_unreleased(mode(), veto ? "skip" : "apply");
   if (!measured_) fail("{}() needs a measure() before it", veto ? "skip" : "apply");
   measured_ = false;
+  arrivals_.clear();
+  if (held_) held_->end_step();
   engine_->decide(veto);
   for (const Segment& segment : segments_) segment.updater->update(segment.parameters);
   finish_weights();
@@ -73,7 +147,10 @@ void Stepper::finish_weights() {
 }
 
 void Stepper::set_grad(const Entry& entry, const TensorView& grad) {
-  require_between_steps("set_grad");
+  if (mode() != GradientMode::borrowed) {
+    fail("set_grad is for borrowed gradients; give held and released ones to take_grad");
+  }
+  require_not_measured("set_grad");
   if (entry.plan < 0) return;
   const TensorRef checked = table_.gradient_ref(entry, grad, store_.device());
   if (GradientReducer* reducer = exchange_.reducer()) {
@@ -84,9 +161,15 @@ void Stepper::set_grad(const Entry& entry, const TensorView& grad) {
 }
 
 void Stepper::zero_grad() {
-  require_between_steps("zero_grad");
-  if (GradientReducer* reducer = exchange_.reducer()) reducer->restore();
-  engine_->zero_gradients();
+  require_not_measured("zero_grad");
+  require_nothing_released("zero_grad");
+  if (mode() == GradientMode::borrowed) {
+    if (GradientReducer* reducer = exchange_.reducer()) reducer->restore();
+    engine_->zero_gradients();
+  } else if (held_) {
+    held_->discard(arrivals_);
+    arrivals_.clear();
+  }
 }
 
 void Stepper::follow_moves(const std::vector<const Entry*>& moved) {
@@ -102,8 +185,24 @@ void Stepper::attach() {
   for (const Segment& segment : segments_) segment.updater->attach();
 }
 
-void Stepper::require_between_steps(std::string_view call) const {
+void Stepper::require_not_measured(std::string_view call) const {
   if (measured_) fail("{}() cannot come between measure() and apply() or skip()", call);
+}
+
+void Stepper::require_nothing_taken(std::string_view call) const {
+  const Entry* first = arrivals_.first();
+  if (first == nullptr) return;
+  fail("{}() cannot come in the middle of a step, which began with the gradient of {}. Call step(){} first",
+       call, first->label, held_ ? " or zero_grad()" : "");
+}
+
+void Stepper::require_between_steps(std::string_view call) const {
+  require_not_measured(call);
+  require_nothing_taken(call);
+}
+
+void Stepper::require_nothing_released(std::string_view call) const {
+  if (mode() == GradientMode::released) require_nothing_taken(call);
 }
 
 void Stepper::throw_fault_if_due() {
@@ -115,14 +214,19 @@ StepScalars Stepper::read_scalars() {
   ranks_.check();
   if (scalars.fault == 0) return scalars;
   engine_->clear_fault();
-  if (scalars.fault == kReplicaFault) exchange_.throw_replica_fault();
+  if (scalars.fault == kReplicaFault)
+    exchange_.throw_replica_fault(
+        mode() == GradientMode::released
+            ? "Released gradients have been applied, so the replicas may differ until a load"
+            : "The step changed nothing");
   const StepReport report = state_.last_step(scalars);
   fail<LossScaleError>(
       "step {}: the gradient of {}{} is not finite, and the loss scale {} cannot go below its floor of {}. "
-      "The step was skipped and the state is intact",
+      "{} and the state is intact",
       report.step, quote(report.overflow_parameter),
       ranks_.alone() ? "" : fmt::format(" on rank {}", report.overflow_rank), report.loss_scale,
-      scalars.settings.loss_scale.min);
+      scalars.settings.loss_scale.min,
+      report.skipped ? "The step was skipped" : "That parameter was left alone");
 }
 
 }  // namespace fp8opt::detail

@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "optimizer/engine.h"
+#include "runtime/step/arrivals.h"
 #include "runtime/step/exchange.h"
+#include "runtime/step/held_gradients.h"
 
 namespace fp8opt::detail {
 
@@ -30,6 +32,8 @@ class Stepper {
   void apply(bool veto);
 
   void set_grad(const Entry& entry, const TensorView& grad);
+  // `name` is one of the entry's.
+  void take_grad(const Entry& entry, const std::string& name, const TensorView& grad);
   void zero_grad();
 
   // Once weight_amax holds this rank's part: settles the scales, casts what is due, and gathers the shards.
@@ -39,15 +43,26 @@ class Stepper {
   // Tells each Updater where the masters are.
   void attach();
 
-  // Throws ArgumentError between measure and apply.
+  // These throw ArgumentError: once a step has taken a gradient; also between measure and apply; and only if
+  // the step has begun to update.
+  void require_nothing_taken(std::string_view call) const;
   void require_between_steps(std::string_view call) const;
+  void require_nothing_released(std::string_view call) const;
+
+  // The memory of held gradients: their sums, and the buckets that they have travelled in so far.
+  std::int64_t gradient_bytes() const { return held_ ? held_->bytes() : 0; }
   // Waits, and throws the error that the backend has latched, if any.
   StepScalars read_scalars();
   void clear_fault() { engine_->clear_fault(); }
   PhaseTimes times() { return engine_->times(); }
 
  private:
+  GradientMode mode() const { return state_.config().gradients; }
+  void require_intact_state() const;
+  void require_not_measured(std::string_view call) const;
   void start_step();
+  void release(const Entry& entry, const TensorRef& grad);
+  void close_released_step();
   void throw_fault_if_due();
 
   const Ranks& ranks_;
@@ -57,7 +72,9 @@ class Stepper {
   Exchange exchange_;
   std::unique_ptr<Engine> engine_;
   std::vector<Segment> segments_;
-  bool measured_ = false;  // apply is due
+  Arrivals arrivals_;
+  std::unique_ptr<HeldGradients> held_;  // null in the other modes
+  bool measured_ = false;                // apply is due
 };
 
 }  // namespace fp8opt::detail

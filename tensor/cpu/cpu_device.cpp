@@ -35,7 +35,7 @@ class CpuDevice final : public Device {
 
   bool is_host() const override { return true; }
 
-  void* allocate(std::size_t bytes, std::string_view purpose) override {
+  void* allocate(std::size_t bytes, std::string_view purpose, Memory /*where*/) override {
     void* memory = bytes >= kHugePage ? map_pages(bytes) : allocate_zeroed(bytes);
     if (memory == nullptr) {
       fail<DeviceError>("out of host memory: {} needed for {}", bytes_text(static_cast<double>(bytes)),
@@ -44,7 +44,7 @@ class CpuDevice final : public Device {
     return memory;
   }
 
-  void release(void* memory, std::size_t bytes) noexcept override {
+  void release(void* memory, std::size_t bytes, Memory /*where*/) noexcept override {
     if (bytes >= kHugePage) {
       munmap(memory, bytes);
     } else {

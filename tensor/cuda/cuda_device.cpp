@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "base/fork.h"
 #include "base/text.h"
 #include "fp8opt/detail/tensor/cuda/stream.h"
@@ -16,9 +18,10 @@ class CudaDevice final : public Device {
 
   bool is_host() const override { return false; }
 
-  void* allocate(std::size_t bytes, std::string_view purpose) override {
+  void* allocate(std::size_t bytes, std::string_view purpose, Memory where) override {
     stream_.require_no_capture("allocating memory");
     const DeviceGuard guard(stream_.device());
+    if (where == Memory::pinned_host) return std::memset(allocate_pinned(bytes, purpose).release(), 0, bytes);
     void* memory = nullptr;
     const cudaError_t status = cudaMalloc(&memory, bytes);
     if (status == cudaErrorMemoryAllocation) fail_out_of_memory(bytes, purpose);
@@ -26,15 +29,16 @@ class CudaDevice final : public Device {
     try {
       zero(memory, bytes);
     } catch (const Error&) {
-      release(memory, bytes);
+      release(memory, bytes, where);
       throw;
     }
     return memory;
   }
 
-  // cudaFree finds the memory's device by itself, and waits for the work that may still use it.
-  void release(void* memory, std::size_t /*bytes*/) noexcept override {
-    if (stream_.in_own_process()) warn_cuda(cudaFree(memory), "freeing memory");
+  // Both calls find the memory's device by themselves, and wait for the work that may still use it.
+  void release(void* memory, std::size_t /*bytes*/, Memory where) noexcept override {
+    if (!stream_.in_own_process()) return;
+    warn_cuda(where == Memory::own ? cudaFree(memory) : cudaFreeHost(memory), "freeing memory");
   }
 
   void check_pointer(const void* pointer, std::string_view what) override {
@@ -67,7 +71,7 @@ class CudaDevice final : public Device {
   void copy(void* destination, const void* source, std::size_t bytes) override {
     if (bytes == 0) return;
     const DeviceGuard guard = select_device();
-    check_cuda(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDeviceToDevice, stream_.get()),
+    check_cuda(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream_.get()),
                "copying device memory");
   }
 

@@ -43,7 +43,7 @@ TEST(CudaMemory, NewMemoryIsZero) {
 
 TEST(CudaMemory, OutOfMemoryGivesTheSizeAndThePurpose) {
   const auto device = detail::make_device(test_context());
-  EXPECT_THAT([&] { device->allocate(std::size_t{3} << 40, "the masters"); },
+  EXPECT_THAT([&] { device->allocate(std::size_t{3} << 40, "the masters", detail::Memory::own); },
               ThrowsMessage<DeviceError>(
                   AllOf(HasSubstr("out of memory"), HasSubstr("3.00 TiB"), HasSubstr("the masters"))));
   EXPECT_EQ(cudaGetLastError(), cudaSuccess);

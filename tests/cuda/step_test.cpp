@@ -8,6 +8,7 @@
 #include "fp8opt/detail/tensor/cuda/stream.h"
 #include "fp8opt/rule.h"
 #include "tests/checkpoint/scratch.h"
+#include "tests/cuda/graph.h"
 #include "tests/cuda/user_rules.h"
 #include "tests/support/errors.h"
 #include "tests/support/model.h"
@@ -21,29 +22,6 @@ using Names = std::vector<std::string>;
 
 constexpr StatePrecision kEveryState[] = {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean,
                                           StatePrecision::minimal, StatePrecision::compact};
-
-class Graph {
- public:
-  explicit Graph(const std::function<void()>& work) {
-    detail::check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "capturing");
-    work();
-    detail::check_cuda(cudaStreamEndCapture(stream_, &graph_), "capturing");
-    detail::check_cuda(cudaGraphInstantiate(&executable_, graph_), "instantiating");
-  }
-  Graph(const Graph&) = delete;
-  Graph& operator=(const Graph&) = delete;
-  ~Graph() {
-    cudaGraphExecDestroy(executable_);
-    cudaGraphDestroy(graph_);
-  }
-
-  void replay() const { detail::check_cuda(cudaGraphLaunch(executable_, stream_), "replaying"); }
-
- private:
-  cudaStream_t stream_ = static_cast<cudaStream_t>(test_context().stream);
-  cudaGraph_t graph_ = nullptr;
-  cudaGraphExec_t executable_ = nullptr;
-};
 
 // The same model on both backends.
 struct Twins {

@@ -176,6 +176,16 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  if (least != nullptr) *least = 0;
+  if (greatest != nullptr) *greatest = -1;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   const auto lock = lock_runtime();
   stream->destroyed = true;
@@ -199,6 +209,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   Stream& target = resolve(stream);
   if (event->capture != nullptr) {
     target.capture = event->capture;
+  } else if (target.capture != nullptr && !*event->reached) {
+    fault("a captured stream waits for an event from outside the capture");
   } else {
     target.queue.emplace_back([reached = event->reached] { return *reached; });
   }

@@ -23,7 +23,10 @@ double stream_error(StatePrecision state, const GradientStream& stream) {
   Model model{{.initial = start, .weight = stream.weight}};
   model[0].parameter.shape = {2, kSize / 2};
   FP8Optimizer optimizer =
-      model.optimizer({.optimizer = {{.beta1 = stream.beta1, .beta2 = stream.beta2}}, .state = state});
+      model.optimizer({.optimizer = {{.beta1 = stream.beta1, .beta2 = stream.beta2}},
+                       .state = state,
+                       .gradients = stream.held ? GradientMode::held : GradientMode::borrowed,
+                       .held_dtype = stream.held.value_or(DType::f16)});
   std::vector<double> w(start.begin(), start.end());
   std::vector<double> m(kSize);
   std::vector<double> v(kSize);
@@ -41,6 +44,7 @@ double stream_error(StatePrecision state, const GradientStream& stream) {
       w[i] -= lr * m[i] / bias1 / (std::sqrt(v[i] / bias2) + 1e-8);
     }
     model[0].grad.write(gradient);
+    if (stream.held) optimizer.take_grad("w", model[0].grad.view());
     optimizer.set_lr(lr);
     optimizer.step();
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "fp8opt/config.h"
 #include "fp8opt/tensor.h"
@@ -29,6 +30,7 @@ struct GradientStream {
   RateAt rate_at = constant_rate(1e-3);
   double beta1 = 0.9;
   double beta2 = 0.999;
+  std::optional<DType> held{};  // or else the gradients are borrowed
 };
 
 // The error of the total displacement after 1000 steps, relative to it.

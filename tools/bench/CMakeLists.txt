@@ -6,6 +6,7 @@ endfunction()
 
 fp8opt_add_benchmark(cast_bench fp8opt cast_bench.cpp)
 fp8opt_add_benchmark(checkpoint_bench fp8opt checkpoint_bench.cpp)
+fp8opt_add_benchmark(gradient_bench fp8opt gradient_bench.cpp)
 
 # As a user builds a rule, with none of the project's flags.
 add_executable(rule_bench EXCLUDE_FROM_ALL rule_bench.cpp)
@@ -15,6 +16,7 @@ target_link_libraries(rule_bench PRIVATE fp8opt_workload fp8opt::rule)
 
 if(TARGET fp8opt::mpi)
   fp8opt_add_benchmark(many_tensors fp8opt::mpi many_tensors.cpp)
+  fp8opt_add_benchmark(overlap_bench fp8opt::mpi overlap_bench.cpp)
 endif()
 
 if(TARGET torch)

@@ -1,6 +1,7 @@
 // The kernels of reductions and gathers. A grid's rows are the parts of a bucket.
 #include "comm/reduce/job_runner.h"
 
+#include "comm/reduce/cuda/hold.h"
 #include "fp8opt/detail/tensor/cuda/store.h"
 #include "fp8opt/detail/tensor/cuda/stream.h"
 
@@ -10,7 +11,9 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kResidentBlocks = 6;
-constexpr int kResidentAveragingBlocks = 3;  // more would leave too few registers
+// More would leave these two too few registers.
+constexpr int kResidentPuttingBlocks = 4;
+constexpr int kResidentAveragingBlocks = 3;
 constexpr int kMaxRows = 65535;
 
 using WireForms =
@@ -18,6 +21,13 @@ using WireForms =
 
 FP8OPT_DEVICE std::int64_t thread_in_row() { return std::int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 FP8OPT_DEVICE std::int64_t threads_in_row() { return std::int64_t{gridDim.x} * kThreads; }
+
+FP8OPT_DEVICE void add_to(RunValues& sums, const TensorRef& message, Run run) {
+  RunValues term;
+  load<CommonForms>(message, run, term);
+#pragma unroll
+  for (int i = 0; i < kRunLength; ++i) sums[i] += term[i];
+}
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     pack_kernel(const __grid_constant__ PackJob job) {
@@ -32,7 +42,29 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       if (run.count != 0 && !gradient.empty()) {
         load<ViewForms>(gradient, run_before<kRunLength>(run.begin - entry.start, gradient.size()), values);
       }
-      if (scalar::magnitude_bits(amax_of(values)) >= scalar::kInfinityBits) job.note_nonfinite(entry);
+      if (scalar::magnitude_bits(amax_of(values)) >= scalar::kInfinityBits)
+        job.notes.note_nonfinite(entry.tensor);
+      store<WireForms>(message, run, {}, values);
+    });
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentPuttingBlocks)
+    put_kernel(const __grid_constant__ PutJob job) {
+  if (thread_in_row() == 0 && !job.gradient.empty())
+    raise_atomically(job.notes.status[job.tensor], kGradientPresent);
+  for (auto peer = static_cast<int>(job.peers.begin + blockIdx.y); peer < job.peers.end;
+       peer += static_cast<int>(gridDim.y)) {
+    const TensorRef message = wire_ref(job.wire, job.slots[peer], job.bucket.part_of(peer));
+    for_each_run_of_grid<kThreads>(job.part_of(peer), [&](Run run) {
+      RunValues values = {};
+      if (run.count != 0 && !job.gradient.empty()) {
+        load<ViewForms>(job.gradient,
+                        run_before<kRunLength>(run.begin - job.on_line.begin, job.gradient.size()), values);
+      }
+      if (job.adds) add_to(values, message, run);
+      if (scalar::magnitude_bits(amax_of(values)) >= scalar::kInfinityBits)
+        job.notes.note_nonfinite(job.tensor);
       store<WireForms>(message, run, {}, values);
     });
   }
@@ -44,12 +76,7 @@ __global__ void __launch_bounds__(kThreads, kResidentAveragingBlocks)
   for_each_run_of_grid<kThreads>(job.bucket.part_of(job.bucket.self), [&](Run run) {
     RunValues sums;
     load<CommonForms>(job.term(0), run, sums);
-    for (int peer = 1; peer < job.bucket.peers; ++peer) {
-      RunValues term;
-      load<CommonForms>(job.term(peer), run, term);
-#pragma unroll
-      for (int i = 0; i < kRunLength; ++i) sums[i] += term[i];
-    }
+    for (int peer = 1; peer < job.bucket.peers; ++peer) add_to(sums, job.term(peer), run);
 #pragma unroll
     for (float& sum : sums) sum /= job.divisor;
     store<WireForms>(mean, run, {}, sums);
@@ -100,6 +127,8 @@ class CudaJobRunner final : public JobRunner {
  public:
   explicit CudaJobRunner(const Context& context) : stream_(context) {
     stream_.preload(pack_kernel);
+    stream_.preload(put_kernel);
+    preload_hold_kernels(stream_);
     stream_.preload(average_kernel);
     stream_.preload(copy_kernel);
     preload_small_kernels(stream_, std::type_identity<SmallJob>());
@@ -109,6 +138,14 @@ class CudaJobRunner final : public JobRunner {
     const dim3 grid = grid_for(job.bucket.peers, job.bucket.length / kRunLength);
     stream_.launch("packing gradients", pack_kernel, grid, kThreads, job);
   }
+
+  void run(const PutJob& job) override {
+    const std::int64_t longest = std::min(job.bucket.length, job.on_line.size());
+    const dim3 grid = grid_for(static_cast<int>(job.peers.size()), longest / kRunLength);
+    stream_.launch("packing a gradient", put_kernel, grid, kThreads, job);
+  }
+
+  void run(const HoldJob& job) override { launch_hold(stream_, job); }
 
   void run(const AverageJob& job) override {
     stream_.launch("averaging gradients", average_kernel, grid_for(1, job.bucket.length / kRunLength),

@@ -51,16 +51,38 @@ void read_stage(Reading& reading, const ConfigEntry& entry) {
   }
 }
 
+enum class OffloadDevice : std::uint8_t { none, cpu, nvme };
+
+struct Offload {
+  OffloadDevice device;
+  const ConfigEntry& asked_by;
+};
+
 // `old_switch` is the earlier spelling of device "cpu".
-void read_offload(Reading& reading, const ConfigEntry& entry, const ConfigEntry& old_switch,
-                  std::string_view what) {
-  const bool old_on = old_switch && !old_switch.is_auto() && old_switch.flag();
-  if (old_on && entry) old_switch.refuse(entry.path() + " is given too");
+Offload read_offload(const ConfigEntry& entry, const ConfigEntry& old_switch) {
+  if (old_switch && !old_switch.is_auto() && old_switch.flag()) {
+    if (entry) old_switch.refuse(entry.path() + " is given too");
+    return {OffloadDevice::cpu, old_switch};
+  }
   const ConfigEntry device = Section(entry)["device"];
-  const bool on = device && !device.is_auto() && device.choice({"none", "cpu", "nvme"}) != 0;
-  if (!on && !old_on) return;
+  if (!device || device.is_auto()) return {OffloadDevice::none, entry};
+  return {static_cast<OffloadDevice>(device.choice({"none", "cpu", "nvme"})), entry};
+}
+
+void note_no_offload(Reading& reading, const Offload& offload, std::string_view what) {
+  if (offload.device == OffloadDevice::none) return;
   reading.notice(fmt::format("{} has no effect: {} in the memory of the backend that runs the step",
-                             on ? entry.path() : old_switch.path(), what));
+                             offload.asked_by.path(), what));
+}
+
+void read_state_offload(Reading& reading, const ConfigEntry& entry, const ConfigEntry& old_switch) {
+  const Offload offload = read_offload(entry, old_switch);
+  if (offload.device != OffloadDevice::cpu)
+    return note_no_offload(reading, offload, "masters and moments stay");
+  reading.assign(reading.config().offload, 1, offload.asked_by.origin());
+  if (const ConfigEntry ratio = Section(entry)["ratio"]; ratio && !ratio.is_auto()) {
+    reading.take(ratio, reading.config().offload);
+  }
 }
 
 struct BatchKey {
@@ -120,8 +142,9 @@ void check_unknown_keys(Reading& reading, const Section& root, const Words& keys
 void read_zero(Reading& reading, const ConfigEntry& entry) {
   Section section(entry);
   read_stage(reading, section["stage"]);
-  read_offload(reading, section["offload_optimizer"], section["cpu_offload"], "masters and moments stay");
-  read_offload(reading, section["offload_param"], section["cpu_offload_param"], "the weights stay");
+  read_state_offload(reading, section["offload_optimizer"], section["cpu_offload"]);
+  note_no_offload(reading, read_offload(section["offload_param"], section["cpu_offload_param"]),
+                  "the weights stay");
   for (const std::string_view key : split(kZeroLackingKeys, " ")) refuse_if_on(section[key]);
   reading.ignore(section, kZeroEngineKeys);
   section.finish();

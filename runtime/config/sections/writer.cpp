@@ -111,6 +111,10 @@ Value deepspeed_keys(const Config& config) {
   put(document, "gradient_clipping", config.gradient_clipping);
   put_precision(document, config);
   put(document, "zero_optimization.stage", config.zero_stage);
+  if (config.offload != 0) {
+    put(document, "zero_optimization.offload_optimizer.device", "cpu");
+    put(document, "zero_optimization.offload_optimizer.ratio", config.offload);
+  }
   if (config.communication_dtype == DType::f32) put(document, "communication_data_type", "fp32");
   if (config.communication_dtype == DType::f16) put(document, "communication_data_type", "fp16");
   if (config.communication_dtype == DType::bf16) put(document, "communication_data_type", "bf16");

@@ -59,7 +59,8 @@ TEST_F(CudaMachine, AFailedDeviceIsAnError) {
 TEST_F(CudaMachine, TheCallersDeviceIsRestored) {
   ASSERT_EQ(cudaSetDevice(3), cudaSuccess);
   EXPECT_EQ(make_buffer(std::vector<int>{5}).read(0), 5);
-  EXPECT_THROW(detail::make_device(context_)->allocate(std::size_t{1} << 50, "a test"), DeviceError);
+  EXPECT_THROW(detail::make_device(context_)->allocate(std::size_t{1} << 50, "a test", detail::Memory::own),
+               DeviceError);
   int current = 0;
   cudaGetDevice(&current);
   EXPECT_EQ(current, 3);

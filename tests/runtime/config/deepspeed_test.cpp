@@ -184,7 +184,7 @@ TEST(DeepSpeedNotices, EachDifferenceGetsOne) {
       {"fp16: {enabled: true}", "DeepSpeed ignores fp16.hysteresis"},
       {"zero_optimization: {stage: 3}", "stage 3 runs as stage 2"},
       {"zero_optimization: {offload_optimizer: {device: 'nvme'}}", "masters and moments stay"},
-      {"zero_optimization: {cpu_offload: true}", "zero_optimization.cpu_offload has no effect"},
+      {"zero_optimization: {cpu_offload_param: true}", "zero_optimization.cpu_offload_param has no effect"},
       {"zero_optimization: {offload_param: {device: 'cpu'}}", "the weights stay"},
       {"steps_per_print: 1, zero_optimization: {overlap_comm: true}", "overlap_comm, steps_per_print"},
       {"bf16: {check_grad_overflow: false}", "always skipped"},

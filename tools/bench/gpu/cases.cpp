@@ -69,6 +69,25 @@ std::vector<Case> all_cases(std::int64_t elements) {
   add("optimizer/lion", DType::bf16);
   cases.back().optimizer = OptimizerType::lion;
 
+  const auto add_takers = [&](const std::string& prefix, const std::vector<TensorKind>& tensors) {
+    const auto add_taker = [&](std::string_view name, GradientMode mode, DType held = DType::f16) {
+      cases.push_back({fmt::format("{}/{}", prefix, name), tensors, StatePrecision::compact,
+                       OptimizerType::adamw, mode, held});
+    };
+    add_taker("borrowed", GradientMode::borrowed);
+    add_taker("e4m3", GradientMode::held, DType::e4m3);
+    add_taker("f16", GradientMode::held);
+    add_taker("released", GradientMode::released);
+  };
+  add_takers("take/large", {{.shape = {elements / 8 / 128, 128}, .count = 8}});
+  if (elements >= (1 << 27)) add_takers("take/gpt2", gpt2(DType::bf16));
+  for (const auto state : {StatePrecision::fp32, StatePrecision::compact}) {
+    cases.push_back({.name = fmt::format("offload/{}", name_of(state)),
+                     .tensors = {matrices_of(elements / 8)},
+                     .state = state,
+                     .offload = 1});
+  }
+
   cases.push_back(
       {"model/small", {{.shape = {1024}, .count = std::min<std::int64_t>(10000, elements / 1024)}}});
   if (elements >= (1 << 27)) {

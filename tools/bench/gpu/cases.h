@@ -14,6 +14,9 @@ struct Case {
   std::vector<TensorKind> tensors;
   StatePrecision state = StatePrecision::fp8;
   OptimizerType optimizer = OptimizerType::adamw;
+  GradientMode gradients = GradientMode::borrowed;
+  DType held = DType::f16;
+  double offload = 0;
 };
 
 // Each has about `elements`, a power of two, but for those of real sizes, which shrink only if they have to.

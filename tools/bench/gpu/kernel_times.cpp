@@ -73,7 +73,10 @@ std::vector<KernelTime> kernel_times(cudaStream_t stream, int rounds, const std:
       check(cudaEventElapsedTime(&elapsed_ms, events[i], events[i + 1]));
       seconds.push_back(1e-3 * elapsed_ms);
     }
-    times.push_back({short_name(launches[kernel].func), median(seconds)});
+    const std::string name = short_name(launches[kernel].func);
+    auto same = std::ranges::find(times, name, &KernelTime::name);
+    if (same == times.end()) same = times.insert(same, {name, 0});
+    same->seconds += median(seconds);
   }
   for (cudaEvent_t event : events) check(cudaEventDestroy(event));
   check(cudaGraphDestroy(graph));

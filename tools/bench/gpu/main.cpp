@@ -28,17 +28,34 @@ struct Options {
 };
 
 Config config_of(const Case& timed) {
-  Config config{.gradient_clipping = 1, .state = timed.state};
+  Config config{
+      .state = timed.state, .gradients = timed.gradients, .held_dtype = timed.held, .offload = timed.offload};
+  if (timed.gradients == GradientMode::released) {
+    config.tensor_clipping = 2;
+  } else {
+    config.gradient_clipping = 1;
+  }
   config.optimizer.type = timed.optimizer;
   config.optimizer.lr = 1e-5;
   config.optimizer.weight_decay = 0.1;
   return config;
 }
 
+// Gradients that are not borrowed come in the order of a backward pass.
+void take_and_step(FP8Optimizer& optimizer, const std::vector<Parameter>& parameters) {
+  if (optimizer.config().gradients != GradientMode::borrowed) {
+    std::for_each(parameters.rbegin(), parameters.rend(),
+                  [&](const Parameter& each) { optimizer.take_grad(each.name, each.grad); });
+  }
+  optimizer.step();
+}
+
 // The fewest that a step can move: it reads the gradients twice, reads and writes the state, writes the
-// weights, and reads them only if they hold the masters.
+// weights, and reads them only if they hold the masters. A held gradient is read once, and its sum is
+// written and then read twice.
 double least_bytes(const Case& timed, const FP8Optimizer& optimizer) {
-  std::int64_t bytes = 2 * optimizer.state_bytes();
+  std::int64_t bytes = 2 * optimizer.state_bytes() + 3 * optimizer.gradient_bytes();
+  const int grad_passes = timed.gradients == GradientMode::held ? 1 : 2;
   for (const TensorKind& kind : timed.tensors) {
     const std::int64_t size = detail::element_count(kind.shape, "a tensor");
     const bool holds_master =
@@ -47,7 +64,7 @@ double least_bytes(const Case& timed, const FP8Optimizer& optimizer) {
         detail::code_bytes(kind.weight, size) +
         detail::block_scale_bytes(kind.scaling, size / kind.shape.back(), kind.shape.back());
     const int weight_passes = 1 + (holds_master ? 1 : 0) + (kind.transposed ? 1 : 0);
-    bytes += kind.count * (2 * detail::code_bytes(kind.grad, size) + weight_passes * weight);
+    bytes += kind.count * (grad_passes * detail::code_bytes(kind.grad, size) + weight_passes * weight);
   }
   return static_cast<double>(bytes);
 }
@@ -67,13 +84,15 @@ std::string compare_with_cpu(const Case& timed, const Workload& workload, const 
   for (std::size_t kind = 0; kind < last_ones.size(); ++kind) {
     const Parameter& parameter = reference.parameters()[kind];
     FP8Optimizer on_cpu({parameter}, config_of(timed));
-    for (std::int64_t left = optimizer.counts().applied; left > 0; --left) on_cpu.step();
+    for (std::int64_t left = optimizer.counts().applied; left > 0; --left) take_and_step(on_cpu, {parameter});
     tensors += timed.tensors[kind].count;
     squares += static_cast<double>(timed.tensors[kind].count) * std::pow(on_cpu.last_step().grad_norm, 2);
     if (state_of(optimizer, parameter.name, slots) != state_of(on_cpu, parameter.name, slots)) return "state";
     if (workload.read_weight(tensors - 1) != reference.read_weight(kind)) return "weights";
   }
-  return std::abs(optimizer.last_step().grad_norm / std::sqrt(squares) - 1) < 1e-14 ? "" : "norm";
+  // Each held tensor is rounded with noise of its own, which the last of its kind cannot stand for.
+  const double tolerance = timed.gradients == GradientMode::held ? 1e-2 : 1e-14;
+  return std::abs(optimizer.last_step().grad_norm / std::sqrt(squares) - 1) < tolerance ? "" : "norm";
 }
 
 class Benchmark {
@@ -90,7 +109,7 @@ class Benchmark {
     fmt::print("A copy moves {:.0f} GB/s. Share: the fewest bytes of a step, per second, beside that.\n",
                copy_bandwidth() / 1e9);
     fmt::print("{:<25} {:>6} {:>8} {:>7} {:>6}  {:<5}  {}\n", "case", "B/elem", "ms/step", "ms/1e9", "share",
-               "bits", "microseconds of each kernel");
+               "bits", "microseconds as a graph, and of each kernel");
   }
 
   // Prints the case's row, and returns whether all went well. An error costs only the rest of that row.
@@ -111,7 +130,7 @@ class Benchmark {
   bool time_and_check(const Case& timed) const {
     const Workload workload(timed.tensors, context_, kGpuWorkload);
     FP8Optimizer optimizer(workload.parameters(), config_of(timed), context_);
-    const auto step = [&] { optimizer.step(); };
+    const auto step = [&] { take_and_step(optimizer, workload.parameters()); };
     const double bandwidth = copy_bandwidth();
     const double seconds = seconds_per_call(step);
     const std::string wrong = compare_with_cpu(timed, workload, optimizer);
@@ -121,6 +140,7 @@ class Benchmark {
     fmt::print("{:>6.2f} {:>8.3f} {:>7.2f} {:>5.1f}%  {:<5} ", bytes / elements, seconds * 1e3,
                seconds * 1e12 / elements, 100 * bytes / seconds / bandwidth,
                wrong.empty() ? "same" : "WRONG " + wrong);
+    fmt::print(" graph {:.0f}", seconds_per_replay(step) * 1e6);
     for (const KernelTime& kernel : kernel_times(static_cast<cudaStream_t>(context_.stream), rounds_, step)) {
       fmt::print(" {} {:.0f}", kernel.name, kernel.seconds * 1e6);
     }
@@ -138,6 +158,21 @@ class Benchmark {
     std::vector<double> times(rounds_);
     for (double& time : times) time = milliseconds(round);
     return 1e-3 * median(times) / rounds_;
+  }
+
+  double seconds_per_replay(const std::function<void()>& call) const {
+    const auto check = [](cudaError_t status) { detail::check_cuda(status, "timing a graph"); };
+    auto* const stream = static_cast<cudaStream_t>(context_.stream);
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    call();
+    check(cudaStreamEndCapture(stream, &graph));
+    check(cudaGraphInstantiate(&executable, graph));
+    const double seconds = seconds_per_call([&] { check(cudaGraphLaunch(executable, stream)); });
+    check(cudaGraphExecDestroy(executable));
+    check(cudaGraphDestroy(graph));
+    return seconds;
   }
 
   // Bytes read plus bytes written, per second.

@@ -19,6 +19,11 @@ inline constexpr double kMaxAppliedNorm = 0x1p60;
 // Added to the norm before clipping, as DeepSpeed, Megatron and PyTorch do.
 inline constexpr double kClipEpsilon = 1e-6;
 
+// A limit of 0 is none.
+FP8OPT_HOST_DEVICE inline double clip_factor(double norm, double limit) {
+  return limit > 0 && norm + kClipEpsilon > limit ? limit / (norm + kClipEpsilon) : 1;
+}
+
 FP8OPT_HOST_DEVICE inline Hyperparameters next_hyperparameters(const StepScalars& scalars,
                                                                const GroupState& group) {
   return scheduled(scalars.settings.schedule, scalars.settings.reference_lr, group.base,
@@ -52,13 +57,25 @@ FP8OPT_HOST_DEVICE inline StepRecord assess(const StepScalars& scalars, const Gr
   record.grad_norm = sqrt(total.value()) / record.loss_scale;
   record.dense_norm = sqrt(sums.dense.value()) / record.loss_scale;
   record.expert_norm = sqrt(sums.expert.value()) / record.loss_scale;
-  const double limit = scalars.settings.gradient_clipping;
-  if (limit > 0 && record.grad_norm + kClipEpsilon > limit) {
-    record.clip_factor = limit / (record.grad_norm + kClipEpsilon);
-  }
+  record.clip_factor = clip_factor(record.grad_norm, scalars.settings.gradient_clipping);
   if (record.grad_norm * record.clip_factor > kMaxAppliedNorm)
     record.skip_reason = SkipReason::norm_too_large;
   return record;
+}
+
+// Puts the step into the history and the counters, and moves the loss scale.
+FP8OPT_HOST_DEVICE inline void record_step(const StepPlan& plan, const StepRecord& record) {
+  StepScalars& scalars = *plan.scalars;
+  plan.history[(record.step - 1) % plan.history_length] = record;
+  const bool applied = record.skip_reason == SkipReason::none;
+  ++(applied ? scalars.counts.applied : scalars.counts.skipped);
+  if (record.skip_reason == SkipReason::overflow || record.overflow_id != kNoTensor) {
+    if (!record_overflow(scalars.settings.loss_scale, scalars.scaler)) scalars.fault = 1;
+  } else if (applied) {
+    record_clean_step(scalars.settings.loss_scale, scalars.scaler);
+  }
+  scalars.loss_scale = scale_in_use(scalars.scaler);
+  scalars.overflow_elsewhere = 0;
 }
 
 FP8OPT_HOST_DEVICE inline void decide(const StepPlan& plan, bool veto) {
@@ -69,23 +86,14 @@ FP8OPT_HOST_DEVICE inline void decide(const StepPlan& plan, bool veto) {
 
   StepRecord record = assess(scalars, plan.groups[0], plan.tally, plan.rank_count);
   if (veto && record.skip_reason == SkipReason::none) record.skip_reason = SkipReason::vetoed;
-  plan.history[(record.step - 1) % plan.history_length] = record;
-
   if (record.skip_reason == SkipReason::none) {
     for (int group = 0; group < plan.group_count; ++group) {
       plan.groups[group].current = next_hyperparameters(scalars, plan.groups[group]);
     }
     scalars.applying = 1;
     scalars.grad_factor = static_cast<float>(record.clip_factor / record.loss_scale);
-    ++scalars.counts.applied;
-    record_clean_step(scalars.settings.loss_scale, scalars.scaler);
-  } else {
-    ++scalars.counts.skipped;
-    const bool overflowed = record.skip_reason == SkipReason::overflow;
-    if (overflowed && !record_overflow(scalars.settings.loss_scale, scalars.scaler)) scalars.fault = 1;
   }
-  scalars.loss_scale = scale_in_use(scalars.scaler);
-  scalars.overflow_elsewhere = 0;
+  record_step(plan, record);
 }
 
 // By repeated squaring, since pow differs between math libraries.

@@ -62,10 +62,11 @@ enum class Change : std::uint32_t {
 struct ParameterState {
   std::int64_t updates = 0;
   std::int64_t overflows = 0;
-  float scale = 1;        // quantized the weight as it stands, where it has a per-tensor scale
-  float next_scale = 1;   // the update pass writes with this one
-  float feedback_lr = 0;  // the mean rate of the errors that m carries, if any; see error_feedback.h
-  float root_offset = 0;  // of packed moments; see packed_codec-inl.h
+  float scale = 1;           // quantized the weight as it stands, where it has a per-tensor scale
+  float next_scale = 1;      // the update pass writes with this one
+  float feedback_lr = 0;     // the mean rate of the errors that m carries, if any; see error_feedback.h
+  float root_offset = 0;     // of packed moments; see packed_codec-inl.h
+  float mean_grad_norm = 0;  // of released gradients; see release.h
 
   // These last for one step.
   float last_root_offset = 0;
@@ -104,6 +105,7 @@ struct StepSettings {
   ScheduleConfig schedule;
   double reference_lr = 0;  // a group's rate relative to this one is kept under the schedule
   double gradient_clipping = 0;
+  double tensor_clipping = 0;
   std::uint64_t seed = 0;
   DelayedScaling delayed_scaling;
   bool bias_correction = true;
@@ -131,7 +133,9 @@ struct GroupState {
 };
 
 // The words that measure fills, and that one integer all-reduce sums over the ranks. After this header comes
-// a word for each rank: 0, or the complement of the lowest id whose gradient is not finite there.
+// a word for each rank: 0, or the complement of the lowest id whose gradient is not finite there. If
+// gradients are released, a second for each follows: 0, or the complement of the bits of the least clip
+// factor among the tensors that were updated there.
 struct Tally {
   ExactSum dense;
   ExactSum expert;
@@ -167,7 +171,8 @@ struct StepPlan {
   StepScalars* scalars = nullptr;
   StepRecord* history = nullptr;  // a ring: step n is at (n - 1) % history_length
   std::uint64_t* tally = nullptr;
-  std::uint32_t* weight_amax = nullptr;  // float bits, of the new masters; ranks take their maximum
+  std::uint64_t* tensor_tally = nullptr;  // of one released gradient; null in the other modes
+  std::uint32_t* weight_amax = nullptr;   // float bits, of the new masters; ranks take their maximum
 
   std::int64_t history_length = 1;
   std::int32_t parameter_count = 0;
@@ -176,7 +181,19 @@ struct StepPlan {
   std::int32_t rank = 0;
   std::int32_t rank_count = 1;
 
-  FP8OPT_HOST_DEVICE std::int64_t tally_words() const { return kTallyHeaderWords + rank_count; }
+  FP8OPT_HOST_DEVICE std::int64_t tally_words() const {
+    return kTallyHeaderWords + (tensor_tally != nullptr ? 2 : 1) * std::int64_t{rank_count};
+  }
+
+  // The plan by which one released gradient is measured. Each replica needs that norm.
+  StepPlan for_one_tensor() const {
+    StepPlan plan = *this;
+    plan.tally = tensor_tally;
+    return plan;
+  }
+  FP8OPT_HOST_DEVICE bool counts(const ParameterPlan& parameter) const {
+    return parameter.counts_in_norm || tally == tensor_tally;
+  }
 };
 
 }  // namespace fp8opt::detail

@@ -54,8 +54,10 @@ void fill_chunk_owners(const CudaStream& stream, const std::int64_t* first, std:
 
 void launch_clear_tally(const CudaUpdateLaunch& launch);
 void launch_measure(const CudaUpdateLaunch& launch);
-// Sets *fault_flag, which is host memory, along with StepScalars::fault.
+// These two set *fault_flag, which is host memory, along with StepScalars::fault.
 void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fault_flag);
+void launch_close_released_step(const CudaUpdateLaunch& launch, std::uint32_t* fault_flag);
+void launch_decide_tensor(const CudaUpdateLaunch& launch, int parameter);
 void launch_built_in_update(const CudaUpdateLaunch& launch, const OptimizerConfig& config);
 // `panel_shares` cuts the parameters that has_panel_casts into chunks of kPanelShare. Any add a launch.
 // *finished_blocks is 0 before and after.

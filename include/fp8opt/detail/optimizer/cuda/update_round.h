@@ -42,13 +42,15 @@ struct AnyLayout {
 // Masters that are their own weights, and round so coarsely that Adam feeds the errors back.
 inline constexpr StorageSet kCoarseMasters = kCommonStorages & ~set_of(DType::f32);
 
+using StraightGrads = FormSet<kCommonStorages | kScaledGradients>;
+
 // These have no use for a scale.
 inline constexpr StorageSet kWideGrads = set_of(DType::f32, DType::bf16);
 
 FP8OPT_DEVICE bool is_plain_grad(const UpdateTask& task) {
   const bool has_scale =
       scalar::to_bits(task.prepared->scale_invs[PreparedUpdate::kGrad]) != scalar::to_bits(1);
-  const StorageSet plain = has_scale ? kCommonStorages & ~kWideGrads : kCommonStorages;
+  const StorageSet plain = has_scale ? StraightGrads::kSet & ~kWideGrads : StraightGrads::kSet;
   return task.prepared->grad_with_blocks == nullptr &&
          (task.array(PreparedUpdate::kGrad).storage & plain) != 0;
 }
@@ -124,14 +126,14 @@ class Round {
     const Array grad = array(kGrad);
     const float scale_inv = task_.prepared->scale_invs[kGrad];
     if constexpr (Layout::kGeneral) {
-      decode<ViewForms>(grad, fetch<ViewForms>(grad, run_), held_.grad);
+      decode<GradForms>(grad, fetch<GradForms>(grad, run_), held_.grad);
       if (task_.prepared->grad_with_blocks != nullptr) {
         apply_block_scales(*task_.prepared->grad_with_blocks, Run{task_.begin + run_.begin, run_.count},
                            held_.grad);
       }
       multiply(held_.grad, scale_inv);
     } else {
-      CommonForms::visit(grad, [&](auto form) {
+      StraightGrads::visit(grad, [&](auto form) {
         using F = decltype(form);
         decode_as<F>(fetch<FormsOf<F::kStorage>>(grad, run_), held_.grad);
         if constexpr (!is_among(F::kStorage, kWideGrads)) multiply(held_.grad, scale_inv);
@@ -151,7 +153,7 @@ class Round {
       if (Set::template has_remainder<2>(of)) ptx::prefetch(of.extra + element * 2);
       if (Set::template has_remainder<1>(of)) ptx::prefetch(of.extra + element);
     };
-    prefetch(ViewForms{}, array(kGrad));
+    prefetch(GradForms{}, array(kGrad));
     prefetch(Master{}, array(kMaster));
     for_each_slot<~set_of(Storage::root_11)>(
         [&](auto forms, int slot) { prefetch(forms, array(kFirstSlot + slot)); });

@@ -26,12 +26,14 @@ struct PreparedUpdate {
   BlockBytes block_bytes[kArrays];
   float scale_invs[kArrays];  // the weight's is that of its new codes
   UpdateScalars scalars;
-  const TensorRef* grad_with_blocks;  // null unless the gradient has block scales
+  const TensorRef* grad_with_blocks;  // null unless the gradient has block scales that GradForms lacks
   std::uint32_t* weight_amax;         // null unless the weight has a scale
   bool is_due;                        // without it, nothing else is set
 };
 
 namespace gpu {
+
+using GradForms = FormSet<kPlainStorages | kScaledGradients>;
 
 inline constexpr int kUpdateThreads = FP8OPT_TUNE_THREADS;
 static_assert(kUpdateThreads % kWarp == 0);
