@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "comm/reduce/job_runner.h"
+#include "tensor/cpu/accumulate.h"
 #include "tensor/cpu/caster.h"
 #include "tensor/cpu/processor.h"
 #include "tensor/cpu/tasks.h"
@@ -35,7 +36,13 @@ class CpuJobRunner final : public JobRunner {
     const bool adds = job.count->gradients != 0;
     const TileRounding rounding{
         .stochastic = true, .noise = job.noise(job.count->gradients), .placement = job.placement};
+    const Accumulate kernel = accumulate_for(processor_.instruction_set(), job.gradient, job.sum.storage());
     for_each_task(job.range, [&](Range task) {
+      if (kernel != nullptr) {
+        const std::int64_t tail = task.end - task.size() % kStateBlock;
+        kernel(job.gradient, job.sum, {task.begin, tail}, adds, rounding);
+        task.begin = tail;
+      }
       alignas(64) float values[kTile];
       for_each_tile(task, [&](TileSpan span) {
         caster_.load(job.gradient, span, 1, values);

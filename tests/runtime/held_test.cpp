@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "tensor/cpu/processor.h"
 #include "tests/runtime/streams.h"
 #include "tests/runtime/taken_gradients.h"
 #include "tests/support/errors.h"
@@ -76,6 +77,26 @@ TEST(Held, ANarrowSumThatLosesNothingGivesThoseBitsToo) {
       };
       const auto expected = run(config);
       for (const DType dtype : kHeldTypes) EXPECT_TRUE(run(holding(dtype, config)) == expected);
+    }
+  }
+}
+
+TEST(Held, EveryInstructionSetRoundsAlike) {
+  CPU_ONLY();
+  for (const DType dtype : kHeldTypes) {
+    const auto run = [&](InstructionSet instruction_set) {
+      Model model = mixed_model({.instruction_set = instruction_set});
+      FP8Optimizer optimizer = model.optimizer(holding(dtype));
+      for (int pass = 1; pass <= 3; ++pass) {
+        write_gradients(model, pass);
+        take_all(optimizer, model);
+        if (pass != 2) optimizer.step();
+      }
+      return std::pair(optimizer.last_step().grad_norm, model.snapshot(optimizer, {"m", "v"}));
+    };
+    const auto expected = run(InstructionSet::portable);
+    for (const InstructionSet other : {InstructionSet::avx2, InstructionSet::avx512, InstructionSet::neon}) {
+      EXPECT_TRUE(!detail::is_available(other) || run(other) == expected) << detail::name_of(other);
     }
   }
 }

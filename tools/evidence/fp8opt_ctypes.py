@@ -90,6 +90,7 @@ class FP8Optimizer:
     ) -> None:
         self.weights = dict(named_parameters)
         self.borrowed = {name: weight.detach() for name, weight in self.weights.items()}  # keeps their memory
+        self.borrows = config.get("fp8opt", {}).get("gradients", "borrowed") == "borrowed"
         self.fp8 = {
             name: (torch.empty(self.weights[name].shape, dtype=torch.float8_e4m3fn), torch.ones(()))
             for name in in_fp8
@@ -101,11 +102,15 @@ class FP8Optimizer:
         weakref.finalize(self, library.fp8opt_destroy, self.handle)
         self._decode_fp8()
 
+    def take_grad(self, name: str, gradient: torch.Tensor) -> None:
+        call("take_grad", self.handle, name.encode(), c.byref(view_of(name, gradient)))
+
     def step(self) -> None:
         for name, weight in self.weights.items():  # autograd may have moved the gradients
             if weight.data_ptr() != self.borrowed[name].data_ptr():
                 raise RuntimeError(f"{name} has moved; call to() before making the optimizer")
-            call("set_grad", self.handle, name.encode(), c.byref(view_of(name, weight.grad)))
+            if self.borrows:
+                call("set_grad", self.handle, name.encode(), c.byref(view_of(name, weight.grad)))
         call("step", self.handle)
         self._decode_fp8()
 

@@ -11,10 +11,6 @@ constexpr int kHoldThreads = 128;
 constexpr int kResidentHoldBlocks = FP8OPT_TUNE_HOLD_RESIDENT;
 constexpr std::int64_t kWorthASecondLaunch = 1 << 20;  // elements
 
-constexpr StorageSet kHeldStorages =
-    set_of(DType::f32, DType::bf16, Storage::scaled_f16, Storage::scaled_e4m3);
-constexpr StorageSet kUsualGradients = set_of(DType::f32, DType::bf16, DType::f16);
-
 // load_gradient(run, values) is called once the sum's loads are under way.
 template <class Sum, class LoadGradient>
 FP8OPT_DEVICE void hold_range(const HoldJob& job, bool checked, const LoadGradient& load_gradient) {
@@ -70,7 +66,7 @@ __global__ void __launch_bounds__(kHoldThreads, kResidentHoldBlocks)
 using HoldKernel = void (*)(HoldJob);
 
 // Storage::none stands for any gradient.
-template <StorageSet Sums = kHeldStorages, StorageSet Gradients = kUsualGradients>
+template <StorageSet Sums = kHeldStorages, StorageSet Gradients = kWideStorages>
 HoldKernel kernel_for(Storage sum, Storage gradient) {
   if constexpr (Sums == 0) {
     return nullptr;

@@ -27,9 +27,11 @@ class Gpt2 {
   Gpt2& operator=(const Gpt2&) = delete;
   ~Gpt2() { munmap(memory_, kBytes); }
 
-  std::int64_t state_bytes(int zero_stage) const {
-    const Context context{.threads = 1, .data_parallel = mpi_world()};
-    return detail::Runtime(parameters_, {.zero_stage = zero_stage}, context, {}, detail::Start::empty)
+  std::int64_t state_bytes(int zero_stage, GradientMode mode = GradientMode::borrowed) const {
+    const Context context{
+        .threads = 1, .data_parallel = mpi_world(), .reduce_gradients = mode == GradientMode::held};
+    return detail::Runtime(parameters_, {.zero_stage = zero_stage, .gradients = mode}, context, {},
+                           detail::Start::empty)
         .store.bytes();
   }
 
@@ -66,6 +68,14 @@ TEST(Gpt2Shards, StateIsWithinTwoPercentOfAnEqualShare) {
     std::printf("state over an equal share, with %s: %.4f\n", std::string(detail::name_of(scaling)).c_str(),
                 share * mpi_world()->size());
   }
+}
+
+// A bucket holds one matrix, whose few rows of blocks do not divide by the ranks.
+TEST(Gpt2Shards, BucketsOfHeldGradientsEvenOutOneAnother) {
+  const Gpt2 model(Scaling::block_128x128);
+  const double share = static_cast<double>(model.state_bytes(2, GradientMode::held)) /
+                       static_cast<double>(model.state_bytes(0));
+  EXPECT_NEAR(share * mpi_world()->size(), 1, 0.02);
 }
 
 }  // namespace

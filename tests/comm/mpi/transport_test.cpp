@@ -31,6 +31,24 @@ TEST(MpiTransport, LeavesTheCallersMessagesAlone) {
   EXPECT_EQ(callers, 2);
 }
 
+TEST(MpiTransport, ChannelsDoNotWaitAndKeepTheirMessagesApart) {
+  Communicator& world = *mpi_world();
+  if (world.size() != 2) GTEST_SKIP() << "needs two ranks";
+  const int own = world.rank();
+  const std::unique_ptr<Channel> channels[] = {world.open_channel(), world.open_channel()};
+  int out[] = {10, 11, 12};
+  int in[] = {0, 0, 0};
+  const auto start = [&](int index) {
+    channels[index]->start({{1 - own, out + index, sizeof(int)}}, {{1 - own, in + index, sizeof(int)}});
+  };
+  start(own);
+  EXPECT_FALSE(channels[own]->finish(false));
+  world.exchange({{1 - own, out + 2, sizeof(int)}}, {{1 - own, in + 2, sizeof(int)}}, nullptr);
+  start(1 - own);
+  for (const auto& channel : channels) EXPECT_TRUE(channel->finish(true));
+  EXPECT_THAT(in, testing::ElementsAre(10, 11, 12));
+}
+
 TEST(MpiTransport, ReducesLongArraysInParts) {
   Communicator& world = *mpi_world();
   if (world.size() != 2) GTEST_SKIP() << "two ranks are enough";

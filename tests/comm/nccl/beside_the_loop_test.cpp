@@ -65,5 +65,29 @@ RANK_TEST_F(NcclBesideTheLoop, AStepRunsOnThePerThreadStream) {
   EXPECT_THAT(model.weight(0), testing::Each(-1));
 }
 
+RANK_TEST_F(NcclBesideTheLoop, AGraphReplaysHeldGradientsOnTheirOwnStream) {
+  context.bucket_bytes = 1024;
+  config.gradients = GradientMode::held;
+  RankModel model(context);
+  const std::vector<float> gradient(1000, this_rank() == 0 ? static_cast<float>(rank_count()) : 0);
+  for (int index = 0; index < 8; ++index) model.add({std::to_string(index)}, {}, gradient);
+  FP8Optimizer optimizer = model.optimizer(config);
+  const auto step = [&] {
+    for (const Parameter& parameter : model.parameters) optimizer.take_grad(parameter.name, parameter.grad);
+    optimizer.step();
+  };
+  step();
+  step();
+  {
+    const Graph graph(context.stream, step);
+    graph.replay();
+    graph.replay();
+    EXPECT_THAT(model.weight(5), testing::Each(-4));
+    barrier(*host_world());
+  }
+  step();
+  EXPECT_THAT(model.weight(0), testing::Each(-5));
+}
+
 }  // namespace
 }  // namespace fp8opt::test

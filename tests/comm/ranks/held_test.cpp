@@ -272,6 +272,17 @@ RANK_TEST_F(HeldVectors, ZeroGradDropsWhatIsUnderWay) {
   for (const int index : {0, kCount - 1}) EXPECT_THAT(model.weight(index), testing::Each(-1));
 }
 
+RANK_TEST_F(HeldVectors, AnOptimizerMayEndInTheMiddleOfAStep) {
+  {
+    FP8Optimizer abandoned = make(2);
+    take_range(abandoned, kCount - 1, kCount - 1);
+  }
+  FP8Optimizer optimizer = make(2);
+  take_range(optimizer, kCount - 1, 0);
+  optimizer.step();
+  EXPECT_THAT(model.weight(kCount - 1), testing::Each(-1));
+}
+
 RANK_TEST_F(HeldVectors, ATiedWeightTravelsAsTheSumOfItsNames) {
   make(0);
   model.parameters.push_back(model.parameters[0]);

@@ -121,6 +121,29 @@ TEST(CudaCounts, TheLoopFollowsTheGradientFromStepToStep) {
   EXPECT_TRUE(steps_straight(optimizer));
 }
 
+TEST(CudaCounts, TakingAGradientNeverWaitsOrAllocates) {
+  const Vectors vectors(1);
+  for (const auto& [mode, launches] : {std::pair{GradientMode::held, 1}, {GradientMode::released, 4}}) {
+    FP8Optimizer optimizer(vectors.parameters(), {.gradients = mode}, test_context());
+    take_counters();
+    optimizer.take_grad("0", vectors.parameters()[0].grad);
+    const Counters taking = take_counters();
+    EXPECT_EQ(taking.launches, launches);
+    expect_no_waits_or_allocations(taking);
+    optimizer.step();
+    expect_no_waits_or_allocations(take_counters());
+  }
+}
+
+TEST(CudaCounts, HeldSumsTakeTheStraightLoops) {
+  Model model({{.initial = gaussian(4096, 1), .weight = DType::bf16}});
+  for (const DType held : {DType::f32, DType::bf16, DType::f16, DType::e4m3}) {
+    FP8Optimizer optimizer = model.optimizer({.gradients = GradientMode::held, .held_dtype = held});
+    optimizer.take_grad("w", model[0].grad.view());
+    EXPECT_TRUE(steps_straight(optimizer)) << detail::name_of(held);
+  }
+}
+
 TEST(CudaCounts, SettersAreQueued) {
   const Vectors vectors(2);
   FP8Optimizer optimizer(vectors.parameters(), {.groups = {{.name = "bias"}}}, test_context());

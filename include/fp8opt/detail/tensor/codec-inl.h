@@ -233,6 +233,18 @@ FP8OPT_LANE auto encode_dithered(Float scaled, Bits noise) {
 template <class F>
 inline constexpr bool kIsDithered = F::kFloor != Floor::none || F::kCode == DType::f16;
 
+// E4M3 without a floor is rounded twice, to FP16 and then by the 7 bits that are left over. That is much
+// quicker than the general rounding, and as free of bias down to 2^-7 of its least subnormal. The second
+// dither comes from the low half of the noise.
+inline constexpr int kSecondDitherShift = 9;
+
+FP8OPT_LANE Bits encode_e4m3_by_halves(Float scaled, Bits noise) {
+  const Bits half =
+      widen(encode_dithered<DType::f16>(mul(scaled, splat(kHalfAlignment<DType::e4m3>)), noise));
+  const Bits dither = shift_right<kSecondDitherShift>(noise & splat_bits(0xFFFF));
+  return with_sign<DType::e4m3>(shift_right<7>(half + dither) & splat_bits(0x7F), scaled);
+}
+
 // An i16 code in the high half, for a value that is kFixedPoint times as large as the code.
 inline constexpr float kFixedPoint = 0x1p16F;
 FP8OPT_LANE Bits dithered_integer(Float fixed_point, Bits noise) {
@@ -245,6 +257,8 @@ FP8OPT_LANE auto stochastic_in_block(Float scaled, Bits noise) {
     return shift_right<16>(dithered_integer(mul(scaled, splat(kFixedPoint)), noise));
   } else if constexpr (kIsDithered<F>) {
     return encode_dithered<F::kCode>(scaled, noise);
+  } else if constexpr (F::kCode == DType::e4m3) {
+    return encode_e4m3_by_halves(scaled, noise);
   } else {
     return encode_stochastic<F::kCode, true>(scaled, splat(1), noise);
   }

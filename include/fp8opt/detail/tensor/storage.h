@@ -122,8 +122,11 @@ inline constexpr StorageSet kCommonStorages =
     set_of(DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2);
 inline constexpr StorageSet kRecipeStorages = set_of(DType::e2m1, DType::hif8);
 
-// The narrow sums of held gradients, which the fast kernels also read in place.
+// The sums of held gradients, of which the fast kernels read the scaled ones in place too. They take these
+// wide gradients quickest.
 inline constexpr StorageSet kScaledGradients = set_of(Storage::scaled_f16, Storage::scaled_e4m3);
+inline constexpr StorageSet kHeldStorages = set_of(DType::f32, DType::bf16) | kScaledGradients;
+inline constexpr StorageSet kWideStorages = set_of(DType::f32, DType::bf16, DType::f16);
 
 inline constexpr StorageSet kWritableStorages = kCommonStorages | kScaledStorages | kSplitStorages;
 inline constexpr StorageSet kSlotStorages = set_of(DType::f32) | kMomentStorages;

@@ -141,7 +141,8 @@ class Encoder {
     constexpr DType kType = F::kCode;
     const std::uint32_t amax = max_across<kStateBlock / N>(scalar::to_bits(amax_));
     codes.scale_code = scalar::block_scale_code<kType>(amax);
-    const bool dithers = scalar::kIsDithered<F> && rounding_.stochastic;
+    constexpr bool kByHalves = F::kStorage == Storage::scaled_e4m3;
+    const bool dithers = (scalar::kIsDithered<F> || kByHalves) && rounding_.stochastic;
     float multiplier = scalar::e8m0_inverse(codes.scale_code);
     if (kType == DType::e4m3 && dithers) multiplier = scalar::mul(multiplier, scalar::kHalfAlignment<kType>);
     if (kType == DType::i16) multiplier = scalar::mul(multiplier, scalar::kFixedPoint);
@@ -156,7 +157,8 @@ class Encoder {
       pack<2, N, 2>(codes.words,
                     [&](int i) { return scalar::dithered_integer(scaled[i], noise_or_half(i)); });
     } else if (dithers) {
-      if constexpr (scalar::kIsDithered<F>) encode_dithered<kType>(scaled, codes.words);
+      if constexpr (scalar::kIsDithered<F> || kByHalves)
+        encode_dithered<kType, kByHalves>(scaled, codes.words);
     } else if (rounding_.stochastic) {
       pack<F::kBytes, N>(codes.words,
                          [&](int i) { return scalar::stochastic_in_block<F>(scaled[i], noise(i)); });
@@ -171,14 +173,18 @@ class Encoder {
     }
   }
 
-  // scalar::encode_dithered on two FP16 numbers in a word, for values that already have kHalfAlignment.
-  template <DType Type>
+  // scalar::encode_dithered, or encode_e4m3_by_halves, on two FP16 numbers in a word, for values that already
+  // have kHalfAlignment.
+  template <DType Type, bool ByHalves>
   FP8OPT_DEVICE void encode_dithered(const float (&scaled)[N], std::uint32_t* words) const {
     const auto halves = [&](int pair) {
       const auto dithered = [&](int i) {
-        return scalar::dithered(scaled[i], scalar::dither_for<Type>(noise(i)));
+        return scalar::dithered(scaled[i], scalar::dither_for < ByHalves ? DType::f16 : Type > (noise(i)));
       };
-      return ptx::halves_toward_zero(dithered(2 * pair), dithered(2 * pair + 1));
+      const std::uint32_t both = ptx::halves_toward_zero(dithered(2 * pair), dithered(2 * pair + 1));
+      if constexpr (!ByHalves) return both;
+      const std::uint32_t low_halves = __byte_perm(noise(2 * pair), noise(2 * pair + 1), 0x5410);
+      return both + (low_halves >> scalar::kSecondDitherShift & 0x007F007F);
     };
     // Each code in a half's high byte, which 0x7531 picks. Doubling moves the first sign into a dropped byte.
     const auto high_bytes = [&](int pair) {
