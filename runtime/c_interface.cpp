@@ -221,6 +221,13 @@ fp8opt_status fp8opt_zero_grad(fp8opt_optimizer* optimizer) {
   return guarded([&] { optimizer_of(optimizer).zero_grad(); });
 }
 
+fp8opt_status fp8opt_take_grad(fp8opt_optimizer* optimizer, const char* name, const fp8opt_view* grad) {
+  return guarded([&] {
+    const std::string parameter = given(name, "name");
+    optimizer_of(optimizer).take_grad(parameter, view_of(or_defaults(grad), parameter, "grad"));
+  });
+}
+
 fp8opt_status fp8opt_loss_scale(fp8opt_optimizer* optimizer, float* scale) {
   return guarded([&] { *given(scale, "scale") = optimizer_of(optimizer).loss_scale(); });
 }
@@ -271,6 +278,10 @@ fp8opt_status fp8opt_read(fp8opt_optimizer* optimizer, const char* name, const c
 
 fp8opt_status fp8opt_state_bytes(fp8opt_optimizer* optimizer, int64_t* bytes) {
   return guarded([&] { *given(bytes, "bytes") = optimizer_of(optimizer).state_bytes(); });
+}
+
+fp8opt_status fp8opt_gradient_bytes(fp8opt_optimizer* optimizer, int64_t* bytes) {
+  return guarded([&] { *given(bytes, "bytes") = optimizer_of(optimizer).gradient_bytes(); });
 }
 
 fp8opt_status fp8opt_summary(fp8opt_optimizer* optimizer, const char** text) {

@@ -160,6 +160,10 @@ FP8OPT_API fp8opt_status fp8opt_skip(fp8opt_optimizer* optimizer);
 FP8OPT_API fp8opt_status fp8opt_set_grad(fp8opt_optimizer* optimizer, const char* name,
                                          const fp8opt_view* grad);
 FP8OPT_API fp8opt_status fp8opt_zero_grad(fp8opt_optimizer* optimizer);
+// In place of fp8opt_set_grad, if the configuration's fp8opt.gradients is "held" or "released". A null view
+// says that there is no gradient.
+FP8OPT_API fp8opt_status fp8opt_take_grad(fp8opt_optimizer* optimizer, const char* name,
+                                          const fp8opt_view* grad);
 
 FP8OPT_API fp8opt_status fp8opt_loss_scale(fp8opt_optimizer* optimizer, float* scale);
 FP8OPT_API fp8opt_status fp8opt_loss_scale_pointer(fp8opt_optimizer* optimizer, const float** scale);
@@ -177,6 +181,7 @@ FP8OPT_API fp8opt_status fp8opt_take_weights(fp8opt_optimizer* optimizer, const 
 FP8OPT_API fp8opt_status fp8opt_read(fp8opt_optimizer* optimizer, const char* name, const char* slot,
                                      float* values, size_t count);
 FP8OPT_API fp8opt_status fp8opt_state_bytes(fp8opt_optimizer* optimizer, int64_t* bytes);
+FP8OPT_API fp8opt_status fp8opt_gradient_bytes(fp8opt_optimizer* optimizer, int64_t* bytes);
 // The text lasts until this optimizer's next summary.
 FP8OPT_API fp8opt_status fp8opt_summary(fp8opt_optimizer* optimizer, const char** text);
 

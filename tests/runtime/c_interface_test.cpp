@@ -35,6 +35,13 @@ class CInterface : public testing::Test {
     return fp8opt_create(&parameter, 1, &options, made);
   }
 
+  void remake(std::vector<const char*> settings) {
+    settings.push_back(nullptr);
+    fp8opt_destroy(std::exchange(optimizer, nullptr));
+    parameter.grad = {};
+    ASSERT_EQ(create({.config_json = kSgd, .settings = settings.data()}, &optimizer), FP8OPT_OK);
+  }
+
   static testing::AssertionResult fails(fp8opt_status status, fp8opt_status expected, const char* words) {
     if (status == expected && std::strstr(fp8opt_last_error(), words) != nullptr)
       return testing::AssertionSuccess();
@@ -100,6 +107,42 @@ TEST_F(CInterface, MeasuresAndThenSkipsOrApplies) {
   ASSERT_EQ(fp8opt_set_grad(optimizer, "w", nullptr), FP8OPT_OK);
   ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
   EXPECT_THAT(weight, ElementsAre(7, 16));
+}
+
+TEST_F(CInterface, HoldsGradientsWhoseMemoryIsReused) {
+  const fp8opt_view view{grad.data()};
+  EXPECT_TRUE(fails(fp8opt_take_grad(optimizer, "w", &view), FP8OPT_ARGUMENT_ERROR, "held or released"));
+  remake({"fp8opt.gradients=held", "fp8opt.held_dtype=e4m3"});
+  EXPECT_TRUE(fails(fp8opt_step(optimizer), FP8OPT_ARGUMENT_ERROR, "'w' has no gradient"));
+  EXPECT_TRUE(fails(fp8opt_take_grad(optimizer, nullptr, &view), FP8OPT_ARGUMENT_ERROR, "name"));
+  EXPECT_TRUE(fails(fp8opt_take_grad(optimizer, "z", &view), FP8OPT_ARGUMENT_ERROR, "'z'"));
+
+  ASSERT_EQ(fp8opt_take_grad(optimizer, "w", &view), FP8OPT_OK);
+  grad = {2, 8};
+  ASSERT_EQ(fp8opt_take_grad(optimizer, "w", &view), FP8OPT_OK);
+  grad = {99, 99};
+  EXPECT_THAT(weight, ElementsAre(10, 20));
+  ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
+  EXPECT_THAT(weight, ElementsAre(8, 16));
+
+  ASSERT_EQ(fp8opt_take_grad(optimizer, "w", nullptr), FP8OPT_OK);
+  ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
+  EXPECT_THAT(weight, ElementsAre(8, 16));
+  std::int64_t bytes = 0;
+  ASSERT_EQ(fp8opt_gradient_bytes(optimizer, &bytes), FP8OPT_OK);
+  EXPECT_EQ(bytes, 128 + 1);
+}
+
+TEST_F(CInterface, AppliesAReleasedGradientAtOnce) {
+  remake({"fp8opt.gradients=released"});
+  const fp8opt_view view{grad.data()};
+  ASSERT_EQ(fp8opt_take_grad(optimizer, "w", &view), FP8OPT_OK);
+  EXPECT_THAT(weight, ElementsAre(8.5, 18));
+  EXPECT_TRUE(fails(fp8opt_take_grad(optimizer, "w", &view), FP8OPT_ARGUMENT_ERROR, "has had its gradient"));
+  ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
+  ASSERT_EQ(fp8opt_last_step(optimizer, &report), FP8OPT_OK);
+  EXPECT_EQ(report.grad_norm, 5);
+  EXPECT_THAT(weight, ElementsAre(8.5, 18));
 }
 
 TEST_F(CInterface, SavesAndLoadsWithOwnBytes) {
