@@ -25,7 +25,9 @@ void check_tensor(const Manifest& manifest, const TensorRecord& tensor) {
   check_count(tensor.counts.updates, "its update count");
   check_count(tensor.counts.overflows, "its overflow count");
   if (!(tensor.feedback_lr >= 0)) fail("its feedback rate is {}", tensor.feedback_lr);
-  if (!(tensor.mean_grad_norm >= 0)) fail("the mean norm of its gradients is {}", tensor.mean_grad_norm);
+  if (!std::isfinite(tensor.mean_grad_norm) || tensor.mean_grad_norm < 0) {
+    fail("the mean norm of its gradients is {}", tensor.mean_grad_norm);
+  }
   if (tensor.amax_history && tensor.amax_history->bytes % sizeof(float) != 0) {
     fail("its amax history has {} bytes", tensor.amax_history->bytes);
   }

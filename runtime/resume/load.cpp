@@ -196,6 +196,8 @@ class Load {
       ParameterState unused;
       ParameterState& state = pair.entry->plan < 0 ? unused : states_[pair.entry->plan];
       state.change = tensor_load(pair).run(state);
+      // Other modes do not follow the mean, and a stale one would clip a later released run.
+      if (target_.state.config().gradients != GradientMode::released) state.mean_grad_norm = 0;
     });
   }
 

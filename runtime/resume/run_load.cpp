@@ -74,7 +74,7 @@ RunLoad::RunLoad(const StepState& state, const Algorithm& algorithm, const std::
                  asks_for_another_scaler(state.config().loss_scale, theirs.loss_scale);
   choose_settings(state.config(), theirs, options.stage);
   require_same_optimizer(algorithm, state.config(), what);
-  list_changes(state);
+  list_changes(state, theirs);
 }
 
 void RunLoad::require_same_optimizer(const Algorithm& algorithm, const Config& configured,
@@ -108,13 +108,19 @@ void RunLoad::choose_settings(const Config& configured, const Config& theirs, st
   chosen_.schedule.stage_start = starts_stage_ ? applied : std::min(theirs.schedule.stage_start, applied);
 }
 
-void RunLoad::list_changes(const StepState& state) {
+void RunLoad::list_changes(const StepState& state, const Config& theirs) {
   const auto add = [&](const std::string& name, const auto& saved, const auto& configured, bool saved_wins) {
     changes_.push_back(printable(fmt::format("{}: {} saved, {} configured", name, saved, configured)));
     (saved_wins ? won_by_saved_ : won_by_configured_).push_back(changes_.back());
   };
   const std::vector<SettingChange> taken = compare_settings(chosen_, state.config());
-  for (const SettingChange& change : compare_settings(saved_, state.config())) {
+  Config compared = saved_;
+  if (!clip_alike(saved_, theirs)) {
+    compared.gradients = theirs.gradients;
+    compared.gradient_clipping = theirs.gradient_clipping;
+    compared.tensor_clipping = theirs.tensor_clipping;
+  }
+  for (const SettingChange& change : compare_settings(compared, state.config())) {
     if (change.name.starts_with("schedule.stage")) continue;  // where the run is, which nobody configures
     add(change.name, change.first, change.second,
         std::ranges::count(taken, change.name, &SettingChange::name) != 0);

@@ -32,7 +32,7 @@ class RunLoad {
   void require_same_optimizer(const Algorithm& algorithm, const Config& configured,
                               const std::string& what) const;
   void choose_settings(const Config& configured, const Config& theirs, std::int64_t stage);
-  void list_changes(const StepState& state);
+  void list_changes(const StepState& state, const Config& theirs);
   ScalerState scaler_for(const StepState& state) const;
 
   const Manifest& manifest_;

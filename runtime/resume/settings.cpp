@@ -28,6 +28,10 @@ bool asks_for_another_scaler(const LossScaleConfig& configured, const LossScaleC
   return configured.dynamic != saved.dynamic && (configured.dynamic || configured.initial != 1);
 }
 
+bool clip_alike(const Config& first, const Config& second) {
+  return (first.gradients == GradientMode::released) == (second.gradients == GradientMode::released);
+}
+
 Config with_trajectory_of(Config configured, const Config& saved) {
   configured.optimizer = saved.optimizer;
   for (ParameterGroup& group : configured.groups) {
@@ -36,8 +40,7 @@ Config with_trajectory_of(Config configured, const Config& saved) {
   }
   configured.schedule = saved.schedule;
   configured.loss_scale = saved.loss_scale;
-  // Released gradients are clipped in another way than the others.
-  if ((configured.gradients == GradientMode::released) == (saved.gradients == GradientMode::released)) {
+  if (clip_alike(configured, saved)) {
     configured.gradient_clipping = saved.gradient_clipping;
     configured.tensor_clipping = saved.tensor_clipping;
   }

@@ -27,4 +27,7 @@ bool asks_for_another_scaler(const LossScaleConfig& configured, const LossScaleC
 // `configured`, with everything that shapes the trajectory taken from `saved`.
 Config with_trajectory_of(Config configured, const Config& saved);
 
+// Released gradients are clipped in another way than the others.
+bool clip_alike(const Config& first, const Config& second);
+
 }  // namespace fp8opt::detail

@@ -38,9 +38,10 @@ bool same(const ParameterGroup& a, const ParameterGroup& b) {
 bool same(const Config& a, const Config& b) {
   const auto plain_members = [](const Config& config) {
     const auto& [optimizer, groups, schedule, scale, clip, state, seed, history, delayed, zero, wire, recipe,
-                 batch] = config;
+                 batch, gradients, held, tensor_clip, offload] = config;
     return std::tuple(clip, state, seed, history, delayed.margin, delayed.history_length, delayed.most_recent,
-                      zero, wire, batch.total, batch.micro, batch.accumulation_steps);
+                      zero, wire, batch.total, batch.micro, batch.accumulation_steps, gradients, held,
+                      tensor_clip, offload);
   };
   const auto same_group = [](const auto& x, const auto& y) { return same(x, y); };
   return plain_members(a) == plain_members(b) && members(a.optimizer) == members(b.optimizer) &&
@@ -73,6 +74,14 @@ class RandomConfigs {
     config.seed = random_();
     config.history_length = count();
     config.zero_stage = pick<int>(3);
+    config.gradients = pick<GradientMode>(3);
+    config.held_dtype = pick<DType>(4);
+    if (flip()) config.offload = flip() ? 1 : real();
+    if (config.gradients == GradientMode::released) {
+      config.gradient_clipping = 0;
+      config.tensor_clipping = flip() ? 1 + real() : 0;
+      config.batch = {};
+    }
     return config;
   }
 

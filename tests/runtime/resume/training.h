@@ -53,6 +53,9 @@ inline void train_until(Model& model, FP8Optimizer& optimizer, std::int64_t last
       if (index == 0 && (step == 3 || step == 4)) grad[0] = INFINITY;
       detail::make_device(model.context())
           ->upload(model[index].grad.view().data, grad.data(), size * sizeof(float));
+      const Parameter& parameter = model[index].parameter;
+      if (optimizer.config().gradients != GradientMode::borrowed)
+        optimizer.take_grad(parameter.name, model[index].grad.view(), parameter.expert);
     }
     optimizer.step();
   }
