@@ -163,6 +163,90 @@ TEST(PlanCommand, BytesAreWhatTheOptimizerAllocates) {
   }
 }
 
+TEST(PlanCommand, GradientBytesAreWhatTheOptimizerHolds) {
+  const ScratchFile file(kSmallMoe);
+  Config config{.state = StatePrecision::compact};
+  config.set_recipe(Recipe::named("bf16_mixed"));
+  const AllocatedModel model(cli::read_model_description(file.path()), config.recipe);
+  for (const GradientMode mode : {GradientMode::held, GradientMode::released}) {
+    for (const DType dtype : {DType::f32, DType::bf16, DType::f16, DType::e4m3}) {
+      config.gradients = mode;
+      config.held_dtype = dtype;
+      const FP8Optimizer optimizer(model.parameters, config);
+      const ScratchFile settings(config.to_json());
+      const Value from_file = json_of({"plan", file.path(), "--config", settings.path()});
+      const Value from_flags = json_of({"plan", file.path(), "--recipe", "bf16_mixed", "--gradients",
+                                        std::string(detail::kGradientModeNames.name(mode)), "--held-dtype",
+                                        std::string(detail::name_of(dtype))});
+      for (const Value* plan : {&from_file, &from_flags}) {
+        const Value& compact = member(*plan, "memory").items.back();
+        EXPECT_EQ(integer(compact, "gradients"), optimizer.gradient_bytes());
+        EXPECT_EQ(integer(compact, "optimizer_state"), optimizer.state_bytes());
+        EXPECT_EQ(integer(compact, "total"),
+                  model.weight_bytes + optimizer.gradient_bytes() + optimizer.state_bytes());
+      }
+    }
+  }
+}
+
+// Each tensor of GPT-2 is whole blocks of 128.
+class PlanOfGpt2 : public testing::Test {
+ protected:
+  static constexpr std::int64_t kParameters = 124'439'808;
+
+  std::vector<std::string> command(std::vector<std::string> options) const {
+    options.insert(options.begin(), {"plan", file_.path()});
+    return options;
+  }
+  Value fp32_row(const std::vector<std::string>& options) const {
+    return member(json_of(command(options)), "memory").items.at(1);
+  }
+
+  ScratchFile file_{R"({"model_type": "gpt2"})"};
+};
+
+TEST_F(PlanOfGpt2, HeldGradientsAreShardedUnlessARankAddsUpWholeOnes) {
+  const auto held = [&](const char* stage, const std::string& micro_batches,
+                        const char* model_parallel = "1") {
+    return integer(fp32_row({"--gradients", "held", "--held-dtype", "e4m3", "--ranks", "6",
+                             "--model-parallel", model_parallel, "--zero-stage", stage, "--set",
+                             "gradient_accumulation_steps=" + micro_batches}),
+                   "gradients");
+  };
+  constexpr std::int64_t kWhole = kParameters + kParameters / 128;
+  EXPECT_EQ(held("0", "1"), kWhole);
+  EXPECT_EQ(held("1", "1"), kWhole / 6);
+  EXPECT_EQ(held("1", "4"), kWhole);
+  EXPECT_EQ(held("1", "4", "2"), kWhole / 2);
+  EXPECT_EQ(held("2", "4"), kWhole / 6);
+  EXPECT_EQ(integer(fp32_row({"--ranks", "6", "--zero-stage", "2"}), "gradients"), 2 * kParameters);
+}
+
+TEST_F(PlanOfGpt2, ReleasedGradientsLeaveOnlyTheLargestOne) {
+  const Value plan = json_of(command({"--gradients", "released"}));
+  EXPECT_EQ(integer(member(plan, "memory").items.at(0), "gradients"), 2 * kParameters);
+  EXPECT_EQ(integer(member(plan, "memory").items.at(1), "gradients"), 0);
+  EXPECT_EQ(integer(plan, "largest_gradient"), 2 * 50257 * 768);
+  EXPECT_THAT(run_cli(command({"--gradients", "released"})).out, HasSubstr("its largest one, 73.62 MiB"));
+  expect_failure(command({"--gradients", "released", "--ranks", "2"}), 1, "--zero-stage 0");
+  expect_failure(command({"--gradients", "kept"}), 2, "--gradients");
+}
+
+TEST_F(PlanOfGpt2, OffloadMovesItsShareOfTheStateToTheHost) {
+  const ScratchFile settings(R"({"bf16": {"enabled": true},
+      "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "ratio": 0.25}}})");
+  const Value row = fp32_row({"--config", settings.path(), "--ranks", "2"});
+  constexpr std::int64_t kState = 12 * kParameters / 2;
+  EXPECT_EQ(integer(row, "host_state"), kState / 4);
+  EXPECT_EQ(integer(row, "optimizer_state"), kState * 3 / 4);
+  EXPECT_EQ(integer(row, "total"), 4 * kParameters + kState * 3 / 4);
+  EXPECT_EQ(integer(fp32_row({"--config", settings.path(), "--offload", "0"}), "host_state"), 0);
+  EXPECT_EQ(integer(fp32_row({"--offload", "1"}), "optimizer_state"), 0);
+  EXPECT_THAT(run_cli(command({"--offload", "1"})).out, HasSubstr("host state"));
+  EXPECT_THAT(run_cli(command({})).out, testing::Not(HasSubstr("host state")));
+  expect_failure(command({"--offload", "2"}), 1, "from 0 to 1");
+}
+
 // What follows the header of the checkpoint's one safetensors file.
 std::int64_t data_bytes(const std::string& checkpoint) {
   const std::string file = read_file(checkpoint + "/fp8opt-000001-rank00000.safetensors");

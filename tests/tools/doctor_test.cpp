@@ -34,6 +34,8 @@ class Doctor : public testing::Test {
             const double value = noise[step * 13 + i] * factor;
             grad[i] = std::abs(value) > 65504 ? INFINITY : static_cast<float>(value);  // as fp16 would
           }
+          if (config_.gradients != GradientMode::borrowed)
+            optimizer.take_grad(model[tensor].parameter.name, model[tensor].grad.view());
         }
         optimizer.step();
       }
@@ -142,6 +144,67 @@ TEST_F(Doctor, FindsAVarianceOfZeroBesideALiveMomentum) {
 TEST_F(Doctor, FindsStateThatIsNotFinite) {
   config_ = sgd(3e38);
   EXPECT_THAT(findings_after(2, [](int, int) { return 100; }), ElementsAre("nonfinite_state"));
+}
+
+// A step in which one tensor overflows is applied to the other, and its norm is infinite.
+class DoctorOfReleased : public Doctor {
+ protected:
+  DoctorOfReleased() {
+    config_.gradients = GradientMode::released;
+    config_.gradient_clipping = 0;
+  }
+
+  std::string evidence() const { return report_.at(0)["evidence"]; }
+};
+
+TEST_F(DoctorOfReleased, AHealthyRunHasNoFindings) {
+  config_.tensor_clipping = 2;
+  const auto uneven = [](int, int tensor) { return tensor == 0 ? 1e-6 : 0.01; };
+  for (const int steps : {20, 40, 400}) EXPECT_THAT(findings_after(steps, uneven), ElementsAre()) << steps;
+}
+
+TEST_F(DoctorOfReleased, OverflowsAtTheEndAreNoRunawayNorm) {
+  EXPECT_THAT(
+      findings_after(100, [](int step, int tensor) { return tensor == 1 && step > 96 ? INFINITY : 0.005; }),
+      ElementsAre());
+}
+
+TEST_F(DoctorOfReleased, FindsATensorThatIsNeverUpdated) {
+  config_.loss_scale = {};
+  EXPECT_THAT(findings_after(40, [](int, int tensor) { return tensor == 1 ? INFINITY : 0.005; }),
+              ElementsAre("overflow_source", "frequent_skips"));
+  EXPECT_THAT(evidence(), HasSubstr("on 40 steps; the next tensor, 'first', on 0"));
+}
+
+TEST_F(DoctorOfReleased, FindsAScaleThatOneTensorDroveToItsFloor) {
+  EXPECT_THAT(
+      findings_after(200, [](int step, int tensor) { return tensor == 1 && step > 100 ? INFINITY : 0.005; }),
+      testing::IsSupersetOf({"scale_collapse", "overflow_source"}));
+  EXPECT_TRUE(stopped_at_floor_);
+  EXPECT_EQ(report_[0]["severity"], "critical");
+}
+
+// The mean of the clipped norms grows by a tenth of a percent on most of these steps.
+TEST_F(DoctorOfReleased, FindsConstantClippingAndNamesItsOwnSetting) {
+  config_.loss_scale = {};
+  config_.tensor_clipping = 1.1;
+  EXPECT_THAT(findings_after(250, [](int step, int) { return step > 40 ? 0.02 : 0.005; }),
+              ElementsAre("constant_clipping"));
+  EXPECT_THAT(evidence(), HasSubstr("against a limit of 1.1"));
+  EXPECT_THAT(report_[0]["try"].get<std::string>(), HasSubstr("raise tensor_clipping"));
+}
+
+TEST_F(DoctorOfReleased, HistoryTellsPartialStepsFromSkippedOnes) {
+  config_.loss_scale = {};
+  findings_after(
+      4, [](int step, int tensor) { return step == 2 || (step == 4 && tensor == 1) ? INFINITY : 0.005; });
+  const auto history = [&](const char* format) {
+    return run_cli({"history", scratch_ / "c", "--format", format}).out;
+  };
+  EXPECT_THAT(history("chart"), HasSubstr("   skipped | x\n   partial |   x\n"));
+  EXPECT_THAT(history("svg"), HasSubstr("step 2: overflow first<"));
+  EXPECT_THAT(history("svg"), HasSubstr("step 4: applied, but for an overflow in second<"));
+  EXPECT_THAT(history("csv"), testing::EndsWith(",none,\"second\",0\n"));
 }
 
 }  // namespace

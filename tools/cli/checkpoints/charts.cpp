@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "checkpoint/format/manifest.h"
+#include "tools/cli/checkpoints/input.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -53,6 +54,17 @@ std::vector<Series> series_of(const std::vector<StepReport>& steps) {
   return {{"gradient norm", steps, &StepReport::grad_norm, true},
           {"loss scale", steps, &StepReport::loss_scale, true},
           {"learning rate", steps, &StepReport::lr, false}};
+}
+
+bool is_partial(const StepReport& step) { return !step.skipped && overflowed(step); }
+
+std::string marks_row(std::string_view label, const std::vector<StepReport>& steps, std::size_t columns,
+                      const std::function<bool(const StepReport&)>& is_marked) {
+  std::string marks(columns, ' ');
+  for (std::size_t index = 0; index < steps.size(); ++index) {
+    if (is_marked(steps[index])) marks[index * columns / steps.size()] = 'x';
+  }
+  return fmt::format("{:>10} |{}", label, marks.substr(0, marks.find_last_not_of(' ') + 1));
 }
 
 // Every step leaves a mark, so that a spike of one step shows however many share a column.
@@ -121,11 +133,9 @@ std::vector<std::string> terminal_chart(const std::vector<StepReport>& steps, in
   const std::size_t columns = std::min<std::size_t>(width, steps.size());
   std::vector<std::string> lines;
   for (const Series& series : series_of(steps)) draw_rows(series, steps.size(), columns, lines);
-  std::string skips(columns, ' ');
-  for (std::size_t index = 0; index < steps.size(); ++index) {
-    if (steps[index].skipped) skips[index * columns / steps.size()] = 'x';
-  }
-  lines.push_back(fmt::format("{:>10} |{}", "skipped", skips.substr(0, skips.find_last_not_of(' ') + 1)));
+  lines.push_back(marks_row("skipped", steps, columns, &StepReport::skipped));
+  if (std::ranges::any_of(steps, is_partial))
+    lines.push_back(marks_row("partial", steps, columns, is_partial));
   const std::string first = fmt::format("{} ", steps.front().step);
   lines.push_back(fmt::format("{:>10}  {}{:>{}}", "step", first, steps.back().step,
                               columns - std::min(columns, first.size())));
@@ -146,10 +156,11 @@ std::vector<std::string> svg_chart(const std::vector<StepReport>& steps) {
   lines.push_back(svg_label(kSvgLeft - 6, bottom + 18, "end", "skipped"));
   for (std::size_t index = 0; index < steps.size(); ++index) {
     const StepReport& step = steps[index];
-    if (!step.skipped) continue;
+    if (!step.skipped && !is_partial(step)) continue;
     lines.push_back(fmt::format(
-        R"(<rect x="{:.1f}" y="{}" width="2" height="12" fill="#c22"><title>step {}: {} {}</title></rect>)",
-        svg_x(index, steps.size()) - 1, bottom + 8, step.step, detail::name_of(step.skip_reason),
+        R"(<rect x="{:.1f}" y="{}" width="2" height="12" fill="{}"><title>step {}: {} {}</title></rect>)",
+        svg_x(index, steps.size()) - 1, bottom + 8, step.skipped ? "#c22" : "#e90", step.step,
+        step.skipped ? detail::name_of(step.skip_reason) : "applied, but for an overflow in",
         xml_text(step.overflow_parameter)));
   }
   lines.push_back(svg_label(kSvgLeft, bottom + 38, "start", fmt::format("step {}", steps.front().step)));

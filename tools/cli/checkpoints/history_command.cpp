@@ -31,11 +31,10 @@ Table steps_table(const std::vector<StepReport>& steps) {
   Table table{{"step", "grad_norm", "dense_norm", "expert_norm", "clip_factor", "loss_scale", "lr",
                "skip_reason", "overflow_parameter", "overflow_rank"}};
   for (const StepReport& step : steps) {
-    const bool overflowed = step.skip_reason == SkipReason::overflow || !step.overflow_parameter.empty();
     table.rows.push_back({step.step, step.grad_norm, step.dense_norm, step.expert_norm, step.clip_factor,
                           step.loss_scale, step.lr, detail::name_of(step.skip_reason),
-                          overflowed ? Cell(step.overflow_parameter) : Cell(),
-                          overflowed ? Cell(step.overflow_rank) : Cell()});
+                          overflowed(step) ? Cell(step.overflow_parameter) : Cell(),
+                          overflowed(step) ? Cell(step.overflow_rank) : Cell()});
   }
   return table;
 }

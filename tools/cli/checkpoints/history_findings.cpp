@@ -17,27 +17,29 @@ double median(std::vector<double> values) {
   return *middle;
 }
 
-// A field of the last `count` steps that were applied, oldest first.
+bool is_clean(const StepReport& step) { return !step.skipped && !overflowed(step); }
+
+// A field of the last `count` steps that were applied in full, oldest first.
 std::vector<double> applied_values(const Manifest& manifest, double StepReport::*field, std::size_t count) {
   std::vector<double> values;
   for (const StepReport& step : manifest.history) {
-    if (!step.skipped && step.*field >= 0) values.push_back(step.*field);
+    if (is_clean(step) && step.*field >= 0) values.push_back(step.*field);
   }
   if (values.size() > count) values.erase(values.begin(), values.end() - static_cast<std::ptrdiff_t>(count));
   return values;
 }
 
-// A dynamic scale starts too high on purpose, so the skips that open a run say nothing.
+// A dynamic scale starts too high on purpose, so the overflows that open a run say nothing.
 std::span<const StepReport> settled_steps(const Manifest& manifest, const Config& config) {
   const std::vector<StepReport>& steps = manifest.history;
   if (steps.empty() || steps.front().step != 1 || !config.loss_scale.dynamic ||
       manifest.scaler.override_scale)
     return steps;
-  return {std::ranges::find(steps, false, &StepReport::skipped), steps.end()};
+  return {std::ranges::find_if(steps, is_clean), steps.end()};
 }
 
 std::int64_t count_overflows(std::span<const StepReport> steps) {
-  return std::ranges::count(steps, SkipReason::overflow, &StepReport::skip_reason);
+  return std::ranges::count_if(steps, overflowed);
 }
 
 // Each growth of a dynamic scale is a probe, and may cost one round of hysteresis.
@@ -56,13 +58,13 @@ std::optional<Finding> collapsing_scale(const Manifest& manifest, const Config& 
   const StepReport* peak = nullptr;
   for (const StepReport& step : manifest.history) {
     // Gradients of zero survive any scale, so they do not show what a scale can carry.
-    const bool carried = !step.skipped && step.grad_norm > 0;
+    const bool carried = is_clean(step) && step.grad_norm > 0;
     if (carried && (peak == nullptr || step.loss_scale >= peak->loss_scale)) peak = &step;
   }
   const double scale = manifest.scaler.scale;
   const bool fell = peak != nullptr && peak->loss_scale >= kCollapse * scale;
-  const bool stuck = scale <= static_cast<float>(config.loss_scale.min) &&
-                     manifest.history.back().skip_reason == SkipReason::overflow;
+  const bool stuck =
+      scale <= static_cast<float>(config.loss_scale.min) && overflowed(manifest.history.back());
   if (!fell && !stuck) return std::nullopt;
   std::string evidence = fmt::format("the scale is {} at step {}", scale, manifest.step());
   if (peak != nullptr)
@@ -81,9 +83,11 @@ std::optional<Finding> frequent_skips(const Manifest& manifest, const Config& co
   const std::int64_t skips = count_overflows(steps) +
                              std::ranges::count(steps, SkipReason::norm_too_large, &StepReport::skip_reason);
   if (skips < kFewest || skips * 5 < std::ssize(steps)) return std::nullopt;
+  const bool released = config.gradients == GradientMode::released;
   return Finding{skips * 2 > std::ssize(steps) ? Severity::serious : Severity::warning, "frequent_skips",
-                 "Many steps are skipped",
-                 fmt::format("{} of the last {} steps were lost to overflow", skips, steps.size()),
+                 released ? "Many steps leave tensors alone" : "Many steps are skipped",
+                 fmt::format("{} of the last {} steps were lost to overflow{}", skips, steps.size(),
+                             released ? ", wholly or in part" : ""),
                  config.loss_scale.dynamic ? "raise loss_scale.window, so that the scale is probed less often"
                                            : "set loss_scale.dynamic, or lower loss_scale.initial"};
 }
@@ -102,12 +106,14 @@ std::optional<Finding> overflow_source(const Manifest& manifest, const Config& c
   const std::int64_t alone = top.counts.overflows - next.counts.overflows;
   if (alone * 2 <= std::max(top.counts.overflows - opening_skips, count_overflows(steps)))
     return std::nullopt;
-  return Finding{Severity::serious, "overflow_source",
-                 quote(label_of(top.key())) + " is behind most overflows",
-                 fmt::format("its gradient overflowed on {} of {} skipped steps; the next tensor, {}, on {}",
-                             top.counts.overflows, manifest.counts.skipped, quote(label_of(next.key())),
-                             next.counts.overflows),
-                 "give this tensor a bf16 or f32 gradient, and examine the layer that produces it"};
+  const std::string of_all = config.gradients == GradientMode::released
+                                 ? ""
+                                 : fmt::format(" of {} skipped", manifest.counts.skipped);
+  return Finding{
+      Severity::serious, "overflow_source", quote(label_of(top.key())) + " is behind most overflows",
+      fmt::format("its gradient overflowed on {}{} steps; the next tensor, {}, on {}", top.counts.overflows,
+                  of_all, quote(label_of(next.key())), next.counts.overflows),
+      "give this tensor a bf16 or f32 gradient, and examine the layer that produces it"};
 }
 
 std::optional<Finding> constant_clipping(const Manifest& manifest, const Config& config) {
@@ -118,6 +124,17 @@ std::optional<Finding> constant_clipping(const Manifest& manifest, const Config&
   if (factors.size() < kFewest || clipped * 20 < factors.size() * 19) return std::nullopt;
   const double typical = median(factors);
   if (typical > 0.5) return std::nullopt;
+  if (config.gradients == GradientMode::released) {
+    if (config.tensor_clipping == 0) return std::nullopt;  // an earlier part of the run clipped
+    return Finding{
+        Severity::warning, "constant_clipping", "Nearly every step clips some tensor",
+        fmt::format("{} of the last {} applied steps; in the median one, a norm was {:.3g} times "
+                    "its tensor's mean, against a limit of {:.3g}",
+                    clipped, factors.size(), config.tensor_clipping / typical, config.tensor_clipping),
+        fmt::format("raise tensor_clipping to about {:.2g}, or hold the gradients and clip their global norm",
+                    2 * config.tensor_clipping / typical)};
+  }
+  if (config.gradient_clipping == 0) return std::nullopt;
   const double norm = config.gradient_clipping / typical;
   return Finding{
       Severity::warning, "constant_clipping", "Nearly every step is clipped",

@@ -27,4 +27,9 @@ struct ArrayChoice {
 };
 ArrayChoice choose_array(const Manifest& manifest, const std::string& label, const std::string& role);
 
+// A step with released gradients may have overflowed in some tensors, and still have updated the others.
+inline bool overflowed(const StepReport& step) {
+  return step.skip_reason == SkipReason::overflow || !step.overflow_parameter.empty();
+}
+
 }  // namespace fp8opt::cli

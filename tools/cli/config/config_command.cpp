@@ -1,9 +1,9 @@
 #include <climits>
 
-#include "base/spelling.h"
 #include "base/text.h"
 #include "fp8opt/config.h"
 #include "tools/cli/command.h"
+#include "tools/cli/config/assignments.h"
 #include "tools/cli/config/cells.h"
 
 namespace fp8opt::cli {
@@ -41,13 +41,7 @@ class ConfigCommand : public Command {
     ConfigOptions result;
     result.data_parallel_size = static_cast<int>(ranks_);
     if (!recipe_.empty()) result.overrides["fp8opt.recipe"] = recipe_;
-    for (const std::string& assignment : assignments_) {
-      const std::size_t equals = assignment.find('=');
-      if (equals == std::string::npos)
-        detail::fail("--set takes KEY=VALUE, not {}", detail::excerpt(assignment));
-      result.overrides[std::string(detail::trimmed(assignment.substr(0, equals)))] =
-          assignment.substr(equals + 1);
-    }
+    add_assignments(assignments_, result);
     return result;
   }
 
