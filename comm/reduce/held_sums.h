@@ -42,6 +42,9 @@ class HeldSums {
   HoldJob job(int parameter, Addend addend, const TensorRef& gradient, Range range,
               std::int64_t whole_size) const;
 
+  // For a tensor without elements, to which no job can add.
+  void mark_present(int parameter) { counts_.write(parameter, {.gradients = 1}); }
+
   // After each of these, the next gradient replaces the sum. The last gives the step the sums that have any.
   void restart(int parameter) { counts_.write(parameter, {}); }
   void restart();

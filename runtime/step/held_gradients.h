@@ -22,6 +22,9 @@ class HeldGradients {
   // Once it has been counted.
   void take(const Entry& entry, std::size_t name, const TensorRef& gradient, const Arrivals& arrivals);
 
+  // An empty piece of a split tensor has to count the updates that the other pieces do.
+  void take_without_elements(const Entry& entry) { sums_.mark_present(entry.plan); }
+
   // A step, in this order, with the measuring after the second. The first two throw ArgumentError for what is
   // missing or too much, and keep all that has been taken.
   void require_complete(const Arrivals& arrivals) const;

@@ -86,7 +86,11 @@ void Stepper::take_grad(const Entry& entry, const std::string& name, const Tenso
   }
   require_not_measured("take_grad");
   require_intact_state();
-  if (entry.plan < 0 || entry.weight.size() == 0) return;
+  if (entry.plan < 0) return;
+  if (entry.weight.size() == 0) {
+    if (held_ && !grad.empty()) held_->take_without_elements(entry);
+    return;
+  }
   const TensorRef checked = table_.gradient_ref(entry, grad, store_.device());
   const std::size_t alias = arrivals_.count(entry, name, !checked.empty(), !store_.device().can_wait());
   if (held_) {
