@@ -49,6 +49,7 @@ class Stepper {
   void require_between_steps(std::string_view call) const;
   void require_nothing_released(std::string_view call) const;
 
+  const Arrivals& arrivals() const { return arrivals_; }
   // The memory of held gradients: their sums, and the buckets that they have travelled in so far.
   std::int64_t gradient_bytes() const { return held_ ? held_->bytes() : 0; }
   // Waits, and throws the error that the backend has latched, if any.
