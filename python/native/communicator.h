@@ -7,7 +7,7 @@
 
 namespace fp8opt::python {
 
-// Calls the methods of a fp8opt.torch._ranks.Transport, which work on PyTorch's current stream.
+// Calls the methods of a fp8opt.torch._ranks.Transport, whose reductions work on PyTorch's current stream.
 std::shared_ptr<Communicator> communicator_over(nb::object transport, Backend backend);
 
 }  // namespace fp8opt::python

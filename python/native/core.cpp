@@ -79,7 +79,10 @@ Core::Core(const std::vector<Weight>& weights, const std::vector<Group>& groups,
     : gradients_(weights.size()) {
   const detail::IeeeMode ieee;
   Config config = ResolvedConfig::from_json(settings).config;
-  config.zero_stage = context.data_parallel ? 1 : 0;
+  // Held gradients never reach DDP, so they are averaged here. Only stage 1 keeps whole ones on each rank.
+  context.reduce_gradients = context.data_parallel && config.gradients == GradientMode::held;
+  const int stage = context.reduce_gradients && config.zero_stage != 1 ? 2 : 1;
+  config.zero_stage = context.data_parallel ? stage : 0;
   config.groups.clear();
   double momentum = 0;
   for (const auto& [rule, values] : groups) momentum = std::max(momentum, hyperparameters_from(values).beta1);
@@ -128,6 +131,29 @@ void Core::step(const std::vector<std::uintptr_t>& gradients, bool resend) {
   call->stepper.step();
 }
 
+void Core::take_grad(std::size_t parameter, std::uintptr_t gradient) {
+  const auto call = enter();
+  const detail::Entry& entry = call->table.entries().at(parameter);
+  call->stepper.take_grad(entry, entry.parameter.name, {pointer_at<void>(gradient), grad_types_[parameter]});
+}
+
+bool Core::has_taken(std::size_t parameter) const {
+  return runtime_->stepper.arrivals().count_of(runtime_->table.entries().at(parameter), 0) != 0;
+}
+
+// A micro-batch at a time and from the last parameter, so that buckets leave as they would in a pass.
+void Core::fill_in_missing() {
+  const auto call = enter();
+  const detail::Arrivals& arrivals = call->stepper.arrivals();
+  const std::vector<detail::Entry>& entries = call->table.entries();
+  for (std::int64_t due = 1; due <= arrivals.micro_batches(); ++due) {
+    for (std::size_t index = entries.size(); index-- > 0;) {
+      const detail::Entry& entry = entries[index];
+      if (arrivals.count_of(entry, 0) < due) call->stepper.take_grad(entry, entry.parameter.name, {});
+    }
+  }
+}
+
 std::vector<std::tuple<std::string, Memory, Memory>> Core::arrays(std::size_t parameter) const {
   const detail::Entry& entry = runtime_->table.entries().at(parameter);
   std::vector<std::tuple<std::string, Memory, Memory>> arrays;
@@ -149,6 +175,7 @@ Memory Core::number(std::size_t parameter, const std::string& name) const {
   if (name == "step") return memory_at(&state->updates, sizeof state->updates);
   if (name == "root_offset") return memory_at(&state->root_offset, sizeof state->root_offset);
   if (name == "feedback_lr") return memory_at(&state->feedback_lr, sizeof state->feedback_lr);
+  if (name == "mean_grad_norm") return memory_at(&state->mean_grad_norm, sizeof state->mean_grad_norm);
   fail("a parameter's state has no number {}", detail::quote(name));
 }
 

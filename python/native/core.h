@@ -53,6 +53,12 @@ class Core {
   // not changed too.
   void step(const std::vector<std::uintptr_t>& gradients, bool resend);
 
+  // Held and released gradients. A step is open from its first one on.
+  void take_grad(std::size_t parameter, std::uintptr_t gradient);
+  bool has_taken(std::size_t parameter) const;
+  // Says "none" for each parameter, until all have had as many as any has, and at least one.
+  void fill_in_missing();
+
   // The storage of the master and of each slot, and what it keeps apart from the weight: codes or
   // remainders, and scales.
   std::vector<std::tuple<std::string, Memory, Memory>> arrays(std::size_t parameter) const;

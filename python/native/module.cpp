@@ -93,6 +93,7 @@ nb::dict resolve_config(nb::handle source, const std::map<std::string, std::stri
   result["nesterov"] = config.optimizer.nesterov;
   result["groups"] = groups;
   result["shards"] = config.zero_stage != 0;
+  result["gradients"] = std::string(detail::kGradientModeNames.name(config.gradients));
   result["notices"] = resolved.notices;
   return result;
 }
@@ -131,6 +132,7 @@ auto last_step(const Core& core) {
 void read_master(const Core& core, std::size_t parameter, const HostArray<float>& values) {
   const auto call = core.enter();
   const detail::Entry& entry = call->table.entries().at(parameter);
+  if (call->sharding.is_sharded(entry)) call->stepper.require_nothing_taken("master");
   const std::vector<float> master = call->sharding.gather_whole(entry, call->store.read_master(entry));
   if (master.size() != values.size()) detail::fail("{} has {} elements", entry.label, master.size());
   std::ranges::copy(master, values.data());
@@ -187,6 +189,25 @@ void bind_steps(nb::class_<Core>& core) {
            })
       .def("step", &Core::step, WithoutGil())
       .def("last_step", last_step, WithoutGil());
+}
+
+void bind_taking(nb::class_<Core>& core) {
+  core.def("take_grad", &Core::take_grad, WithoutGil())
+      .def("has_taken", &Core::has_taken)
+      .def("fill_in_missing", &Core::fill_in_missing, WithoutGil())
+      .def("is_mid_step",
+           [](const Core& self) { return self.enter()->stepper.arrivals().first() != nullptr; })
+      .def("require_nothing_taken",
+           [](const Core& self, const std::string& call) {
+             self.enter()->stepper.require_nothing_taken(call);
+           })
+      .def(
+          "step_with_taken", [](const Core& self) { self.enter()->stepper.step(); }, WithoutGil())
+      .def(
+          "discard_taken", [](const Core& self) { self.enter()->stepper.zero_grad(); }, WithoutGil())
+      .def("gradient_bytes", [](const Core& self) { return self.enter()->stepper.gradient_bytes(); })
+      .def("releases",
+           [](const Core& self) { return self.enter()->state.config().gradients == GradientMode::released; });
 }
 
 void bind_state(nb::class_<Core>& core) {
@@ -261,6 +282,7 @@ void bind_all(nb::module_& module) {
   core.def("__init__", construct, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
            nb::arg(), nb::arg());
   bind_steps(core);
+  bind_taking(core);
   bind_state(core);
 }
 

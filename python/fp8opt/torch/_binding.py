@@ -114,11 +114,7 @@ class Binding:
             for live in self._live:
                 if entry := state.get(live.member.parameter):
                     live.take(entry)
-        self.index = {
-            weight: index
-            for index, member in enumerate(members)
-            for weight in (member.parameter, *member.ties)
-        }
+        self.index = {weight: index for index, member in enumerate(members) for weight in member.weights}
         self._published: Published | None = None
         for member in members:
             state[member.parameter] = UNSEEN
@@ -164,6 +160,8 @@ class Binding:
             return self.roster.follow(groups, state, self.core)
 
     def send(self, rules: list[Rule]) -> None:
+        # A replay puts its own addresses and values back, so from then on none can be taken as known.
+        self._was_captured |= self._stream is not None and torch.cuda.is_current_stream_capturing()
         for group, rule in enumerate(rules):
             values = rule.on_host()
             if values != self._sent_values[group] or self._was_captured:
@@ -185,8 +183,6 @@ class Binding:
             for value in (scale, overflow)
         ]
         with self.ordered():
-            # A replay puts its own addresses and values back, so from then on none can be taken as known.
-            self._was_captured |= self._stream is not None and torch.cuda.is_current_stream_capturing()
             self.send(rules)
             if overflow is not None:
                 self.core.follow_scaler(*(0 if value is None else value.data_ptr() for value in of_scaler))

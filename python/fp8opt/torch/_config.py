@@ -35,7 +35,8 @@ def from_config(
     resolved = _native.resolve_config(source, as_text(auto), as_text(overrides))
     for notice in resolved["notices"]:
         logger.warning("%s", notice)
-    if process_group is None and resolved["shards"] and dist.is_initialized():
+    needs_ranks = resolved["shards"] or resolved["gradients"] == "held"  # which nothing else would average
+    if process_group is None and needs_ranks and dist.is_initialized():
         process_group = dist.group.WORLD
 
     listed: list[Any] = list(params)
@@ -61,5 +62,5 @@ def from_config(
         case name:
             kind = AdamW if name == "adamw" else Adam
             optimizer = kind(listed, lr, (beta1, beta2), eps, decay, process_group=process_group)
-    optimizer._own.settings = resolved["settings"]
+    optimizer._configure(resolved["settings"])
     return optimizer

@@ -20,7 +20,12 @@ Entry = dict[str, Any]
 
 MASTER = "master"
 SCALES = ":scales"
-NUMBERS = {"step": torch.int64, "root_offset": torch.float32, "feedback_lr": torch.float32}
+NUMBERS = {
+    "step": torch.int64,
+    "root_offset": torch.float32,
+    "feedback_lr": torch.float32,
+    "mean_grad_norm": torch.float32,
+}
 DIRECTIONS, ROOTS = "direction_5", "root_11"
 
 # By storage: the bytes for each element, and the type of weight that a master's remainders extend.

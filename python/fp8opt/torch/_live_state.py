@@ -15,7 +15,10 @@ from ._roster import Member
 
 
 def view_of(memory: tuple[int, int], device: torch.device, owner: object) -> Tensor:
-    """Bytes that the library holds, as a tensor that keeps `owner` alive."""
+    """Bytes that the library holds, as a tensor that keeps `owner` alive.
+
+    Offloaded state is mapped for the GPU, so it is seen as the GPU's too, and stays ordered with its streams.
+    """
     address, count = memory
     if count == 0:
         return torch.empty(0, dtype=torch.uint8, device=device)
@@ -38,6 +41,8 @@ class LiveState:
         self._numbers = ["step", *["root_offset"] * (DIRECTIONS in self._storages.values())]
         if core.feeds_back(index):
             self._numbers.append("feedback_lr")
+        if core.releases():
+            self._numbers.append("mean_grad_norm")
 
     def entry(self) -> Entry:
         """With sharded state, its arrays are flat runs of the elements that this rank owns."""

@@ -19,9 +19,11 @@ from .. import _native
 from .._native import ArgumentError
 from ._binding import Binding, State
 from ._entries import Entry
+from ._hooks import Hooks, refuse_hooked
+from ._intake import Intake
 from ._reports import LoadReport, StepReport
-from ._roster import Group, named_parameters
-from ._settings import Options, Rule, on_gpu, set_values, settings_from, values_of
+from ._roster import Group
+from ._settings import Options, Rule, gradient_mode, on_gpu, set_values, settings_from, values_of
 from ._state_dict import PROGRESS, Sealed, StateDict, checked_progress, keyed, sealed_entries, widened
 
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -40,6 +42,12 @@ class Own:
     has_scaled: bool = False
     binding: Binding | None = None
     consolidated: dict[Tensor, Entry] | None = None
+    gradients: str = "borrowed"  # as `settings` says
+    hooks: Hooks | None = None  # these two are for held and released gradients
+    intake: Intake | None = None  # it comes and goes with `binding`
+
+    def unbind(self) -> None:
+        self.binding = self.intake = self.consolidated = None
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -52,6 +60,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: Params, defaults: Group, options: Options) -> None:
         self._own = Own(settings_from(options), options.get("process_group"))
         super().__init__(params, {**defaults, PROGRESS: ""})
+        self._configure(self._own.settings)
 
     @property  # type: ignore[override]
     def state(self) -> Any:
@@ -67,6 +76,7 @@ class Optimizer(torch.optim.Optimizer):
         self._own.state = state
 
     def add_param_group(self, param_group: Group) -> None:
+        self._require_between_steps("add_param_group")
         if isinstance(param_group, dict):
             if misplaced := sorted(param_group.keys() & Options.__annotations__.keys()):
                 raise ArgumentError(
@@ -77,6 +87,7 @@ class Optimizer(torch.optim.Optimizer):
             if not on_gpu(group["lr"]) and group["lr"] < 0:
                 raise ArgumentError(f"lr is {group['lr']}, but must not be negative")
         super().add_param_group(param_group)
+        self._attach_hooks()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -85,6 +96,12 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         self._update()
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """In the middle of a step, it discards held gradients, and all ranks call it together."""
+        if self._own.intake is not None:
+            self._own.intake.discard()
+        super().zero_grad(set_to_none)
 
     @torch.compiler.disable
     def scale(self, loss: Tensor) -> Tensor:
@@ -103,7 +120,7 @@ class Optimizer(torch.optim.Optimizer):
         """An fp32 copy of the parameter, with the precision that the optimizer keeps of it."""
         binding = self._bound()
         if parameter not in binding.index:
-            if not any(parameter is other for _, other, _ in named_parameters(self.param_groups)):
+            if not any(parameter is other for other in self._parameters()):
                 raise ArgumentError("that tensor is not one of this optimizer's parameters")
             return parameter.detach().to(torch.float32, copy=True)
         layout = binding.roster.members[binding.index[parameter]].layout
@@ -116,7 +133,12 @@ class Optimizer(torch.optim.Optimizer):
         """What the masters and moments take on this rank, besides the weights."""
         return self._bound().core.state_bytes()
 
+    def gradient_bytes(self) -> int:
+        """What held gradients take on this rank, with the buckets that they have travelled in so far."""
+        return self._bound().core.gradient_bytes()
+
     def state_dict(self) -> StateDict:
+        self._require_between_steps("state_dict")
         hook = self.register_state_dict_post_hook(lambda _, packed: self._make_portable(packed), prepend=True)
         was_read = self._own.was_read
         with hook:
@@ -128,6 +150,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes this optimizer's in any state, or that of PyTorch's optimizer of the same name."""
+        self._require_between_steps("load_state_dict")
         with self.register_load_state_dict_pre_hook(lambda _, given: self._check_and_seal(given)):
             super().load_state_dict(state_dict)
 
@@ -136,6 +159,7 @@ class Optimizer(torch.optim.Optimizer):
 
         All ranks call it together. Without sharded state it does nothing.
         """
+        self._require_between_steps("consolidate_state_dict")
         if self._own.binding is not None and self._own.binding.shards:
             self._own.consolidated = self._own.binding.portable_entries(self._own.state, to) or None
 
@@ -153,6 +177,7 @@ class Optimizer(torch.optim.Optimizer):
         background: bool = False,
     ) -> None:
         """Writes one of fp8opt's own checkpoints, with the trained weights. All ranks call it together."""
+        self._require_between_steps("save")
         self._bound().save(self._rules(), Path(path), user_data, keep_last, background)
 
     def wait_for_save(self) -> None:
@@ -169,6 +194,7 @@ class Optimizer(torch.optim.Optimizer):
         partial: bool = False,
     ) -> LoadReport:
         """Reads one of fp8opt's own checkpoints, into the weights too. All ranks call it together."""
+        self._require_between_steps("load")
         binding = self._bound()
         with binding.ordered():
             binding.send(self._rules())
@@ -188,7 +214,9 @@ class Optimizer(torch.optim.Optimizer):
         """Whether a GradScaler leaves the unscaling to the step. That costs Lightning its clipping, so as
         in PyTorch it takes `fused=True`, unless there are float16 gradients, which a scaler cannot unscale.
         """
-        grads = (parameter.grad for group in self.param_groups for parameter in group["params"])
+        if self._own.hooks is not None:
+            return True  # so that the step gets to refuse it
+        grads = (parameter.grad for parameter in self._parameters())
         return bool(self.defaults.get("fused")) or any(
             grad is not None and grad.dtype is torch.float16 for grad in grads
         )
@@ -198,21 +226,47 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(
                 "an optimizer with a process_group cannot be pickled or copied; save its state_dict()"
             )
+        self._require_between_steps("pickle.dump() or deepcopy")
         state = defaultdict(dict, self._own.state)
         groups = [dict(group) for group in self.param_groups]
         if self._own.binding is not None:
             state.update(self._own.binding.portable_entries(self._own.state))
             groups[0][PROGRESS] = self._own.binding.progress()
-        own = dataclasses.replace(self._own, state={}, binding=None, consolidated=None)
+        own = dataclasses.replace(self._own, state={}, hooks=None)
+        own.unbind()
         return {"defaults": self.defaults, "state": state, "param_groups": groups, "_own": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._own.binding = self._own.consolidated = None
+        self._own.unbind()
         self.state = self.__dict__.pop("state")
         for parameter, entry in self._own.state.items():
             if isinstance(entry, Sealed):
                 self._own.state[parameter] = entry.entry
+        self._attach_hooks()
+
+    def _configure(self, settings: str) -> None:
+        self._own.settings = settings
+        self._own.gradients = gradient_mode(settings)
+        ranks = self._own.process_group
+        if self._own.gradients == "released" and ranks and dist.get_world_size(ranks) > 1:
+            raise ArgumentError(
+                "gradients cannot be released with a process_group, since they have to be stored to be "
+                'averaged; use gradients="held"'
+            )
+        self._attach_hooks()
+
+    def _attach_hooks(self) -> None:
+        if self._own.gradients != "borrowed":
+            self._own.hooks = self._own.hooks or Hooks(self)
+            self._own.hooks.attach(self._parameters())
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _require_between_steps(self, call: str) -> None:
+        if self._own.binding is not None:
+            self._own.binding.core.require_nothing_taken(call)
 
     def _rule_names(self) -> list[str]:
         raise NotImplementedError
@@ -236,21 +290,75 @@ class Optimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         # Under a default device, each look at a tensor would otherwise go through Python.
         with torch.no_grad(), torch._C.DisableTorchFunction():
-            self._step_now()
+            if self._own.hooks is None:
+                self._step_now()
+            else:
+                self._step_with_taken()
 
     def _step_now(self) -> None:
         rules = self._rules()
         self._own.consolidated = None
         binding = self._bound(rules)
         overflow = getattr(self, "found_inf", None)
+        self._check_scaling(binding, rules, overflow is not None)
+        refuse_hooked(self)
+        binding.step(rules, getattr(self, "grad_scale", None), overflow)
+
+    def _step_with_taken(self) -> None:
+        if self.__dict__.pop("found_inf", None) is not None:
+            self.__dict__.pop("grad_scale", None)  # a scaler takes both back only from a step that returns
+            harm = ", which have been applied with its scale on" if self._own.gradients == "released" else ""
+            raise ArgumentError(
+                f"a GradScaler cannot see {self._own.gradients} gradients{harm}; "
+                'give the optimizer loss_scale="dynamic", and call optimizer.scale(loss).backward()'
+            )
+        if self._own.intake is not None:
+            self._own.intake.refuse_ddp()
+        self._take_leftovers()
+        rules = self._rules()
+        intake = self._open_step()
+        if not intake.releases:
+            self._check_scaling(self._bound(rules), rules, False)
+        intake.step(rules)
+
+    def _take(self, parameter: Tensor) -> None:
+        self._open_step().take(parameter)
+
+    def _end_pass(self) -> None:
+        self._take_leftovers()
+        if self._own.intake is not None:
+            self._own.intake.end_pass()
+
+    def _open_step(self) -> Intake:
+        """Before a step's first gradient, it takes up what has changed since the last step."""
+        if self._own.intake is not None and self._own.intake.is_mid_step:
+            return self._own.intake
+        rules = self._rules()
+        binding = self._bound(rules)
+        assert self._own.intake is not None
+        if self._own.intake.releases:
+            self._check_scaling(binding, rules, False)
+        self._own.consolidated = None
+        self._own.intake.begin(rules)
+        return self._own.intake
+
+    def _take_leftovers(self) -> None:
+        """Those that were set by hand, wait for a tied parameter's, or came while there was no hook."""
+        left = [parameter for parameter in self._parameters() if parameter.grad is not None]
+        if left and self._own.hooks is not None:
+            self._bound()
+            self._open_step().take_all(left)
+            self._own.hooks.attach(left)
+            self._own.hooks.revive(left)
+
+    def _check_scaling(self, binding: Binding, rules: list[Rule], has_scaler: bool) -> None:
         # Distributed checkpoints make a step at a rate of zero to create the state.
         lacks_scale = not self._own.has_scaled and any(rule.on_host()[0] for rule in rules)
-        if (lacks_scale or overflow is not None) and binding.core.scales_loss():
+        if (lacks_scale or has_scaler) and binding.core.scales_loss():
             raise ArgumentError(
                 "this optimizer has a loss scale of its own; "
                 "call optimizer.scale(loss).backward(), and use no GradScaler"
             )
-        binding.step(rules, getattr(self, "grad_scale", None), overflow)
 
     @torch.no_grad()
     def _bound(self, rules: list[Rule] | None = None) -> Binding:
@@ -258,10 +366,12 @@ class Optimizer(torch.optim.Optimizer):
         if self._own.binding is not None:
             if self._own.binding.follow(self.param_groups, rules, self._own.state):
                 return self._own.binding
+            if self._own.intake is not None:
+                self._own.intake.refuse_change()
             self.wait_for_save()
             self.param_groups[0][PROGRESS] = self._own.binding.progress()
             self._own.state.update(self._own.binding.portable_entries(self._own.state))
-            self._own.binding = self._own.consolidated = None
+            self._own.unbind()
         progress = self.param_groups[0].get(PROGRESS, "")
         with torch.inference_mode(False):
             self._own.binding = Binding(
@@ -273,6 +383,9 @@ class Optimizer(torch.optim.Optimizer):
                 self._own.settings,
                 self._own.process_group,
             )
+        if self._own.hooks is not None:
+            self._own.intake = Intake(self._own.binding)
+            self._attach_hooks()
         if self._own.was_read:
             self._own.binding.publish(self._own.state)
         return self._own.binding

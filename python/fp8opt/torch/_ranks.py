@@ -1,6 +1,11 @@
 """The library's transport, over torch.distributed."""
 
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +16,10 @@ from ._live_state import view_of
 from ._roster import Member
 
 Transfer = tuple[int, int, int]  # a peer, an address and a number of bytes
+
+# Far from the tags that programs choose. Ranks open a group's channels in the same order.
+FIRST_TAG = 0x00F80000
+last_tags: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 
 def group_of_meshes(members: Sequence[Member]) -> dist.ProcessGroup | None:
@@ -44,16 +53,31 @@ class Transport:
         dist.all_reduce(wide, dist.ReduceOp.MAX, group=self.group)
         values.copy_(wide)
 
-    def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+    def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer], stream: int) -> None:
+        with self._working_on(stream):
+            for work in self.post(sends, receives):
+                work.wait()
+
+    def open_channel(self) -> "Channel | None":
+        if "cpu:gloo" not in dist.get_backend_config(self.group):
+            return None  # another backend may not bear a second thread
+        last_tags[self.group] = last_tags.get(self.group, FIRST_TAG) + 1
+        return Channel(self, last_tags[self.group])
+
+    def post(self, sends: Sequence[Transfer], receives: Sequence[Transfer], tag: int = 0) -> list[Any]:
+        """Returns the work that is under way."""
         operations = [
             dist.P2POp(
-                operation, self._bytes(address, count), dist.get_global_rank(self.group, peer), self.group
+                operation,
+                self._bytes(address, count),
+                dist.get_global_rank(self.group, peer),
+                self.group,
+                tag,
             )
             for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
             for peer, address, count in transfers
         ]
-        for work in dist.batch_isend_irecv(operations):
-            work.wait()
+        return dist.batch_isend_irecv(operations) if operations else []
 
     def gather(self, shard: Mapping[str, Tensor], begin: int, to: int | None) -> Entry | None:
         """Joins the ranks' runs of one entry on the CPU of rank `to`, or of every rank."""
@@ -72,5 +96,41 @@ class Transport:
             for key, run in own[1].items()
         }
 
+    def _working_on(self, stream: int) -> AbstractContextManager[Any]:
+        """Held gradients travel on a stream of their own, beside the backward pass."""
+        if self._device.type != "cuda" or stream == torch.cuda.current_stream(self._device).cuda_stream:
+            return nullcontext()
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, self._device))  # type: ignore[no-untyped-call]
+
     def _bytes(self, address: int, count: int) -> Tensor:
         return view_of((address, count), self._device, self)
+
+
+class Channel:
+    """As the C++ `Channel`. Gloo tells that a transfer is over only to a thread that waits for it."""
+
+    def __init__(self, transport: Transport, tag: int) -> None:
+        self._transport = transport
+        self._tag = tag
+
+    def start(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+        self._outcome: Future[None] = Future()
+        works = self._transport.post(sends, receives, self._tag)
+        # A daemon, or a peer that has gone would keep Python from ending.
+        threading.Thread(target=wait_for, args=(works, self._outcome), name="fp8opt", daemon=True).start()
+
+    def finish(self, wait: bool) -> bool:
+        if not (wait or self._outcome.done()):
+            return False
+        self._outcome.result()
+        return True
+
+
+def wait_for(works: list[Any], outcome: "Future[None]") -> None:
+    try:
+        while works:
+            works.pop().wait()
+    except Exception as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(None)

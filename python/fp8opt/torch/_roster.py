@@ -18,7 +18,7 @@ Group = dict[str, Any]
 # Their addresses, the parameters that have one, and copies that have to outlive the step.
 Gradients = tuple[list[int], list[Tensor], list[Tensor]]
 
-GRAD_TYPES = {**WEIGHT_TYPES, torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+GRAD_TYPES: dict[Any, str] = {**WEIGHT_TYPES, torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 # An empty shard has no memory, yet it has to count the steps on which the others have a gradient.
 NO_ELEMENTS = 256
@@ -41,6 +41,10 @@ class Member:
     group: int
     layout: Layout
     ties: list[Tensor] = field(default_factory=list, compare=False)  # other parameters over the same memory
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return self.parameter, *self.ties
 
     @property
     def name_in_memory(self) -> str:
@@ -69,7 +73,7 @@ def members_of(groups: list[Group], state: Mapping[Tensor, Any]) -> tuple[list[M
             raise ArgumentError(
                 f"{first.name} and {name} share their memory, but not their group, shape and type"
             )
-        elif not any(parameter is other for other in (first.parameter, *first.ties)):
+        elif not any(parameter is other for other in first.weights):
             first.ties.append(parameter)
         if member.layout.device != members[0].layout.device:
             raise ArgumentError(
@@ -83,7 +87,7 @@ def align(member: Member) -> None:
     """A weight that is mapped from a file may start in the middle of an element."""
     if member.layout.mesh is None and member.parameter.data_ptr() % member.parameter.element_size():
         aligned = member.parameter.detach().clone()
-        for parameter in member.parameter, *member.ties:
+        for parameter in member.weights:
             parameter.data = aligned
 
 
@@ -116,7 +120,7 @@ class Roster:
     def __init__(self, groups: list[Group], state: Mapping[Tensor, Any]) -> None:
         self.members, self._frozen = members_of(groups, state)
         self._identities = identities(groups)
-        self._weights = [weight for member in self.members for weight in (member.parameter, *member.ties)]
+        self._weights = [weight for member in self.members for weight in member.weights]
         self._is_sharded = any(member.layout.mesh is not None for member in self.members)
         self._usual_grads: list[tuple[Any, Any]] = [(None, None)] * len(self.members)
         self._settle()
@@ -139,8 +143,20 @@ class Roster:
         core.move_weights(self.addresses())
         return True
 
+    def has_moved(self, index: int) -> bool:
+        return local_of(self.members[index].parameter).data_ptr() != self._addresses[index]
+
     def gradients(self, core: Core) -> Gradients:
         return self._usual_gradients() or self._any_gradients(core)
+
+    def gradient(self, index: int, core: Core) -> tuple[int, Tensor | None]:
+        """One member's: its address or 0, and the tensor that has to outlive the use of that."""
+        member = self.members[index]
+        grads = [weight.grad for weight in member.weights if weight.grad is not None]
+        if not grads:
+            return 0, None
+        run = self._usable_gradient(index, grads, core)
+        return run.data_ptr() if member.layout.size else NO_ELEMENTS, run
 
     def _usual_gradients(self) -> Gradients | None:
         if len(self._weights) != len(self.members):
@@ -160,12 +176,12 @@ class Roster:
         addresses: list[int] = []
         stepped: list[Tensor] = []
         copies: list[Tensor] = []
-        for member in self.members:
-            grads = [weight.grad for weight in (member.parameter, *member.ties) if weight.grad is not None]
-            if grads:
-                copies.append(self._usable_gradient(len(addresses), grads, core))
-                stepped += [member.parameter, *member.ties]
-            addresses.append((copies[-1].data_ptr() if member.layout.size else NO_ELEMENTS) if grads else 0)
+        for index, member in enumerate(self.members):
+            address, run = self.gradient(index, core)
+            addresses.append(address)
+            if run is not None:
+                copies.append(run)
+                stepped += member.weights
         return addresses, stepped, copies
 
     def _usable_gradient(self, index: int, grads: list[Tensor], core: Core) -> Tensor:
@@ -198,6 +214,7 @@ class Roster:
     def _settle(self) -> None:
         for member in self.members:
             align(member)
+        self._addresses = self.addresses()
         self._seen = [(address, *map(shared, rest)) for address, *rest in self._fingerprints()]
 
     def _fingerprints(self) -> Iterator[tuple[Any, ...]]:

@@ -6,12 +6,13 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
 from .._native import ArgumentError
-from ._roster import Group
+from ._roster import GRAD_TYPES, Group
 
 
 class Options(TypedDict, total=False):
@@ -22,6 +23,10 @@ class Options(TypedDict, total=False):
     loss_scale: Literal["dynamic"] | float | None
     seed: int
     process_group: dist.ProcessGroup | None
+    gradients: Literal["borrowed", "held", "released"]
+    held_dtype: torch.dtype | Literal["f32", "f16", "bf16", "e4m3"] | None
+    tensor_clipping: float | None
+    offload: float
 
 
 def settings_from(options: Options) -> str:
@@ -35,9 +40,30 @@ def settings_from(options: Options) -> str:
     if scale == "dynamic":
         scaler = {"dynamic": True, "initial": 2**16}
     seed = operator.index(options.get("seed", 0))
-    section = {"state": options.get("state", "compact"), "seed": seed, "loss_scale": scaler}
-    document = {"gradient_clipping": 0 if math.isinf(limit) else limit, "fp8opt": section}
+    section: dict[str, Any] = {"state": options.get("state", "compact"), "seed": seed, "loss_scale": scaler}
+    limit = 0 if math.isinf(limit) else limit
+    section.update(gradient_settings(options, limit), offload=float(options.get("offload") or 0))
+    document = {"gradient_clipping": limit, "fp8opt": section}
     return _native.resolve_config(json.dumps(document, default=float), {}, {})["settings"]
+
+
+def gradient_settings(options: Options, max_grad_norm: float) -> dict[str, Any]:
+    mode, dtype = options.get("gradients", "borrowed"), options.get("held_dtype")
+    if max_grad_norm and mode == "released":
+        raise ArgumentError(
+            "max_grad_norm cannot work when gradients are released, since updates begin before the global "
+            'norm is known; set tensor_clipping, or gradients="held"'
+        )
+    settings = {"gradients": mode, "tensor_clipping": float(options.get("tensor_clipping") or 0)}
+    if dtype is None:
+        return settings
+    if mode != "held":
+        raise ArgumentError(f'held_dtype is {dtype}, but needs gradients="held"')
+    return {**settings, "held_dtype": GRAD_TYPES.get(dtype, str(dtype))}
+
+
+def gradient_mode(settings: str) -> str:
+    return _native.resolve_config(settings, {}, {})["gradients"]
 
 
 def on_gpu(value: object) -> bool:
