@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fp8opt.torch import AdamW
-from support import displacement_error, flat
+from support import HELD, RELEASED, assert_same_run, displacement_error, flat
 
 transformers = pytest.importorskip("transformers")
 
@@ -30,15 +30,15 @@ def close_to_pytorch(train, make_model=gpt):
     return displacement_error(start, flat(ours.parameters()).cpu(), flat(theirs.parameters()).cpu()) < 1e-3
 
 
-def with_trainer(folder, model, kind, arguments, resume=None, callback_for=None):
+def with_trainer(folder, model, kind, arguments, resume=None, callback_for=None, **changes):
     settings = transformers.TrainingArguments(
         folder,
+        **{"gradient_accumulation_steps": 2, **changes},
         max_steps=STEPS,
         save_steps=STEPS // 2,
         warmup_steps=2,
         weight_decay=0.1,
         per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
         use_cpu=not torch.cuda.is_available(),
         ddp_backend="gloo" if torch.distributed.is_initialized() else None,
         report_to=[],
@@ -55,6 +55,33 @@ def with_trainer(folder, model, kind, arguments, resume=None, callback_for=None)
 
 def test_the_trainer_trains_as_with_pytorchs(tmp_path):
     assert close_to_pytorch(lambda *given: with_trainer(tmp_path, *given))
+
+
+@pytest.mark.parametrize(
+    ("options", "micro_batches"),
+    [({**HELD, "max_grad_norm": 0.5}, 2), (RELEASED, 1)],
+    ids=["held", "released"],
+)
+def test_the_trainer_gives_the_bits_of_borrowed_gradients_and_resumes(tmp_path, options, micro_batches):
+    def train(name, arguments, resume=None):
+        changes = {"max_grad_norm": 0, "gradient_accumulation_steps": micro_batches}
+        return with_trainer(tmp_path / name, gpt(), AdamW, arguments, resume, **changes)
+
+    borrowed = train("borrowed", {"max_grad_norm": options.get("max_grad_norm")})
+    assert torch.equal(train("taken", options), borrowed)
+    assert torch.equal(train("resumed", options, str(tmp_path / f"taken/checkpoint-{STEPS // 2}")), borrowed)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("options", [HELD, RELEASED], ids=["held", "released"])
+def test_tied_weights_and_checkpointing_give_the_bits_of_borrowed_gradients(options, reentrant):
+    def train(arguments):
+        model = gpt(torch.bfloat16)
+        assert model.lm_head.weight is model.transformer.wte.weight
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return plain_loop(model.train(), AdamW, arguments)
+
+    assert_same_run(train(options), train({}))
 
 
 def with_lora(dtype=torch.float32):
@@ -142,12 +169,12 @@ def test_lightning_trains_and_resumes(tmp_path):
         def configure_optimizers(self):
             return self.make_optimizer(self.parameters())
 
-    def train(model, kind, arguments, epochs=2, resume=None, precision="32-true"):
+    def train(model, kind, arguments, epochs=2, resume=None, precision="32-true", clip=1):
         trainer = lightning.Trainer(
             max_epochs=epochs,
             devices=1,
             precision=precision,
-            gradient_clip_val=1,
+            gradient_clip_val=clip,
             logger=False,
             enable_checkpointing=False,
         )
@@ -160,3 +187,5 @@ def test_lightning_trains_and_resumes(tmp_path):
     train(gpt(), AdamW, {}, epochs=1, precision="bf16-true")
     resumed = train(gpt(), AdamW, {}, resume=tmp_path / "1.ckpt", precision="bf16-true")
     assert torch.equal(resumed, train(gpt(), AdamW, {}, precision="bf16-true"))
+    borrowed = train(gpt(), AdamW, {}, clip=None)
+    assert all(torch.equal(train(gpt(), AdamW, each, clip=None), borrowed) for each in (HELD, RELEASED))

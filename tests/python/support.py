@@ -10,6 +10,10 @@ from torch import nn
 STATES = ["compact", "fp32", "fp8", "lean", "minimal"]
 TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
+# Both give the bits of borrowed gradients.
+HELD = {"gradients": "held", "held_dtype": torch.float32}
+RELEASED = {"gradients": "released"}
+
 # Tensors of 4096 elements and more are compressed. The first is no whole number of blocks.
 SHAPES = [(67, 75), (64, 128), (4100,), (33,), ()]
 
@@ -23,11 +27,30 @@ def parameters(dtype=torch.float32, seed=0, shapes=SHAPES):
     return nn.ParameterList(noise(shape, seed + 31 * i, 0.02).to(dtype) for i, shape in enumerate(shapes))
 
 
-def set_gradients(weights, step, scale=1.0):
+def gradients(weights, step, scale=1.0):
     """With a drift, and exact in every type."""
-    for i, weight in enumerate(weights):
-        values = noise(weight.shape, 1000 + i, 0.3) + noise(weight.shape, 2000 + 50 * step + i)
-        weight.grad = (scale * (values * 16).round() / 1024).to(weight.dtype)
+    drawn = (
+        noise(w.shape, 1000 + i, 0.3) + noise(w.shape, 2000 + 50 * step + i) for i, w in enumerate(weights)
+    )
+    return [(scale * (values * 16).round() / 1024).to(w) for w, values in zip(weights, drawn, strict=True)]
+
+
+def set_gradients(weights, step, scale=1.0):
+    for weight, gradient in zip(weights, gradients(weights, step, scale), strict=True):
+        weight.grad = gradient
+
+
+def backward(weights, step, scale=1.0):
+    """The same gradients, by way of autograd."""
+    torch.autograd.backward(list(weights), gradients(weights, step, scale))
+
+
+def learn(weights, optimizer, steps, first=0):
+    for step in range(first, first + steps):
+        optimizer.zero_grad()
+        backward(weights, step)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def train(weights, optimizer, steps, first=0):
