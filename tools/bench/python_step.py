@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import Any
 
 # LLVM's OpenMP, which some builds of PyTorch have, would spin through the other side's step.
 os.environ.setdefault("KMP_BLOCKTIME", "10")
@@ -25,6 +26,13 @@ Timer = Callable[[], float]  # makes a step, and returns its milliseconds
 
 WARM_UP = 3
 SETTLE_SECONDS = 0.03  # lets the other side's idle threads stop spinning
+
+# The arguments of each of our trainers. Released gradients are clipped in their own way.
+OURS: dict[str, dict[str, Any]] = {
+    "fp8opt": {"max_grad_norm": 1},
+    "held": {"max_grad_norm": 1, "gradients": "held", "held_dtype": "e4m3"},
+    "released": {"tensor_clipping": 2, "gradients": "released"},
+}
 
 
 def timer(step: Callable[[], object]) -> Timer:
@@ -102,8 +110,8 @@ def trainer(kind: str, device: str, tokens: int, connection: Connection) -> None
     model = GPT2LMHeadModel(GPT2Config())
     batch = torch.randint(50257, (1, tokens))
     weights = list(model.parameters())
-    if kind == "fp8opt":
-        optimizer = fp8opt.torch.AdamW(weights, 1e-4, max_grad_norm=1)
+    if kind in OURS:
+        optimizer = fp8opt.torch.AdamW(weights, 1e-4, **OURS[kind])
     else:
         optimizer = torch.optim.AdamW(weights, 1e-4, fused=True)
 
@@ -111,7 +119,7 @@ def trainer(kind: str, device: str, tokens: int, connection: Connection) -> None
         with torch.autocast(device, torch.bfloat16, enabled=kind == "autocast"):
             loss = model(batch, labels=batch).loss
         loss.backward()
-        if kind != "fp8opt":
+        if kind not in OURS:
             torch.nn.utils.clip_grad_norm_(weights, 1, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
@@ -121,14 +129,15 @@ def trainer(kind: str, device: str, tokens: int, connection: Connection) -> None
     if device == "cpu":
         connection.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
     else:
-        connection.send(
-            torch.cuda.max_memory_allocated() + (optimizer.state_bytes() if kind == "fp8opt" else 0)
-        )
+        outside_pytorch = optimizer.state_bytes() + optimizer.gradient_bytes() if kind in OURS else 0
+        connection.send(torch.cuda.max_memory_allocated() + outside_pytorch)
 
 
 def print_training(device: str, tokens: int, rounds: int) -> None:
     labels = {
         "fp8opt": "fp8opt, bf16 weights",
+        "held": "fp8opt, gradients held in E4M3",
+        "released": "fp8opt, gradients released",
         "autocast": "PyTorch, fp32 weights under autocast",
         "bf16": "PyTorch, all in bf16",
     }
