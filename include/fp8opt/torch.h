@@ -14,6 +14,7 @@
 
 #include "fp8opt/communicator.h"
 #include "fp8opt/detail/torch/buffers.h"
+#include "fp8opt/detail/torch/hooks.h"
 #include "fp8opt/detail/torch/stream.h"
 #include "fp8opt/detail/torch/tensors.h"
 #include "fp8opt/detail/torch/threads.h"
@@ -41,6 +42,7 @@ struct TorchOptions {
 
 // The parameters are f32, f16 or bf16, and keep their type, shape and device: convert the model before making
 // its optimizer. Weights that libtorch writes, or moves to other memory, are taken up.
+// Held and released gradients are taken as autograd makes them, so a parameter's grad() stays undefined.
 // On a GPU, every call is ordered with the stream that is current then.
 class TorchOptimizer : private FP8Optimizer {
  public:
@@ -52,6 +54,29 @@ class TorchOptimizer : private FP8Optimizer {
       : TorchOptimizer(detail::TorchParameters(parameters, options.describe), detail::TorchBuffers(buffers),
                        config, options) {}
 
+  // NOLINTBEGIN(bugprone-use-after-move): the base takes only its own part
+  TorchOptimizer(TorchOptimizer&& other) noexcept
+      : FP8Optimizer(std::move(other)),
+        parameters_(std::move(other.parameters_)),
+        buffers_(std::move(other.buffers_)),
+        stream_(other.stream_),
+        rank_(other.rank_),
+        hooks_(std::move(other.hooks_)) {
+    aim_hooks();
+  }
+
+  TorchOptimizer& operator=(TorchOptimizer&& other) noexcept {
+    FP8Optimizer::operator=(std::move(other));
+    parameters_ = std::move(other.parameters_);
+    buffers_ = std::move(other.buffers_);
+    stream_ = other.stream_;
+    rank_ = other.rank_;
+    hooks_ = std::move(other.hooks_);
+    aim_hooks();
+    return *this;
+  }
+  // NOLINTEND(bugprone-use-after-move)
+
   // Multiplies the loss by the loss scale, and divides it by config.batch.accumulation_steps. Call it that
   // many times before a step.
   void backward(const torch::Tensor& loss) const {
@@ -61,17 +86,30 @@ class TorchOptimizer : private FP8Optimizer {
     });
     const auto micro_batches = static_cast<double>(config().batch.accumulation_steps.value_or(1));
     (loss.to(torch::kFloat32) * (factor / micro_batches)).backward();
+    // With ranks, a micro-batch cannot leave while a gradient may still come.
+    if (config().gradients == GradientMode::held) {
+      stream_.run([&] { parameters_.end_pass(writable(), stream_.is_capturing()); });
+    }
   }
 
   void step() {
-    measure();
-    apply();
+    if (config().gradients != GradientMode::released) {
+      measure();
+      return apply();
+    }
+    stream_.run([&] {
+      follow_weights();
+      end_passes();
+      FP8Optimizer::step();
+    });
+    parameters_.forget_passes();
   }
 
   void measure() {
     stream_.run([&] {
       follow_weights();
-      parameters_.follow_gradients(*this, stream_.is_capturing());
+      if (!hooks_) parameters_.follow_gradients(*this, stream_.is_capturing());
+      if (config().gradients == GradientMode::held) end_passes();
       FP8Optimizer::measure();
     });
   }
@@ -82,6 +120,7 @@ class TorchOptimizer : private FP8Optimizer {
       FP8Optimizer::apply();
     });
     parameters_.release_gradients();
+    parameters_.forget_passes();
     parameters_.mark_written();
   }
 
@@ -91,10 +130,15 @@ class TorchOptimizer : private FP8Optimizer {
       FP8Optimizer::skip();
     });
     parameters_.release_gradients();
+    parameters_.forget_passes();
   }
 
-  // Makes the gradients undefined, which frees them.
-  void zero_grad() const { parameters_.drop_gradients(); }
+  // Makes the gradients undefined, which frees them, and drops those that are held.
+  void zero_grad() const {
+    if (hooks_) stream_.run([&] { writable().zero_grad(); });
+    parameters_.forget_passes();
+    parameters_.drop_gradients();
+  }
 
   // For writes that libtorch does not count. Every master loses its extra precision.
   void refresh_masters() {
@@ -169,6 +213,7 @@ class TorchOptimizer : private FP8Optimizer {
   }
 
   using FP8Optimizer::config;
+  using FP8Optimizer::gradient_bytes;
   using FP8Optimizer::state_bytes;
 
  private:
@@ -177,9 +222,23 @@ class TorchOptimizer : private FP8Optimizer {
     return *this;
   }
 
-  // To the caller, a master has changed as soon as its weight was written, so getters may catch up too.
-  void follow_weights() const {
-    parameters_.follow_weights(const_cast<TorchOptimizer&>(*this), stream_.is_capturing());
+  // To the caller, gradients belong to the model, and a master has changed as soon as its weight was written.
+  FP8Optimizer& writable() const { return const_cast<TorchOptimizer&>(*this); }
+
+  void follow_weights() const { parameters_.follow_weights(writable(), stream_.is_capturing()); }
+
+  void end_passes() {
+    hooks_->require_in_place();
+    parameters_.end_passes(*this, stream_.is_capturing());
+  }
+
+  // In a hook, the current stream is the one on which the gradient was completed. It waits for our work, so
+  // the gradient may be freed at once.
+  void aim_hooks() noexcept {
+    if (!hooks_) return;
+    hooks_->send_to([this](std::size_t index) {
+      stream_.run([&] { parameters_.give_gradient(*this, index, stream_.is_capturing()); });
+    });
   }
 
   // For the calls that can mend a weight that is not finite. It stays due, so a step or a save refuses it.
@@ -203,6 +262,12 @@ class TorchOptimizer : private FP8Optimizer {
         stream_(stream) {
     const Context& context = options.context;
     if (const auto& world = context.world ? context.world : context.data_parallel) rank_ = world->rank();
+    if (config.gradients == GradientMode::borrowed) {
+      detail::TorchHooks::remove_any(parameters_.hooked());
+    } else {
+      hooks_ = std::make_unique<detail::TorchHooks>(parameters_.hooked());
+      aim_hooks();
+    }
   }
 
   static FP8Optimizer start(const detail::TorchStream& stream, const detail::TorchParameters& parameters,
@@ -227,6 +292,7 @@ class TorchOptimizer : private FP8Optimizer {
   detail::TorchBuffers buffers_;
   detail::TorchStream stream_;
   std::size_t rank_ = 0;
+  std::unique_ptr<detail::TorchHooks> hooks_;  // null while gradients are borrowed
 };
 
 }  // namespace fp8opt

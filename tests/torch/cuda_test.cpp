@@ -42,8 +42,10 @@ struct Net {
   NamedTensors parameters;
 };
 
-Config adamw(StatePrecision state) {
+Config adamw(StatePrecision state, GradientMode gradients = GradientMode::borrowed) {
   Config config;
+  config.gradients = gradients;
+  config.held_dtype = DType::f32;
   config.optimizer.lr = kRate;
   config.optimizer.weight_decay = kDecay;
   config.loss_scale.initial = 1024;
@@ -64,6 +66,9 @@ void hold_up_stream() {
 
 // A bf16 model with the default state. The optimizer is made on the legacy default stream.
 struct Training {
+  explicit Training(GradientMode gradients = GradientMode::borrowed)
+      : optimizer(net.parameters, adamw(StatePrecision::fp8, gradients)) {}
+
   void step(const torch::Tensor& x) {
     optimizer.backward(net.loss(x));
     optimizer.step();
@@ -71,7 +76,7 @@ struct Training {
   }
 
   Net net{torch::kBFloat16};
-  TorchOptimizer optimizer{net.parameters, adamw(StatePrecision::fp8)};
+  TorchOptimizer optimizer;
 };
 
 class OnCuda : public testing::Test {
@@ -199,6 +204,50 @@ TEST_F(OnCuda, ARefusedGetterLeavesTheCaptureWhole) {
   EXPECT_FLOAT_EQ(training.optimizer.lr(), kRate);
   graph.replay();
   EXPECT_EQ(training.optimizer.last_step().lr, 0.25);
+}
+
+// Hooks run on autograd's own thread, and each gradient is freed as soon as its hook returns.
+class OnCudaWithHooks : public OnCuda, public testing::WithParamInterface<GradientMode> {};
+INSTANTIATE_TEST_SUITE_P(HeldAndReleased, OnCudaWithHooks,
+                         testing::Values(GradientMode::held, GradientMode::released));
+
+TEST_P(OnCudaWithHooks, GiveTheBitsOfBorrowedOnAnyStream) {
+  Training expected;
+  Training actual(GetParam());
+  for (int step = 0; step < 6; ++step) expected.step(batch(step));
+  const auto held_up_step = [&](int step) {
+    const torch::Tensor loss = actual.net.loss(batch(step));
+    hold_up_stream();
+    actual.optimizer.backward(loss);
+    EXPECT_FALSE(actual.net.parameters["up"].grad().defined());
+    actual.optimizer.step();
+  };
+  for (int step = 0; step < 3; ++step) held_up_step(step);
+  c10::cuda::device_synchronize();
+
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  for (int step = 3; step < 6; ++step) held_up_step(step);
+  expect_same(actual, expected);
+}
+
+TEST_P(OnCudaWithHooks, JoinTheCaptureOfAStep) {
+  Training expected;
+  Training actual(GetParam());
+  const torch::Tensor x = batch(0);
+  for (int step = 0; step < 7; ++step) expected.step(batch(step));
+  actual.step(x);
+  at::cuda::CUDAGraph graph;
+  capture(graph, [&] { actual.step(x); });
+  EXPECT_EQ(actual.optimizer.counts().applied, 1);
+  for (int step = 1; step < 7; ++step) {
+    x.copy_(batch(step));
+    if (step == 4) {
+      actual.step(x);
+    } else {
+      graph.replay();
+    }
+  }
+  expect_same(actual, expected);
 }
 
 }  // namespace

@@ -119,5 +119,19 @@ TEST_F(Streams, AStepAfterAReplaySetsItsOwnGradientsAgain) {
   EXPECT_EQ(optimizer.read_master("w"), std::vector<float>(4, 0.5));
 }
 
+// The gradient is freed after the hook, so the pass must not go on before the optimizer has read it.
+TEST_F(Streams, AHookIsOrderedBothWaysWithTheBackwardPass) {
+  config_.gradients = GradientMode::held;
+  const TorchOptimizer optimizer = make_optimizer();
+  model_.switch_to_new_stream();
+  const c10::StreamId pass = model_.current();
+  const int gradients_kernel = model_.launch(pass);
+  const int own_kernel = model_.launch(own_);
+  parameters_["w"].sum().backward();
+  EXPECT_TRUE(model_.follows(own_, gradients_kernel));
+  EXPECT_TRUE(model_.follows(pass, own_kernel));
+  EXPECT_EQ(model_.current(), pass);
+}
+
 }  // namespace
 }  // namespace fp8opt::test

@@ -4,13 +4,16 @@
 #include <torch/ordered_dict.h>
 #include <torch/types.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "fp8opt/detail/torch/hooks.h"
 #include "fp8opt/error.h"
 #include "fp8opt/fp8_optimizer.h"
 
@@ -69,6 +72,7 @@ class TorchParameters {
         refuse(parameter.name, "it shares memory with '" + entries_[first].parameter.name +
                                    "' but has a gradient of its own; register one tensor under both names");
       }
+      if (tied) entries_[first].other_names.push_back(parameter.name);
       entries_.push_back({std::move(parameter), weight, weight.sizes().vec(), weight.scalar_type(),
                           TensorStamp(weight), tied ? std::optional(first) : std::nullopt,
                           !weight.requires_grad()});
@@ -95,6 +99,15 @@ class TorchParameters {
     return weights;
   }
 
+  std::vector<HookedTensor> hooked() const {
+    std::vector<HookedTensor> tensors;
+    for (std::size_t index = 0; index < entries_.size(); ++index) {
+      const Entry& entry = entries_[index];
+      if (entry.is_trained()) tensors.push_back({index, entry.parameter.name, entry.weight});
+    }
+    return tensors;
+  }
+
   // Hands over the weights that were written or moved since the last time. They stay due after a refusal, and
   // after a capture, which runs nothing.
   void follow_weights(FP8Optimizer& optimizer, bool capturing) {
@@ -106,7 +119,7 @@ class TorchParameters {
         refuse(entry.parameter.name, "it no longer shares memory with '" +
                                          entries_[*entry.tied_to].parameter.name + "'; make a new optimizer");
       }
-      entry.due = entry.due || data != entry.parameter.weight.data || !entry.stamp.matches(entry.weight);
+      entry.due = entry.is_due();
       entry.parameter.weight.data = data;
       if (entry.due) written.push_back(entry.parameter);
     }
@@ -122,21 +135,43 @@ class TorchParameters {
     ever_captured_ = ever_captured_ || capturing;
     for (Entry& entry : entries_) {
       Parameter& parameter = entry.parameter;
-      if (entry.frozen_at_start && entry.weight.requires_grad()) {
-        refuse(parameter.name,
-               "it was frozen when the optimizer was made; make a new one and load the state");
-      }
+      require_not_thawed(entry);
       if (!entry.is_trained()) continue;
       const torch::Tensor& grad = entry.weight.grad();
-      const TensorView view = grad.defined() ? view_of(grad, parameter.name, "gradient") : TensorView{};
-      if (grad.defined() && grad.sizes() != entry.weight.sizes()) {
-        refuse(parameter.name, c10::str("its gradient has the shape ", grad.sizes()));
-      }
+      const TensorView view = gradient_view(entry, grad);
       entry.measured_grad = grad;
       if (!ever_captured_ && same(view, parameter.grad)) continue;
       optimizer.set_grad(parameter.name, view, parameter.expert);
       parameter.grad = view;
     }
+  }
+
+  // Moves the parameter's gradient into the optimizer. It is gone after a refusal too, or else the next
+  // backward pass would add to it.
+  void give_gradient(FP8Optimizer& optimizer, std::size_t index, bool capturing) {
+    Entry& entry = entries_[index];
+    const torch::Tensor grad = std::exchange(entry.weight.mutable_grad(), {});
+    // A released gradient overwrites its weight, and any gradient may lie where a moved weight was.
+    if (entry.given == most_given_ || entry.is_due()) follow_weights(optimizer, capturing);
+    give(optimizer, entry, gradient_view(entry, grad));
+    if (optimizer.config().gradients != GradientMode::released) return;
+    // Autograd then refuses a later part of this pass that still needs the old weight.
+    entry.weight.unsafeGetTensorImpl()->bump_version();
+    entry.stamp = TensorStamp(entry.weight);
+  }
+
+  // It counts even if it has reached no parameter, as it may have reached some on another rank.
+  void end_pass(FP8Optimizer& optimizer, bool capturing) { even_out(optimizer, 1, capturing); }
+
+  // Before a step. It needs one pass, and loss.backward() does not end its own.
+  void end_passes(FP8Optimizer& optimizer, bool capturing) {
+    even_out(optimizer, step_has_a_pass_ ? 0 : 1, capturing);
+  }
+
+  void forget_passes() {
+    for (Entry& entry : entries_) entry.given = 0;
+    most_given_ = 0;
+    step_has_a_pass_ = false;
   }
 
   void release_gradients() {
@@ -166,12 +201,55 @@ class TorchParameters {
     bool frozen_at_start;
     bool due = false;               // written, and not yet taken up
     torch::Tensor measured_grad{};  // kept alive until the step ends
+    std::vector<std::string> other_names{};
+    std::int64_t given = 0;  // gradients since the end of the last pass
 
     bool is_trained() const { return !tied_to && !parameter.frozen; }
+    bool is_due() const {
+      return due || weight.data_ptr() != parameter.weight.data || !stamp.matches(weight);
+    }
   };
 
   [[noreturn]] static void refuse(const std::string& name, const std::string& reason) {
     throw ArgumentError("parameter '" + name + "': " + reason);
+  }
+
+  static void require_not_thawed(const Entry& entry) {
+    if (!entry.frozen_at_start || !entry.weight.requires_grad()) return;
+    refuse(entry.parameter.name,
+           "it was frozen when the optimizer was made; make a new one and load the state");
+  }
+
+  // The optimizer wants as many gradients of each parameter, so those that autograd did not reach get empty
+  // ones. A gradient that the loop has set by hand counts too.
+  void even_out(FP8Optimizer& optimizer, std::int64_t fewest, bool capturing) {
+    for (std::size_t index = 0; index < entries_.size(); ++index) {
+      const Entry& entry = entries_[index];
+      require_not_thawed(entry);
+      if (entry.is_trained() && entry.weight.grad().defined()) give_gradient(optimizer, index, capturing);
+    }
+    most_given_ = std::max(most_given_, fewest);
+    for (Entry& entry : entries_) {
+      while (entry.is_trained() && entry.given < most_given_) give(optimizer, entry, {});
+    }
+    forget_passes();
+    step_has_a_pass_ = true;
+  }
+
+  // Autograd has added up a tied weight's gradients, so its bucket need not wait for the other names.
+  void give(FP8Optimizer& optimizer, Entry& entry, const TensorView& grad) {
+    optimizer.take_grad(entry.parameter.name, grad, entry.parameter.expert);
+    most_given_ = std::max(most_given_, ++entry.given);
+    for (const std::string& name : entry.other_names) optimizer.take_grad(name, {}, entry.parameter.expert);
+  }
+
+  TensorView gradient_view(const Entry& entry, const torch::Tensor& grad) const {
+    if (!grad.defined()) return {};
+    const TensorView view = view_of(grad, entry.parameter.name, "gradient");
+    if (grad.sizes() != entry.weight.sizes()) {
+      refuse(entry.parameter.name, c10::str("its gradient has the shape ", grad.sizes()));
+    }
+    return view;
   }
 
   void stamp_all() {
@@ -216,6 +294,8 @@ class TorchParameters {
   std::vector<Entry> entries_;
   torch::Device device_ = torch::kCPU;
   bool ever_captured_ = false;
+  std::int64_t most_given_ = 0;
+  bool step_has_a_pass_ = false;
 };
 
 }  // namespace fp8opt::detail
