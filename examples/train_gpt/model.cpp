@@ -27,6 +27,8 @@ Architecture checked(const Architecture& architecture, const Ranks& ranks) {
 // Each block adds twice to the residual stream, which should not grow with the depth at first.
 float output_gain(const Architecture& architecture) { return 1 / std::sqrt(2 * architecture.layers); }
 
+std::string block_name(std::int64_t layer) { return "blocks." + std::to_string(layer); }
+
 RmsNorm make_norm(Shared& shared, const std::string& name, std::int64_t width) {
   return RmsNorm(shared.weights.add_float(name, {width}, {.mean = 1}));
 }
@@ -85,15 +87,16 @@ fp8opt::ModelShape Architecture::shape() const {
 }
 
 Model::Model(const Architecture& architecture, const fp8opt::Recipe& recipe, std::uint64_t seed,
-             const Ranks& ranks)
+             const Ranks& ranks, fp8opt::GradientMode gradients)
     : architecture_(checked(architecture, ranks)),
-      shared_{recipe, seed, ranks, Weights(recipe, architecture.layers, seed), fp8opt::LayerWorkspace()},
+      shared_{recipe, seed, ranks, Weights(recipe, architecture.layers, seed, gradients),
+              fp8opt::LayerWorkspace()},
       embedding_(shared_.weights.add_float("embedding", {kVocabulary, architecture.width}, {.deviation = 1})),
       final_norm_(make_norm(shared_, "final_norm", architecture.width)),
       head_(shared_, "lm_head", architecture.width, kVocabulary) {
   for (std::int64_t layer = 0; layer < architecture.layers; ++layer) {
-    const std::string name = "blocks." + std::to_string(layer);
-    blocks_.push_back(std::make_unique<Block>(shared_, name, architecture, architecture.has_experts(layer)));
+    blocks_.push_back(
+        std::make_unique<Block>(shared_, block_name(layer), architecture, architecture.has_experts(layer)));
   }
 }
 
@@ -110,14 +113,21 @@ Matrix& Model::forward(std::span<const std::uint8_t> tokens) {
   return head_.forward(final_norm_.forward(stream_));
 }
 
-void Model::backward(std::span<const std::uint8_t> tokens, const Matrix& dlogits, float scale) {
+void Model::backward(std::span<const std::uint8_t> tokens, const Matrix& dlogits, float scale,
+                     const GradientTaker& take) {
   const std::int64_t width = architecture_.width;
   stream_ = final_norm_.backward(head_.backward(dlogits));
-  for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) (*block)->backward(stream_, scale);
+  shared_.weights.hand_over("lm_head", take);
+  shared_.weights.hand_over("final_norm", take);
+  for (std::int64_t layer = architecture_.layers - 1; layer >= 0; --layer) {
+    blocks_[layer]->backward(stream_, scale);
+    shared_.weights.hand_over(block_name(layer), take);
+  }
   count_attention(stream_.rows(), 4);
   for (std::int64_t i = 0; i < stream_.rows(); ++i) {
     add_scaled(1, stream_.row(i), embedding_.grad + tokens[i] * width, width);
   }
+  shared_.weights.hand_over("embedding", take);
 }
 
 double Model::auxiliary_loss() const {

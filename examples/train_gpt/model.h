@@ -30,13 +30,15 @@ class Block;
 class Model {
  public:
   Model(const Architecture& architecture, const fp8opt::Recipe& recipe, std::uint64_t seed,
-        const Ranks& ranks);
+        const Ranks& ranks, fp8opt::GradientMode gradients = fp8opt::GradientMode::borrowed);
   ~Model();
 
   // Takes whole sequences, and returns logits that the caller may overwrite.
   Matrix& forward(std::span<const std::uint8_t> tokens);
-  // Adds to the gradients. `scale` is what the loss of each token was multiplied by.
-  void backward(std::span<const std::uint8_t> tokens, const Matrix& dlogits, float scale);
+  // Adds to borrowed gradients, and gives others to `take` after each block, which then no longer needs its
+  // weights. `scale` is what the loss of each token was multiplied by.
+  void backward(std::span<const std::uint8_t> tokens, const Matrix& dlogits, float scale,
+                const GradientTaker& take = {});
   // The routers' term of the loss, summed over the tokens of the last forward pass.
   double auxiliary_loss() const;
 

@@ -41,6 +41,8 @@ void add_optimizer_options(CLI::App& app, Options& options) {
   };
   add_override("--recipe", "fp8opt.recipe", "A name that `fp8opt recipes` lists");
   add_override("--state", "fp8opt.state", "fp32, fp8, lean, minimal or compact");
+  add_override("--gradients", "fp8opt.gradients", "borrowed, held or released");
+  add_override("--held-dtype", "fp8opt.held_dtype", "f32, bf16, f16 or e4m3");
   add_override("--lr", "optimizer.params.lr", "The highest learning rate");
   add_override("--batch", "train_batch_size", "Sequences in a step, over all ranks");
   add_override("--accumulate", "gradient_accumulation_steps", "Backward passes in a step");

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdio>
 #include <string>
+#include <utility>
 
 #include "fail.h"
 
@@ -57,10 +58,21 @@ void Progress::record(const StepResult& result) {
                         result.report.loss_scale));
     }
     skips_in_a_row_ = 0;
+    note_partial_steps(result.report);
     recent_loss_ += result.loss;
     ++recent_steps_;
   }
   if (const auto throughput = meter_.step(result.work, &trainer_.optimizer())) report(*throughput);
+}
+
+// Released gradients that overflow leave their own tensors alone, and the step counts as applied.
+void Progress::note_partial_steps(const fp8opt::StepReport& applied) {
+  if (!applied.overflow_parameter.empty()) {
+    ++partial_steps_in_a_row_;
+  } else if (const std::int64_t steps = std::exchange(partial_steps_in_a_row_, 0); steps > 0) {
+    print(fmt::format("{} step{} left some tensors alone on overflow; the loss scale is now {}", steps,
+                      steps > 1 ? "s" : "", applied.loss_scale));
+  }
 }
 
 void Progress::end_training() {
@@ -105,10 +117,11 @@ void Progress::print_sample(std::string_view text) const {
 void Progress::print_result(double validation_loss) const {
   const fp8opt::FP8Optimizer& optimizer = trainer_.optimizer();
   print(fmt::format(R"({{"validation_loss": {}, "steps": {}, "skipped": {}, "loss_scale": {}, "ranks": {}, )"
-                    R"("state_bytes": {}, "seconds": {:.2f}, "tokens_per_second": {:.0f}}})",
+                    R"("state_bytes": {}, "seconds": {:.2f}, "tokens_per_second": {:.0f}, )"
+                    R"("gradient_bytes": {}}})",
                     json_number(validation_loss), optimizer.counts().applied, optimizer.counts().skipped,
                     optimizer.loss_scale(), ranks_.size(), optimizer.state_bytes(), seconds_,
-                    seconds_ > 0 ? tokens_ / seconds_ : 0));
+                    seconds_ > 0 ? tokens_ / seconds_ : 0, trainer_.gradient_bytes()));
 }
 
 }  // namespace gpt

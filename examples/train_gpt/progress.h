@@ -30,6 +30,7 @@ class Progress {
 
  private:
   void describe(const Options& options) const;
+  void note_partial_steps(const fp8opt::StepReport& applied);
   void report(const fp8opt::Throughput& throughput);
 
   const Trainer& trainer_;
@@ -37,6 +38,7 @@ class Progress {
   fp8opt::ThroughputMeter meter_;
 
   std::int64_t skips_in_a_row_ = 0;
+  std::int64_t partial_steps_in_a_row_ = 0;
   fp8opt::StepReport last_skip_;
   double recent_loss_ = 0;  // summed over the steps since the last line
   std::int64_t recent_steps_ = 0;

@@ -20,16 +20,20 @@ constexpr const char* kBuiltIn = R"({
     "params": {"warmup_type": "linear", "warmup_max_lr": "auto", "warmup_num_steps": "auto",
                "total_num_steps": "auto"}
   },
-  "fp8opt": {"recipe": "fp16_with_fp8_current_scaling_mixed"}
+  "fp8opt": {"recipe": "fp16_with_fp8_current_scaling_mixed", "tensor_clipping": "auto"}
 })";
 
 std::map<std::string, fp8opt::ConfigValue> auto_values(const Options& options) {
   const auto given_lr = options.overrides.find("optimizer.params.lr");
   const fp8opt::ConfigValue lr = given_lr == options.overrides.end() ? 5e-3 : given_lr->second;
   const std::int64_t warmup_steps = std::max<std::int64_t>(options.steps / 10, 2);
+  // Released gradients can neither be added up nor be clipped by their global norm.
+  const auto gradients = options.overrides.find("fp8opt.gradients");
+  const bool released = gradients != options.overrides.end() && gradients->second.text() == "released";
   return {{"train_batch_size", 16},
-          {"gradient_accumulation_steps", 2},
-          {"gradient_clipping", 1.0},
+          {"gradient_accumulation_steps", released ? 1 : 2},
+          {"gradient_clipping", released ? 0 : 1},
+          {"fp8opt.tensor_clipping", released ? 2 : 0},
           {"optimizer.params.lr", lr},
           {"optimizer.params.betas", "[0.9, 0.95]"},
           {"optimizer.params.eps", 1e-8},

@@ -29,7 +29,7 @@ Trainer::Trainer(std::string text, const Architecture& architecture, const fp8op
       accumulation_steps_(config.batch.accumulation_steps.value()),
       corpus_(std::move(text), context_),
       position_{.seed = seed},
-      model_(architecture, config.recipe, seed, ranks),
+      model_(architecture, config.recipe, seed, ranks, config.gradients),
       optimizer_(model_.weights().parameters(), config, context_for(ranks)) {}
 
 StepResult Trainer::step() {
@@ -38,13 +38,17 @@ StepResult Trainer::step() {
   model_.flops().reset();
   optimizer_.zero_grad();
 
+  // Only for held and released gradients.
+  const auto take = [&](const fp8opt::Parameter& parameter) {
+    optimizer_.take_grad(parameter.name, parameter.grad, parameter.expert);
+  };
   double loss = 0;
   for (std::int64_t pass = 0; pass < accumulation_steps_; ++pass) {
     const std::int64_t offset = (pass * ranks_.size() + ranks_.rank()) * micro_batch_;
     const Batch batch = corpus_.training({position_.seed, position_.sequence + offset}, micro_batch_);
     Matrix& logits = model_.forward(batch.inputs);
     loss += cross_entropy(logits, batch.targets, scale);
-    model_.backward(batch.inputs, logits, scale);
+    model_.backward(batch.inputs, logits, scale, take);
   }
 
   optimizer_.step();

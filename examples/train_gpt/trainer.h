@@ -33,6 +33,10 @@ class Trainer {
 
   const Model& model() const { return model_; }
   const fp8opt::FP8Optimizer& optimizer() const { return optimizer_; }
+  // The model's room for gradients, and the optimizer's.
+  std::int64_t gradient_bytes() const {
+    return model_.weights().gradient_bytes() + optimizer_.gradient_bytes();
+  }
   std::int64_t sequences_per_step() const { return micro_batch_ * accumulation_steps_ * ranks_.size(); }
 
  private:

@@ -16,14 +16,16 @@ train() {
 
 outcome() { tail -n 1 | grep -o '^{"validation_loss": [0-9.]*, "steps": 8, "skipped": [1-9][0-9]*'; }
 
-settings=(--recipe fp16_with_fp8_delayed_scaling_mixed --zero 2 --batch 8)
-whole=$(train "${settings[@]}" | outcome)
-train "${settings[@]}" --stop-after 3 --save "$folder/run" >/dev/null
-resumed=$(train "${settings[@]}" --resume "$folder/run" | outcome)
-if [[ $resumed != "$whole" ]]; then
-  echo "the resumed run ended with $resumed, and the whole one with $whole"
-  exit 1
-fi
+for gradients in borrowed held; do
+  settings=(--recipe fp16_with_fp8_delayed_scaling_mixed --zero 2 --batch 8 --gradients "$gradients" --held-dtype e4m3)
+  whole=$(train "${settings[@]}" | outcome)
+  train "${settings[@]}" --stop-after 3 --save "$folder/run" >/dev/null
+  resumed=$(train "${settings[@]}" --resume "$folder/run" | outcome)
+  if [[ $resumed != "$whole" ]]; then
+    echo "with $gradients gradients, the resumed run ended with $resumed, and the whole one with $whole"
+    exit 1
+  fi
+done
 
 refuses() {
   local message=$1
@@ -40,6 +42,7 @@ refuses "$folder/absent.txt" --text "$folder/absent.txt"
 refuses "unknown recipe" --recipe bf16_mixd
 refuses "$folder/absent" --resume "$folder/absent"
 refuses "is not KEY=VALUE" --set lr
+refuses "when gradients are released" --gradients released --accumulate 2
 
 cat >"$folder/ds_config.json" <<'JSON'
 {

@@ -197,5 +197,35 @@ TEST(GptTraining, ResumesExactly) {
   }
 }
 
+// In one backward pass, so that the sums have the same order. A bf16 recipe never overflows.
+TEST(GptTraining, HeldAndReleasedGradientsGiveTheLossOfBorrowedOnes) {
+  const auto loss_with = [](const char* gradients) {
+    Options options = tiny_options("bf16_with_fp8_current_scaling_mixed", 4, 2);
+    options.overrides.insert({{"fp8opt.gradients", gradients},
+                              {"fp8opt.held_dtype", "f32"},
+                              {"fp8opt.tensor_clipping", 0},
+                              {"gradient_clipping", 0},
+                              {"gradient_accumulation_steps", 1}});
+    Trainer trainer = make_trainer(options);
+    return train_to(trainer, 6);
+  };
+  const double expected = loss_with("borrowed");
+  EXPECT_EQ(loss_with("held"), expected);
+  EXPECT_EQ(loss_with("released"), expected);
+}
+
+TEST(GptTraining, TakenGradientsNeedRoomForOneBlockAndStillLearn) {
+  constexpr std::int64_t kBlock = 2 * 12 * 32 * 32 + 4 * 2 * 32;  // fp16 matrices and fp32 norms
+  constexpr std::int64_t kEnds = (4 + 2) * kVocabulary * 32 + 4 * 32;
+  for (const std::string gradients : {"borrowed", "held", "released"}) {
+    Options options = tiny_options(kDefaultRecipe, 5);
+    options.overrides.insert({{"fp8opt.gradients", gradients}, {"fp8opt.held_dtype", "e4m3"}});
+    options.steps = 24;
+    Trainer trainer = make_trainer(options);
+    EXPECT_EQ(trainer.model().weights().gradient_bytes(), kEnds + (gradients == "borrowed" ? 5 : 1) * kBlock);
+    EXPECT_LT(train_to(trainer, options.steps), std::log(17)) << gradients;
+  }
+}
+
 }  // namespace
 }  // namespace gpt::test

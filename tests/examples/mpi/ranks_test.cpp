@@ -9,7 +9,8 @@ namespace {
 
 // In fp32 only the order of sums differs. SGD, unlike Adam, would show a gradient of the wrong size.
 TEST(GptRanks, SpreadExpertsAndShardedStateFollowOneProcess) {
-  for (const int stage : {0, 2}) {
+  using enum fp8opt::GradientMode;
+  for (const auto& setting : {std::pair(0, borrowed), {2, borrowed}, {1, held}, {2, held}}) {
     Options options = tiny_options("bf16_mixed", 2, 4);
     const Ranks world(fp8opt::test::mpi_world());
     const auto trainer_on = [&](const Ranks& ranks) {
@@ -19,7 +20,9 @@ TEST(GptRanks, SpreadExpertsAndShardedStateFollowOneProcess) {
       config.optimizer.momentum = 0.5;
       config.schedule.max_lr = 0.3;
       config.state = fp8opt::StatePrecision::fp32;
-      config.zero_stage = stage;
+      config.zero_stage = setting.first;
+      config.gradients = ranks.size() > 1 ? setting.second : borrowed;
+      config.held_dtype = fp8opt::DType::f32;
       return Trainer(tiny_text(), options.architecture, config, 0, ranks);
     };
     Trainer alone = trainer_on({});
