@@ -70,7 +70,7 @@ std::int64_t bytes_on_wire(const Entry& entry, DType wire) {
 // small ones.
 std::int64_t streamed_bucket_bytes(const Context& context, std::int64_t all_bytes) {
   constexpr std::int64_t kFewestBuckets = 32;
-  constexpr std::int64_t kWorthAMessage = std::int64_t{1} << 20;
+  constexpr std::int64_t kWorthAMessage = std::int64_t{256} << 10;
   return std::min(context.bucket_bytes, std::max(all_bytes / kFewestBuckets, kWorthAMessage));
 }
 

@@ -1,14 +1,14 @@
 // Adds a gradient into a held sum, with a kernel for each format of the sum.
 #include "comm/reduce/cuda/hold.h"
 
-#include "fp8opt/detail/optimizer/cuda/tuning.h"
 #include "fp8opt/detail/tensor/cuda/store.h"
 
 namespace fp8opt::detail::gpu {
 namespace {
 
 constexpr int kHoldThreads = 128;
-constexpr int kResidentHoldBlocks = FP8OPT_TUNE_HOLD_RESIDENT;
+constexpr int kResidentHoldBlocks = 8;
+constexpr int kResidentGeneralBlocks = 4;
 constexpr std::int64_t kWorthASecondLaunch = 1 << 20;  // elements
 
 // load_gradient(run, values) is called once the sum's loads are under way.
@@ -46,7 +46,7 @@ FP8OPT_DEVICE void finish_block(const HoldJob& job) {
 }
 
 template <class Sum>
-__global__ void __launch_bounds__(kHoldThreads, 4) hold_any_kernel(const __grid_constant__ HoldJob job) {
+__global__ void __launch_bounds__(kHoldThreads, kResidentGeneralBlocks) hold_any_kernel(const __grid_constant__ HoldJob job) {
   hold_range<Sum>(job, false,
                   [&](Run run, RunValues& values) { load<ViewForms>(job.gradient, run, values); });
   finish_block(job);

@@ -37,8 +37,3 @@
 #ifndef FP8OPT_TUNE_NORM_RESIDENT
 #define FP8OPT_TUNE_NORM_RESIDENT 3
 #endif
-
-// And those of the kernel that adds a gradient into a held sum.
-#ifndef FP8OPT_TUNE_HOLD_RESIDENT
-#define FP8OPT_TUNE_HOLD_RESIDENT 8
-#endif
