@@ -37,20 +37,18 @@ StreamingReducer::StreamingReducer(const StreamingSetup& setup, std::unique_ptr<
       if (member.is_dense) ++dense_count_;
     }
   }
-  // Until it is known better, the backward pass is taken to go against the order of the parameters.
-  std::vector<double> arrival_by_id(tensor_count_);
-  std::iota(arrival_by_id.rbegin(), arrival_by_id.rend(), 0);
-  sort_lines(arrival_by_id);
+  sort_lines(std::vector<double>(tensor_count_));
 }
 
 // A line's place depends on nothing but its tensors, so ranks with other experts agree on their common lines.
+// Where the arrivals do not tell, the backward pass is taken to go against the order of the parameters.
 void StreamingReducer::sort_lines(const std::vector<double>& arrival_by_id) {
   std::vector<std::pair<double, std::uint32_t>> keys;
   for (const WireLine& line : lines_) {
     double last = 0;
     for (const int parameter : line.group().parameters)
       last = std::max(last, arrival_by_id[members_[parameter].id]);
-    keys.emplace_back(last, members_[line.group().parameters.front()].id);
+    keys.emplace_back(last, ~members_[line.group().parameters.front()].id);
   }
   std::iota(order_.begin(), order_.end(), 0);
   std::ranges::sort(order_, {}, [&](std::size_t line) { return keys[line]; });
@@ -162,7 +160,7 @@ int StreamingReducer::first_beyond(std::int64_t rounds) const {
   return found == members_.end() ? -1 : static_cast<int>(found - members_.begin());
 }
 
-void StreamingReducer::finish(std::int64_t rounds) {
+void StreamingReducer::finish(std::int64_t rounds, bool is_whole_step) {
   while (closed_ < rounds) close_first_round();
   post_.finish();
   for (const Round& dropped : open_) {
@@ -170,7 +168,7 @@ void StreamingReducer::finish(std::int64_t rounds) {
   }
   open_.clear();
   closed_ = 0;
-  if (!has_learnt_order_ && link_.device->can_wait()) learn_order();
+  if (is_whole_step && !has_learnt_order_ && link_.device->can_wait()) learn_order();
   arrivals_ = 0;
   for (Member& member : members_) {
     std::ranges::fill(member.next_rounds, 0);

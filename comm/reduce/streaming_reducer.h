@@ -48,8 +48,9 @@ class StreamingReducer {
   int first_beyond(std::int64_t rounds) const;
 
   // Sends what is left of so many rounds, drops any later ones, and starts counting again. All ranks need the
-  // same number. The first time that it can wait, they agree to send the lines in the order that they filled.
-  void finish(std::int64_t rounds);
+  // same number. At the first whole step at which it can wait, they agree to send the lines in the order that
+  // they filled.
+  void finish(std::int64_t rounds, bool is_whole_step);
 
  private:
   struct Member : StreamedTensor {

@@ -38,9 +38,11 @@ bool shards_state(const Ranks& ranks, const Algorithm& algorithm, const Config& 
   return algorithm.is_element_wise();
 }
 
-// The gradients' own format if the replicas start with one, and else one that loses nothing more.
+// The gradients' own format if the replicas start with one, and else one that loses nothing of note. The wire
+// rounds to nearest, so E4M3 there would bring a bias that the held sums avoid.
 DType own_wire(std::uint32_t grad_dtypes, const Config& config) {
-  if (grad_dtypes == 0 && config.gradients == GradientMode::held) return config.held_dtype;
+  if (grad_dtypes == 0 && config.gradients == GradientMode::held && config.held_dtype != DType::f32)
+    return DType::f16;
   for (const DType dtype : {DType::f16, DType::bf16, DType::e4m3, DType::e5m2}) {
     if (grad_dtypes == 1U << static_cast<int>(dtype)) return dtype;
   }

@@ -30,7 +30,7 @@ std::size_t Arrivals::count(const Entry& entry, const std::string& name, bool ha
   const std::size_t place = alias == entry.aliases.end() ? 0 : 1 + (alias - entry.aliases.begin());
   Tally& tally = tallies_[entry.plan];
   std::int64_t& count = tally.by_name[place];
-  if (releases_ && !is_captured && (count != 0 || (has_values && tally.had_values))) {
+  if (releases_ && (count != 0 || (has_values && tally.had_values))) {
     fail("{} has had its gradient in this step, and a released one is applied at once. {}", entry.label,
          count == 0 ? "Add up the gradients of a tied weight first, or hold them"
                     : "Call step() first, or hold the gradients to add up micro-batches");

@@ -16,8 +16,8 @@ class Arrivals {
  public:
   Arrivals(const ParameterTable& table, const Config& config);
 
-  // Returns the name's place among the entry's. Throws if the step has no room for the gradient. One that a
-  // graph captures may come any number of times.
+  // Returns the name's place among the entry's. Throws if the step has no room for the gradient. A held one
+  // that a graph captures may come any number of times.
   std::size_t count(const Entry& entry, const std::string& name, bool has_values, bool is_captured);
   void clear();
 

@@ -1,6 +1,7 @@
 #include "runtime/step/held_gradients.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 
@@ -56,11 +57,18 @@ HeldSumsSetup HeldGradients::sums_setup(const StateStore& store) const {
 }
 
 std::int64_t HeldGradients::rounds(const Arrivals& arrivals) const {
-  return sends_last_only_ ? 1 : micro_batches_.value_or(arrivals.micro_batches());
+  return sends_last_only_ && !is_retry_ ? 1 : micro_batches_.value_or(arrivals.micro_batches());
 }
 
 void HeldGradients::take(const Entry& entry, std::size_t name, const TensorRef& gradient,
                          const Arrivals& arrivals) {
+  const Entry* const lost_before = std::exchange(lost_, &entry);
+  route(entry, name, gradient, arrivals);
+  lost_ = lost_before;
+}
+
+void HeldGradients::route(const Entry& entry, std::size_t name, const TensorRef& gradient,
+                          const Arrivals& arrivals) {
   if (!reducer_ || !sharding_.is_in_group(entry)) {
     add_locally(entry.plan, gradient);
   } else if (!sends_last_only_ || locals_[entry.plan].has_left) {
@@ -96,27 +104,34 @@ void HeldGradients::send_local_sum(const Entry& entry) {
 }
 
 void HeldGradients::require_complete(const Arrivals& arrivals) const {
+  if (lost_ != nullptr) {
+    fail("take_grad failed for {}, so this step lacks a gradient. Call zero_grad() and begin it again",
+         lost_->label);
+  }
   if (!reducer_) return arrivals.require_complete();
-  arrivals.require_none_repeated();
+  if (!micro_batches_) arrivals.require_none_repeated();
   if (const int late = reducer_->first_beyond(rounds(arrivals)); late >= 0) {
     fail(
-        "a gradient of {} came after its micro-batch had left for the other ranks, or it has more than there "
-        "are micro-batches. Nothing has changed: call zero_grad() on every rank and begin the step again",
+        "a gradient of {} came after its micro-batch had left for the other ranks, or it has more than the "
+        "dense "
+        "parameters or batch.accumulation_steps allow. Call zero_grad() on every rank and begin the step "
+        "again",
         table_.trained()[late]->label);
   }
 }
 
-void HeldGradients::finish_rounds(const Arrivals& arrivals) {
+void HeldGradients::finish_rounds(const Arrivals& arrivals, bool is_whole_step) {
   for (std::size_t plan = 0; plan < locals_.size(); ++plan) {
     const Entry& entry = *table_.trained()[plan];
     if (sharding_.is_in_group(entry) && !locals_[plan].has_left) send_local_sum(entry);
   }
-  reducer_->finish(rounds(arrivals));
+  reducer_->finish(rounds(arrivals), is_whole_step);
+  is_retry_ = true;
 }
 
 void HeldGradients::publish(const Arrivals& arrivals) {
   if (reducer_) {
-    finish_rounds(arrivals);
+    finish_rounds(arrivals, true);
     const Link& link = ranks_.data_parallel_link();
     const std::vector<const Entry*> forgotten = arrivals.forgotten();
     const std::uint32_t has_none = forgotten.empty() ? 1 : 0;
@@ -153,10 +168,12 @@ void HeldGradients::blame_origin() {
 void HeldGradients::end_step() {
   ranks_.device()->zero(status_.data(), status_.size() * sizeof(std::uint32_t));
   std::ranges::fill(locals_, Local{});
+  is_retry_ = false;
+  lost_ = nullptr;
 }
 
 void HeldGradients::discard(const Arrivals& arrivals) {
-  if (reducer_ && arrivals.first() != nullptr) finish_rounds(arrivals);
+  if (reducer_ && arrivals.first() != nullptr) finish_rounds(arrivals, false);
   sums_.restart();
   end_step();
 }

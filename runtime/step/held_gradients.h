@@ -47,7 +47,8 @@ class HeldGradients {
   std::int64_t rounds(const Arrivals& arrivals) const;
   void add_locally(int parameter, const TensorRef& gradient);
   void send_local_sum(const Entry& entry);
-  void finish_rounds(const Arrivals& arrivals);
+  void finish_rounds(const Arrivals& arrivals, bool is_whole_step);
+  void route(const Entry& entry, std::size_t name, const TensorRef& gradient, const Arrivals& arrivals);
   void require_complete_on_some_rank(const Arrivals& arrivals, const std::vector<const Entry*>& forgotten);
 
   // After a word for each tensor. The first of the two is among those that the ranks combine.
@@ -64,7 +65,9 @@ class HeldGradients {
   Buffer<std::uint32_t> status_;
   HeldSums sums_;
   std::optional<StreamingReducer> reducer_;
-  std::vector<Local> locals_;  // by plan, if only the last travels
+  std::vector<Local> locals_;    // by plan, if only the last travels
+  bool is_retry_ = false;        // the sums have travelled, and the step has then been refused
+  const Entry* lost_ = nullptr;  // its gradient was counted, but could not be taken
 };
 
 }  // namespace fp8opt::detail

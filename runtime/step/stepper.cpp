@@ -59,7 +59,8 @@ void Stepper::require_intact_state() const {
 void Stepper::start_step() {
   ranks_.check();
   require_intact_state();
-  throw_fault_if_due();
+  // A step that has taken gradients goes on to its end, where it has done nothing and is closed.
+  if (!held_) throw_fault_if_due();
   if (held_ && !measured_) {
     held_->require_complete(arrivals_);
     if (ranks_.reduces()) engine_->enter(Phase::reduce);
@@ -110,7 +111,6 @@ void Stepper::release(const Entry& entry, const TensorRef& grad) {
 void Stepper::close_released_step() {
   ranks_.check();
   require_intact_state();
-  throw_fault_if_due();
   arrivals_.require_complete();
   exchange_.combine_tally();
   arrivals_.clear();
@@ -217,6 +217,12 @@ StepScalars Stepper::read_scalars() {
   const StepScalars scalars = state_.scalars();
   ranks_.check();
   if (scalars.fault == 0) return scalars;
+  if (mode() == GradientMode::released && arrivals_.first() != nullptr) {
+    // The fault has kept this step's gradients from being applied, so the step can begin again.
+    arrivals_.clear();
+    engine_->close_released_step();
+    engine_->enter(Phase::idle);
+  }
   engine_->clear_fault();
   if (scalars.fault == kReplicaFault)
     exchange_.throw_replica_fault(

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <filesystem>
 
 #include "tests/cuda/graph.h"
@@ -87,6 +88,52 @@ TEST(CudaGradients, AWholeStepReplaysWithReleasedGradientsAndOffloadedState) {
     whole.replay();
   }
   EXPECT_TRUE(snapshot_of(model, optimizer) == after_steps(config, 1, {}));
+}
+
+// The host learns of the first step's fault only when the next has begun.
+TEST(CudaGradients, ALateFaultLeavesNoStepOpen) {
+  for (Config config : {holding(DType::f32, sgd(1)), releasing(sgd(1))}) {
+    config.loss_scale = {.dynamic = true, .hysteresis = 1};
+    Model model{{.initial = {0}}};
+    FP8Optimizer optimizer = model.optimizer(config);
+    model[0].grad.write({NAN});
+    const Graph overflowing([&] {
+      take(optimizer, model[0]);
+      optimizer.step();
+    });
+    overflowing.replay();
+    model[0].grad.write({1});
+    EXPECT_EQ(model[0].weight.read()[0], 0);  // waits
+    take(optimizer, model[0]);
+    EXPECT_THROW(optimizer.step(), LossScaleError);
+
+    optimizer.set_loss_scale(2);
+    take(optimizer, model[0]);
+    optimizer.step();
+    EXPECT_EQ(model[0].weight.read()[0], -0.5);
+    EXPECT_EQ(optimizer.counts().applied, 1);
+  }
+}
+
+TEST(CudaGradients, AFaultThatAGetterThrowsLetsAReleasedStepBeginAgain) {
+  Config config = releasing(sgd(1));
+  config.loss_scale = {.dynamic = true, .hysteresis = 1};
+  Model model{{.initial = {0}}};
+  FP8Optimizer optimizer = model.optimizer(config);
+  model[0].grad.write({NAN});
+  const Graph overflowing([&] {
+    take(optimizer, model[0]);
+    optimizer.step();
+    take(optimizer, model[0]);
+    EXPECT_THROW(take(optimizer, model[0]), ArgumentError);
+  });
+  overflowing.replay();
+  EXPECT_THROW(optimizer.loss_scale(), LossScaleError);
+  model[0].grad.write({1});
+  take(optimizer, model[0]);
+  optimizer.step();
+  EXPECT_EQ(optimizer.last_step().grad_norm, 1);
+  EXPECT_EQ(model[0].weight.read()[0], -1);
 }
 
 TEST(CudaOffload, AnyShareGivesTheBitsOfTheCpu) {

@@ -36,5 +36,6 @@ struct Loader {
 extern Loader loader;
 
 void forward_and_backward(float loss_factor);
+void backward_of(const fp8opt::Parameter& weight, void* gradient, float loss_factor);
 void launch_backward(void* on_stream, const float* loss_scale);
 void show(double first, std::optional<double> second);

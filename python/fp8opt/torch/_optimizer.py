@@ -347,7 +347,7 @@ class Optimizer(torch.optim.Optimizer):
         left = [parameter for parameter in self._parameters() if parameter.grad is not None]
         if left and self._own.hooks is not None:
             self._bound()
-            self._open_step().take_all(left)
+            self._open_step().take_all(left[::-1])  # as a backward pass would, since ranks learn the order
             self._own.hooks.attach(left)
             self._own.hooks.revive(left)
 

@@ -212,6 +212,8 @@ RANK_TEST_F(HeldVectors, BucketsLeaveAsTheyFillAndLearnTheOrder) {
     optimizer.step();
     return exchanges;
   };
+  take_range(optimizer, 0, kCount - 1);
+  optimizer.zero_grad();  // which teaches nothing
   EXPECT_EQ(exchanges_before_the_last(0, kCount - 1), 0);
   EXPECT_GE(exchanges_before_the_last(0, kCount - 1), kCount - 1);
   EXPECT_THAT(model.weight(3), testing::Each(-2));
@@ -242,15 +244,33 @@ RANK_TEST_F(HeldVectors, TheBucketsStopGrowing) {
 }
 
 RANK_TEST_F(HeldVectors, WhatEveryRankForgetsIsNamedOnAllAndCanStillCome) {
-  for (const auto& [stage, stated] : {std::pair{2, 1}, {1, 2}}) {
-    FP8Optimizer optimizer = make(stage, stated);
-    take_range(optimizer, kCount - 1, 1);
+  for (const int stage : {1, 2}) {
+    FP8Optimizer optimizer = make(stage, 2);
+    for (int micro_batch = 0; micro_batch < 2; ++micro_batch) take_range(optimizer, kCount - 1, 1);
     EXPECT_TRUE(throws_naming([&] { optimizer.step(); }, {"'0'", "no gradient"}));
     EXPECT_TRUE(throws_naming([&] { optimizer.save("/nowhere"); }, {"middle of a step"}));
-    take_range(optimizer, 0, 0);
+    for (int micro_batch = 0; micro_batch < 2; ++micro_batch) take_range(optimizer, 0, 0);
     optimizer.step();
-    for (const int index : {0, 5}) EXPECT_THAT(model.weight(index), testing::Each(-1));
+    for (const int index : {0, 5}) EXPECT_THAT(model.weight(index), testing::Each(-2));
   }
+}
+
+RANK_TEST_F(HeldVectors, AMicroBatchMayReachFewParametersOnOneRank) {
+  FP8Optimizer optimizer = make(2, 2);
+  take_range(optimizer, kCount - 1, 0);
+  take_range(optimizer, kCount - 1, this_rank() == 0 ? kCount - 1 : 0);
+  optimizer.step();
+  EXPECT_THAT(model.weight(kCount - 1), testing::Each(-2));
+}
+
+// 1.05 lies between E4M3's 1 and 1.125, so the mean of 1024 roundings has a deviation of 0.002.
+RANK_TEST_F(HeldVectors, TheWireAddsNoBiasToNarrowSums) {
+  model.add({.name = "w"}, {}, std::vector<float>(1024, 1.05F));
+  const TensorView gradient = std::exchange(model.parameters[0].grad, {});
+  FP8Optimizer optimizer = model.optimizer(holding(DType::e4m3, sgd(1)));
+  optimizer.take_grad("w", gradient);
+  optimizer.step();
+  EXPECT_NEAR(mean(model.weight(0)), -1.05, 0.01);
 }
 
 RANK_TEST_F(HeldVectors, WhatSomeRanksLackCountsAsZeros) {
