@@ -46,7 +46,8 @@ FP8OPT_DEVICE void finish_block(const HoldJob& job) {
 }
 
 template <class Sum>
-__global__ void __launch_bounds__(kHoldThreads, kResidentGeneralBlocks) hold_any_kernel(const __grid_constant__ HoldJob job) {
+__global__ void __launch_bounds__(kHoldThreads, kResidentGeneralBlocks)
+    hold_any_kernel(const __grid_constant__ HoldJob job) {
   hold_range<Sum>(job, false,
                   [&](Run run, RunValues& values) { load<ViewForms>(job.gradient, run, values); });
   finish_block(job);
