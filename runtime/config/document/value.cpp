@@ -50,7 +50,12 @@ void Value::put(std::string_view path, Value value) {
   for (const std::string_view part : split(path, ".")) {
     if (!place->is(Kind::object)) *place = {.kind = Kind::object, .key = place->key};
     Value* member = place->find(part);
-    place = member != nullptr ? member : &place->items.emplace_back(Value{.key = std::string(part)});
+    // Not a braced temporary in a conditional: if an allocation fails, GCC 12 destroys it out of scope.
+    if (member == nullptr) {
+      member = &place->items.emplace_back();
+      member->key = part;
+    }
+    place = member;
   }
   value.key = place->key;
   *place = std::move(value);

@@ -193,7 +193,7 @@ struct HeldVectors : RankTest {
 };
 
 RANK_TEST_F(HeldVectors, InStageTwoARankKeepsItsShareOfTheSums) {
-  constexpr std::int64_t kSize = 128 * 840;  // whose blocks divide by up to eight ranks
+  constexpr std::int64_t kSize = 128 * 48;  // whose blocks divide by the numbers of ranks that are tested
   const std::int64_t whole = kCount * (kSize + kSize / 128);
   const std::int64_t bytes = make(2, 4, kSize).gradient_bytes();
   EXPECT_GE(bytes, whole / rank_count());

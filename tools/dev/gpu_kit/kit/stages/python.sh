@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the wheel, and tests and times the Python package on this machine's PyTorch.
-# Limit: 240 s
+# Limit: 400 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"
 

@@ -5,7 +5,7 @@
 source "$KIT/common.sh"
 
 need_command compute-sanitizer
-filter='CudaStep.*:CudaRule.*:CudaCast.*:SameBits.ForAny*:*RecipeWeights.AreTheCast*:*RecipeWeights.Gradients*'
+filter='CudaStep.*:CudaRule.*:CudaGradients.*:CudaCast.*:SameBits.ForAny*:*RecipeWeights.AreTheCast*:*RecipeWeights.Gradients*'
 tools=(memcheck racecheck synccheck initcheck) jobs=() failed=()
 for tool in "${tools[@]}"; do
   (run_tests 3 compute-sanitizer --tool "$tool" --error-exitcode 1 "$BUILD/bin/gpu_tests" \
