@@ -11,10 +11,16 @@
 
 namespace fp8opt::detail {
 
+// What read_slot and checkpoints call the average of Config::weight_average.
+inline constexpr const char* kAverageSlot = "weight_average";
+
 Hyperparameters hyperparameters_of(const OptimizerConfig& config);
 
 class Algorithm {
  public:
+  // How much of the state it has to see at once, and so how finely that can be sharded.
+  enum class Reach : std::uint8_t { element, matrix, tensor, all };
+
   // The last two throw ArgumentError for a name or slots that a checkpoint cannot hold.
   explicit Algorithm(const OptimizerConfig& built_in);
   explicit Algorithm(Rule rule);
@@ -26,21 +32,15 @@ class Algorithm {
   const std::vector<std::string>& slot_names() const { return slot_names_; }
   const Hyperparameters& hyperparameters() const { return rule_.hyperparameters; }
 
-  // Whether its state may be cut anywhere, and so be sharded.
-  bool is_element_wise() const { return !subclass_; }
-  // A subclass works on fp32 masters, which cost less than compressed ones with scratch to decode them into.
+  Reach reach() const { return reach_; }
+  // To see all at once, fp32 masters cost less than compressed ones with scratch to decode them into.
   StatePrecision state(StatePrecision configured) const {
-    return subclass_ ? StatePrecision::fp32 : configured;
+    return reach_ == Reach::all ? StatePrecision::fp32 : configured;
   }
   // The built-in Adam or AdamW, whose moments can be packed, or carry the rounding errors of a weight.
   bool is_adam() const;
-
-  // Any state besides the slots, as bytes.
-  bool has_own_state() const { return subclass_ != nullptr; }
-  std::string save_state() const { return subclass_ ? subclass_->save_state() : ""; }
-  void load_state(const std::string& bytes) const {
-    if (subclass_) subclass_->load_state(bytes);
-  }
+  // Whether one Updater serves both.
+  bool updates_like(const Algorithm& other) const;
 
   // For its Updater alone.
   const Rule& rule() const { return rule_; }
@@ -50,7 +50,8 @@ class Algorithm {
  private:
   void check_names() const;
 
-  Rule rule_;  // nothing is compiled for a subclass, and the CUDA engine has its own built-in ones
+  Rule rule_;  // only an element-wise one is compiled, and the CUDA engine has its own built-in ones
+  Reach reach_ = Reach::element;
   std::vector<std::string> slot_names_;
   std::optional<OptimizerConfig> built_in_;
   std::shared_ptr<Optimizer> subclass_;

@@ -18,6 +18,8 @@
 #include "fp8opt/detail/optimizer/plan.h"
 #include "fp8opt/report.h"
 #include "optimizer/algorithm.h"
+#include "optimizer/matrix_passes.h"
+#include "optimizer/parts.h"
 #include "optimizer/segment.h"
 #include "tensor/device.h"
 
@@ -32,23 +34,29 @@ class Engine {
   // Adds the gradients of these parameters to both. The result depends on no order or division.
   virtual void measure(Range parameters) = 0;
 
-  // Enters Phase::update, runs `decide` and each `begin_update` (decide.h), and clears weight_amax.
+  // Enters Phase::update, runs `decide`, each `record_tensor_norm` and each `begin_update` (decide.h), and
+  // clears weight_amax.
   virtual void decide(bool veto) = 0;
 
   // Measures one parameter's gradient by itself, and runs `decide_tensor` (release.h) and `begin_update`.
   virtual void decide_tensor(int parameter) = 0;
-  // Enters Phase::update, runs `record_released_step` and each `forget_released`, and clears the tally.
+  // Enters Phase::update, runs `record_released_step`, each `record_tensor_norm` and each `forget_released`,
+  // and clears the tally.
   virtual void close_released_step() = 0;
 
   // The fused pass of an element-wise algorithm: unscale, rule, stored state, working weight. It needs this
   // engine. Throws ArgumentError if the rule has no code for the backend.
   virtual std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) = 0;
 
+  // For the Updater of any other algorithm. The first needs this engine.
+  virtual std::unique_ptr<PartUpdater> make_part_updater(std::vector<Part> parts) = 0;
+  virtual std::unique_ptr<MatrixPasses> make_matrix_passes() = 0;
+
   // Runs `settle_weight` for each parameter (weight_scale.h), casts those that it marks `recast`, and enters
   // Phase::idle.
   virtual void finish_weights() = 0;
 
-  // For any other Updater: writes each marked parameter's unscaled, clipped gradient to its array.
+  // Writes each marked parameter's unscaled, clipped gradient to its array.
   // `destinations` is in the backend's memory, and goes by the parameter's index.
   virtual void unscale_gradients(Range parameters, float* const* destinations) = 0;
 

@@ -41,11 +41,10 @@ FP8OPT_HOST_DEVICE inline void decide_tensor(const StepPlan& plan, int index) {
 
   scalars.recorded = scalars.fault == 0 ? 1 : 0;
   scalars.applying = scalars.recorded != 0 && state.nonfinite == 0 ? 1 : 0;
-  std::uint64_t* const own_words = plan.tally + kTallyHeaderWords + plan.rank;
-  if (state.nonfinite != 0) raise_word(own_words[0], ~parameter.id);
+  if (state.nonfinite != 0) raise_word(plan.tally[kTallyHeaderWords + plan.rank], ~parameter.id);
   if (scalars.applying != 0) {
     if (parameter.counts_in_norm) sum_in(plan.tally).add(squares);
-    raise_word(own_words[plan.rank_count], ~scalar::to_bits(static_cast<float>(factor)));
+    raise_word(plan.tally[plan.clip_words() + plan.rank], ~scalar::to_bits(static_cast<float>(factor)));
     follow_norm(state, norm * factor);
     plan.groups[parameter.group].current = next_hyperparameters(scalars, plan.groups[parameter.group]);
     scalars.grad_factor = static_cast<float>(factor / scalars.loss_scale);
@@ -57,12 +56,12 @@ FP8OPT_HOST_DEVICE inline void decide_tensor(const StepPlan& plan, int index) {
 // Given the tally of all ranks. An overflow lowers the loss scale, but the step counts as skipped only if it
 // has updated nothing.
 FP8OPT_HOST_DEVICE inline void record_released_step(const StepPlan& plan) {
-  if (plan.scalars->fault != 0) return;
+  plan.scalars->recorded = plan.scalars->fault == 0 ? 1 : 0;
+  if (plan.scalars->recorded == 0) return;
   StepRecord record = assess(*plan.scalars, plan.groups[0], plan.tally, plan.rank_count);
   std::uint64_t least_factor = 0;
   for (int rank = 0; rank < plan.rank_count; ++rank) {
-    raise_word(least_factor,
-               static_cast<std::uint32_t>(plan.tally[kTallyHeaderWords + plan.rank_count + rank]));
+    raise_word(least_factor, static_cast<std::uint32_t>(plan.tally[plan.clip_words() + rank]));
   }
   if (least_factor != 0) {
     record.skip_reason = SkipReason::none;

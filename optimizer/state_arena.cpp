@@ -50,10 +50,10 @@ class Carver {
   std::int64_t used_ = 0;
 };
 
-UpdatePolicy policy_of(const ParameterPlan& plan, const StateLayout& layout, bool can_feed_back) {
+UpdatePolicy policy_of(const ParameterPlan& plan, const StateLayout& layout) {
   if (layout.weight_is_master) {
     const bool rounds_coarsely = is_among(layout.master, kPlainStorages & ~set_of(DType::f32));
-    return {WeightWrite::as_master, can_feed_back && rounds_coarsely};
+    return {WeightWrite::as_master, layout.is_adam && rounds_coarsely};
   }
   const Scaling scaling = plan.weight.scaling;
   const bool scale_is_known =
@@ -77,13 +77,16 @@ std::int64_t carve(std::uint8_t* base, const std::vector<std::size_t>& chosen,
       if (slots[slot] == Storage::root_11) plan.slots[slot].data = plan.slots[slot - 1].data;
     }
   }
+  for (const std::size_t index : chosen) {
+    if (layouts[index].has_average) plans[index].average = carver.take_state(plans[index], Storage::f32);
+  }
   return carver.used();
 }
 
 }  // namespace
 
 StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<ParameterPlan>& plans,
-                       const std::vector<StateLayout>& layouts, bool can_feed_back, double offload) {
+                       const std::vector<StateLayout>& layouts, double offload) {
   const auto bytes_of = [&](std::size_t index) {
     return layouts[index].state_bytes(plans[index].owned.size());
   };
@@ -95,7 +98,7 @@ StateArena::StateArena(const std::shared_ptr<Device>& device, std::vector<Parame
     const bool is_offloaded = static_cast<double>(offloaded_bytes_) < offload * static_cast<double>(bytes_);
     (is_offloaded ? offloaded : own).push_back(index);
     if (is_offloaded) offloaded_bytes_ += bytes_of(index);
-    plans[index].policy = policy_of(plans[index], layouts[index], can_feed_back);
+    plans[index].policy = policy_of(plans[index], layouts[index]);
   }
 
   const auto allocate = [&](std::vector<std::size_t>& chosen, Memory where) {

@@ -16,11 +16,10 @@ class StateArena {
  public:
   StateArena() = default;
 
-  // Fills in `master`, `slots` and `policy` of each plan, for its owned range. `can_feed_back` says that the
-  // rule is Adam, whose momentum can carry a weight's rounding error. `offload` is the share of the bytes
-  // that goes to host memory, as whole tensors from the first on.
+  // Fills in `master`, `slots`, `average` and `policy` of each plan, for its owned range. `offload` is the
+  // share of the bytes that goes to host memory, as whole tensors from the first on.
   StateArena(const std::shared_ptr<Device>& device, std::vector<ParameterPlan>& plans,
-             const std::vector<StateLayout>& layouts, bool can_feed_back, double offload = 0);
+             const std::vector<StateLayout>& layouts, double offload = 0);
 
   // Without the padding that aligns each array to a cache line.
   std::int64_t bytes() const { return bytes_; }

@@ -26,6 +26,7 @@ Storage master_storage(StatePrecision state, DType weight) {
 
 Storage slot_storage(StatePrecision state, SlotKind kind) {
   if (state == StatePrecision::fp32 || kind == SlotKind::exact) return Storage::f32;
+  if (kind == SlotKind::fine) return Storage::scaled_f16;
   if (kind == SlotKind::momentum) return Storage::momentum_8;
   const bool is_narrow = state == StatePrecision::lean || state == StatePrecision::minimal;
   return is_narrow ? Storage::variance_8 : Storage::variance_16;
@@ -46,15 +47,21 @@ StateLayout state_layout(StatePrecision configured, DType weight,
                          bool is_adam) {
   const StatePrecision state = state_for(configured, whole_shape);
   const Storage master = master_storage(state, weight);
-  StateLayout layout{master, master == plain_storage(weight) || is_among(master, kSplitStorages), {}};
+  StateLayout layout{
+      master, master == plain_storage(weight) || is_among(master, kSplitStorages), {}, is_adam};
   for (const Slot& slot : slots) layout.slots.push_back(slot_storage(state, slot.kind));
-  if (is_adam && state == StatePrecision::compact) layout.slots = {Storage::direction_5, Storage::root_11};
+  if (is_adam && state == StatePrecision::compact) {
+    layout.slots[0] = Storage::direction_5;
+    layout.slots[1] = Storage::root_11;
+  }
   return layout;
 }
 
 StateLayout with_master_in_weight(StateLayout layout, DType weight) {
   if (layout.master != Storage::f32 || format_of(weight).bits != 16) return layout;
-  return {master_storage(StatePrecision::lean, weight), true, std::move(layout.slots)};
+  layout.master = master_storage(StatePrecision::lean, weight);
+  layout.weight_is_master = true;
+  return layout;
 }
 
 void require_own_master(DType dtype, Scaling scaling, std::string_view what) {
@@ -68,11 +75,11 @@ std::int64_t StateLayout::state_bytes(std::int64_t count) const {
   const StoredBytes of_master = stored_bytes(master, count);
   std::int64_t bytes = weight_is_master ? of_master.remainders : of_master.total();
   for (const Storage slot : slots) bytes += stored_bytes(slot, count).total();
-  return bytes;
+  return bytes + (has_average ? code_bytes(DType::f32, count) : 0);
 }
 
 std::int64_t StateLayout::saved_bytes(std::int64_t count) const {
-  return StateLayout{master, false, slots}.state_bytes(count);
+  return StateLayout{master, false, slots, is_adam, has_average}.state_bytes(count);
 }
 
 }  // namespace fp8opt::detail

@@ -16,6 +16,8 @@ struct StateLayout {
   Storage master;
   bool weight_is_master;  // the master's codes are the weight's, with a remainder or alone
   std::vector<Storage> slots;
+  bool is_adam = false;      // its momentum can carry a weight's rounding error
+  bool has_average = false;  // in fp32
 
   // For `count` elements: what the library allocates, and what a checkpoint holds.
   std::int64_t state_bytes(std::int64_t count) const;

@@ -22,7 +22,7 @@ using fp8opt::detail::fail;
 
 static_assert(FP8OPT_HIF8 == static_cast<int>(fp8opt::DType::hif8));
 static_assert(FP8OPT_SCALING_FLAT_128 == static_cast<int>(fp8opt::Scaling::flat_128));
-static_assert(FP8OPT_SKIPPED_VETOED == static_cast<int>(fp8opt::SkipReason::vetoed));
+static_assert(FP8OPT_SKIPPED_SPIKE == static_cast<int>(fp8opt::SkipReason::spike));
 
 // Of fixed size, so that reporting a lack of memory needs none.
 thread_local char last_error[4096];

@@ -16,14 +16,14 @@ using detail::Runtime;
 using detail::Start;
 
 std::unique_ptr<Runtime> start(const std::vector<Parameter>& parameters, const Config& config,
-                               const Context& context, const detail::OptimizerChoice& choice) {
+                               const Context& context, const OptimizerChoice& choice) {
   const detail::IeeeMode ieee;
   return std::make_unique<Runtime>(parameters, config, context, choice, Start::from_weights);
 }
 
 std::unique_ptr<Runtime> start_from(const FromCheckpoint& checkpoint,
                                     const std::vector<Parameter>& parameters, const Config& config,
-                                    const Context& context, const detail::OptimizerChoice& choice) {
+                                    const Context& context, const OptimizerChoice& choice) {
   const detail::IeeeMode ieee;
   return detail::naming_out_of_memory([&] {
     auto runtime = std::make_unique<Runtime>(parameters, config, context, choice, Start::empty);
@@ -78,6 +78,18 @@ void FP8Optimizer::zero_grad() { runtime_->enter()->stepper.zero_grad(); }
 void FP8Optimizer::take_grad(const std::string& name, const TensorView& grad, std::int64_t expert) {
   const auto call = runtime_->enter();
   call->stepper.take_grad(call->table.at(name, expert), name, grad);
+}
+
+void FP8Optimizer::report_loss(float loss) {
+  const auto call = runtime_->enter();
+  call->stepper.require_not_measured("report_loss");
+  call->state.report_loss(loss);
+}
+
+void FP8Optimizer::report_loss(const float* loss) {
+  const auto call = runtime_->enter();
+  call->stepper.require_not_measured("report_loss");
+  call->state.report_loss(loss);
 }
 
 float FP8Optimizer::loss_scale() const { return runtime_->enter()->stepper.read_scalars().loss_scale; }
@@ -148,10 +160,12 @@ std::vector<float> FP8Optimizer::read_slot(const std::string& name, const std::s
   const auto call = runtime_->enter();
   const detail::Entry& entry = call->table.at(name, expert);
   if (entry.plan < 0) detail::fail("{} is frozen, so it has no optimizer state", entry.label);
-  const std::vector<std::string>& names = call->algorithm.slot_names();
+  const detail::Algorithm& algorithm = call->algorithms.of(entry.group);
+  std::vector<std::string> names = algorithm.slot_names();
+  if (call->store.has_average()) names.emplace_back(detail::kAverageSlot);
   const auto found = std::ranges::find(names, slot);
   if (found == names.end()) {
-    detail::fail("optimizer {} has no slot {}; it has [{}]", detail::quote(call->algorithm.name()),
+    detail::fail("optimizer {} has no slot {}; it has [{}]", detail::quote(algorithm.name()),
                  detail::quote(slot), fmt::join(names, ", "));
   }
   if (call->sharding.is_sharded(entry)) call->stepper.require_nothing_taken("read_slot");

@@ -4,7 +4,6 @@
 
 #include <memory>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "base/float_mode.h"
@@ -12,20 +11,15 @@
 
 namespace fp8opt::detail {
 
-// The optimizer that a constructor was given, or none for the configuration's.
-using OptimizerChoice = std::variant<std::monostate, Rule, std::shared_ptr<Optimizer>>;
-
 // What a framework asks for that owns the model and its settings.
 struct Hosting {
   // Its users write weights without a word, so no master may be kept apart from a 16-bit one.
   bool masters_in_weights = false;
-  // None, or one for each of configured_groups, all with the slots of Config::optimizer.
-  std::vector<OptimizerConfig> group_optimizers{};
 };
 
 class Runtime {
  public:
-  // Every rank calls it together, holding an IeeeMode.
+  // Every rank calls it together, holding an IeeeMode. `choice` is what the constructor was given, if any.
   Runtime(const std::vector<Parameter>& parameters, Config config, const Context& context,
           const OptimizerChoice& choice, Start start, const Hosting& hosting = {});
   Runtime(const Runtime&) = delete;  // its parts refer to one another
@@ -44,21 +38,21 @@ class Runtime {
 
   void save(const std::string& path, const SaveOptions& options) {
     stepper.require_nothing_taken("save");
-    save_checkpoint({ranks, algorithm, table, sharding, store, state, stepper}, resume, path, options);
+    save_checkpoint({ranks, algorithms, table, sharding, store, state, stepper}, resume, path, options);
   }
   LoadReport load(const std::string& path, const LoadOptions& options, Start start) {
     stepper.require_nothing_taken("load");
-    return load_checkpoint({ranks, algorithm, table, sharding, store, state, stepper, masters}, resume, path,
+    return load_checkpoint({ranks, algorithms, table, sharding, store, state, stepper, masters}, resume, path,
                            options, start);
   }
 
-  // In summary.cpp: one line, and a few.
+  // In summary.cpp: one line; one for each group, if they have several optimizers; and a few.
   std::string describe_state() const;
+  std::vector<std::string> describe_members() const;
   std::string summary();
 
   const Ranks ranks;
-  const Algorithm algorithm;
-  const std::vector<Algorithm> group_algorithms;
+  const Algorithms algorithms;
   ParameterTable table;
   const Sharding sharding;
   StateStore store;

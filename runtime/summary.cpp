@@ -1,8 +1,13 @@
 // What the optimizer says about itself.
+#include <fmt/ranges.h>
+
+#include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/text.h"
 #include "optimizer/state_layout.h"
+#include "runtime/resume/name_list.h"
 #include "runtime/runtime.h"
 #include "tensor/cpu/processor.h"
 
@@ -40,15 +45,62 @@ std::string describe_clipping(const StepSettings& settings) {
   return settings.gradient_clipping > 0 ? fmt::format("at norm {}", settings.gradient_clipping) : "off";
 }
 
+// With a star for each number that stands between dots, so that all layers have one name.
+std::string without_numbers(const std::string& name) {
+  std::vector<std::string_view> words;
+  for (std::string_view rest = name;; rest.remove_prefix(rest.find('.') + 1)) {
+    const std::string_view word = rest.substr(0, rest.find('.'));
+    const bool is_number = !word.empty() && word.find_first_not_of("0123456789") == word.npos;
+    words.push_back(is_number ? "*" : word);
+    if (word.size() == rest.size()) return fmt::to_string(fmt::join(words, "."));
+  }
+}
+
+void add_once(std::vector<std::string>& list, std::string text) {
+  if (std::ranges::find(list, text) == list.end()) list.push_back(std::move(text));
+}
+
+std::string group_text(const Config& config, std::size_t group) {
+  return group == 0 ? "default" : quote(config.groups[group - 1].name);
+}
+
 }  // namespace
+
+std::vector<std::string> Runtime::describe_members() const {
+  if (algorithms.by_segment().size() == 1) return {};
+  std::vector<std::set<std::string>> names(algorithms.group_count());
+  std::vector<std::int64_t> counts(names.size());
+  for (const Entry* entry : table.trained()) {
+    names[entry->group].insert(without_numbers(entry->parameter.name));
+    ++counts[entry->group];
+  }
+  std::vector<std::string> lines;
+  for (int group = 0; group < algorithms.group_count(); ++group) {
+    if (counts[group] == 0) continue;
+    lines.push_back(fmt::format("{} takes {} tensor{} in group {}: {}",
+                                printable(algorithms.of(group).name()), counts[group],
+                                counts[group] == 1 ? "" : "s", group_text(state.config(), group),
+                                name_list({names[group].begin(), names[group].end()})));
+  }
+  return lines;
+}
 
 std::string Runtime::describe_state() const {
   std::int64_t elements = 0;
   for (const ParameterPlan& plan : store.plans()) elements += plan.weight.size();
   const auto bytes = static_cast<double>(store.bytes());
+  std::set<int> groups;
+  for (const Entry* entry : table.trained()) groups.insert(entry->group);
+  if (groups.empty()) groups.insert(0);
+  std::vector<std::string> optimizers;
+  std::vector<std::string> states;
+  for (const int group : groups) {
+    add_once(optimizers, printable(algorithms.of(group).name()));
+    add_once(states, std::string(name_of(algorithms.state_of(group))));
+  }
   return fmt::format("{} with {} state: {} for {} parameters, {:.2f} bytes each, on {}",
-                     printable(algorithm.name()), name_of(algorithm.state(state.config().state)),
-                     bytes_text(bytes), elements, elements == 0 ? 0 : bytes / static_cast<double>(elements),
+                     fmt::join(optimizers, " and "), fmt::join(states, " and "), bytes_text(bytes), elements,
+                     elements == 0 ? 0 : bytes / static_cast<double>(elements),
                      describe_backend(ranks.context()));
 }
 
@@ -62,13 +114,17 @@ std::string Runtime::summary() {
   const std::vector<GroupState> groups = state.groups();
   for (std::size_t index = 0; index < groups.size(); ++index) {
     const Hyperparameters& group = groups[index].base;
-    line("group", fmt::format("{}: lr {}, weight decay {}",
-                              index == 0 ? "default" : quote(state.config().groups[index - 1].name), group.lr,
+    line("group", fmt::format("{}: lr {}, weight decay {}", group_text(state.config(), index), group.lr,
                               group.weight_decay));
   }
+  for (const std::string& members : describe_members()) line("optimizer", members);
   line("loss scale", fmt::format("{} ({})", scalars.loss_scale, describe_scaler(scalars)));
   line("clipping", describe_clipping(scalars.settings));
   const Config& config = state.config();
+  if (config.spike_threshold != 0)
+    line("spikes", fmt::format("skipped above {} times the recent norms", config.spike_threshold));
+  if (config.weight_average != 0)
+    line("average", fmt::format("of the weights, with decay {}", config.weight_average));
   if (config.gradients == GradientMode::released) line("gradients", "released");
   if (config.gradients == GradientMode::held) {
     line("gradients", fmt::format("held in {}: {}", name_of(config.held_dtype),

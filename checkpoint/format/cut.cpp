@@ -26,7 +26,7 @@ void check_storage(const std::vector<ArrayFormat>& arrays, std::size_t role) {
   if (!is_among(array.kept, role == 0 ? kMasterStorages : kSlotStorages | kPackedStorages)) {
     fail("a {} cannot have {} storage", role == 0 ? "master" : "slot", name_of(array.kept));
   }
-  const bool is_paired = arrays.size() == kRootRole + 1 &&
+  const bool is_paired = arrays.size() > kRootRole && role <= kRootRole &&
                          arrays[kDirectionRole].kept == Storage::direction_5 &&
                          arrays[kRootRole].kept == Storage::root_11;
   if (array.is_packed() && !is_paired) {

@@ -56,6 +56,7 @@ struct Cut {
   const std::vector<std::int64_t>& whole_shape() const {
     return place.whole_shape.empty() ? shape : place.whole_shape;
   }
+  bool has_packed_moments() const { return arrays.size() > kRootRole && arrays[kRootRole].is_packed(); }
   std::int64_t bytes() const { return arrays.back().offset + arrays.back().bytes(); }
 
   // An array's format with the cut's rows and columns, and no memory.

@@ -40,7 +40,7 @@ void check_tensor(const Manifest& manifest, const TensorRecord& tensor) {
     const Cut& cut = *piece.cut;
     if (cut.whole_shape() != tensor.shape) fail("a piece belongs to a tensor of another shape");
     if (cut.arrays.size() != roles) fail("a piece has {} arrays, not {}", cut.arrays.size(), roles);
-    if (cut.arrays.back().is_packed() && !manifest.groups[tensor.group].has_two_moments()) {
+    if (cut.has_packed_moments() && !manifest.groups[tensor.group].has_two_moments()) {
       fail("a piece has packed moments, but its slots are not a momentum and a variance");
     }
     if (!(piece.root_offset >= 0) || std::isinf(piece.root_offset)) {
@@ -66,7 +66,9 @@ void check_tensors(const Manifest& manifest) {
 void check_groups(const Manifest& manifest) {
   if (manifest.groups.empty() || !manifest.groups[0].name.empty()) fail("it lacks the default group");
   for (const GroupRecord& group : manifest.groups) {
-    if (group.slots.size() > kMaxSlots) fail("there are {} slots", group.slots.size());
+    if (group.averaged && (group.slots.empty() || group.slots.back().kind != SlotKind::exact))
+      fail("group {} lacks the slot of its average", quote(group.name));
+    if (group.own_slot_count() > kMaxSlots) fail("there are {} slots", group.slots.size());
     if (!manifest.optimizer_state && !group.slots.empty()) fail("there are slots without optimizer state");
   }
 }
@@ -106,6 +108,11 @@ void check_progress(const Manifest& manifest) {
   check_count(manifest.scaler.overflows_left, "the scaler's remaining hysteresis");
   check_scale(manifest.scaler.scale, "the loss scale");
   check_scale(manifest.scaler.override_scale.value_or(1), "the overriding loss scale");
+  const SpikeGuardRecord guard = manifest.spike_guard.value_or(SpikeGuardRecord{});
+  check_count(guard.steps, "the count of the spike guard's steps");
+  check_count(guard.skipped_in_a_row, "the count of spikes in a row");
+  if (!(guard.mean_norm >= 0) || std::isinf(guard.mean_norm))
+    fail("the mean of recent norms is {}", guard.mean_norm);
   std::int64_t previous = 0;
   for (const StepReport& report : manifest.history) {
     if (report.step <= previous || report.step > manifest.step()) {

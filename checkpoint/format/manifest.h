@@ -18,7 +18,7 @@
 namespace fp8opt::detail {
 
 inline constexpr std::string_view kMasterRole = "master";
-inline constexpr std::size_t kMaxArrays = 1 + kMaxSlots;
+inline constexpr std::size_t kMaxArrays = 2 + kMaxSlots;  // with the master and an average
 
 // Every rank that loads holds a record of each tensor and each piece, which these keep to about a gigabyte.
 inline constexpr std::int64_t kMaxTensors = 1'000'000;
@@ -93,10 +93,13 @@ struct GroupRecord {
   std::string optimizer{};
   std::vector<SlotRecord> slots{};  // none without optimizer state
   bool custom = false;              // the optimizer is a user's, whatever its name
+  bool averaged = false;            // the last slot is not the optimizer's, but an average of the weights
 
-  // Whether the slots are a momentum and then a variance.
+  std::size_t own_slot_count() const { return slots.size() - (averaged ? 1 : 0); }
+  // Whether the optimizer's slots are a momentum and then a variance.
   bool has_two_moments() const {
-    return slots.size() == 2 && slots[0].kind == SlotKind::momentum && slots[1].kind == SlotKind::variance;
+    return own_slot_count() == 2 && slots[0].kind == SlotKind::momentum &&
+           slots[1].kind == SlotKind::variance;
   }
 };
 
@@ -105,6 +108,13 @@ struct ScalerRecord {
   std::optional<float> override_scale{};
   std::int64_t clean_steps = 0;
   int overflows_left = 1;
+};
+
+// Of Config::spike_threshold.
+struct SpikeGuardRecord {
+  double mean_norm = 0;
+  std::int64_t steps = 0;
+  int skipped_in_a_row = 0;
 };
 
 // Version 1 gave the codes and the scales of each array an entry and a checksum of their own. Those entries,
@@ -140,6 +150,7 @@ struct Manifest {
   std::string config = "{}";          // as Config::to_json gives it
   std::vector<GroupRecord> groups{};  // the first has the parameters that name none
   ScalerRecord scaler{};
+  std::optional<SpikeGuardRecord> spike_guard{};
   IndexFile index{};
 
   // What the index holds.

@@ -22,7 +22,14 @@ struct ManifestSchema : CommonSchema {
     field("optimizer", group.optimizer);
     field("custom", group.custom, false);
     field("slots", group.slots);
+    field("averaged", group.averaged, false);
     rate_fields(field, group.hyperparameters);
+  }
+
+  static void fields(auto& field, SpikeGuardRecord& guard) {
+    field("mean_norm", guard.mean_norm);
+    field("steps", guard.steps);
+    field("skipped_in_a_row", guard.skipped_in_a_row);
   }
 
   static void fields(auto& field, IndexFile& index) {
@@ -40,6 +47,7 @@ struct ManifestSchema : CommonSchema {
     field("config", config);
     field("groups", manifest.groups);
     field("scaler", manifest.scaler);
+    field("spike_guard", manifest.spike_guard);
     field("index", manifest.index);
   }
 };

@@ -14,8 +14,9 @@
 
 namespace fp8opt::detail {
 
-inline constexpr EnumNames<SlotKind, 3> kSlotKinds{{"momentum", "variance", "exact"}};
-inline constexpr EnumNames<SkipReason, 4> kSkipReasons{{"none", "overflow", "norm_too_large", "vetoed"}};
+inline constexpr EnumNames<SlotKind, 4> kSlotKinds{{"momentum", "variance", "exact", "fine"}};
+inline constexpr EnumNames<SkipReason, 5> kSkipReasons{
+    {"none", "overflow", "norm_too_large", "vetoed", "spike"}};
 
 inline std::string_view name_of(SlotKind kind) { return kSlotKinds.name(kind); }
 
@@ -60,6 +61,11 @@ struct CommonSchema {
     field("bytes", file.bytes);
   }
 
+  static void fields(auto& field, std::pair<std::string, double>& tensor_norm) {
+    field("name", tensor_norm.first);
+    field("norm", tensor_norm.second);
+  }
+
   static void fields(auto& field, StepReport& report) {
     field("step", report.step);
     field("grad_norm", report.grad_norm);
@@ -71,6 +77,8 @@ struct CommonSchema {
     field("skip_reason", report.skip_reason, SkipReason::none);
     field("overflow_parameter", report.overflow_parameter, {});
     field("overflow_rank", report.overflow_rank, -1);
+    field("loss", report.loss);
+    field("tensor_norms", report.tensor_norms, {});
     if constexpr (field_reads<decltype(field)>) report.skipped = report.skip_reason != SkipReason::none;
   }
 

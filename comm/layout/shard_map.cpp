@@ -33,6 +33,38 @@ ShardMap ShardMap::on_granules(const std::vector<Tensor>& tensors, int peers,
   return map;
 }
 
+bool ShardMap::fill(const std::vector<Tensor>& tensors, double limit, std::vector<double>& loads) {
+  cuts_ = {0};
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const Tensor& tensor = tensors[index];
+    for (std::int64_t begin = 0; begin < tensor.size; begin += tensor.granule) {
+      const double cost = tensor.cost * static_cast<double>(std::min(tensor.granule, tensor.size - begin));
+      while (loads[cuts_.size() - 1] + cost > limit) {
+        if (cuts_.size() == loads.size()) return false;
+        cuts_.push_back(starts_[index] + begin);
+      }
+      loads[cuts_.size() - 1] += cost;
+    }
+  }
+  cuts_.resize(loads.size() + 1, starts_.back());
+  return true;
+}
+
+ShardMap ShardMap::by_cost(const std::vector<Tensor>& tensors, std::vector<double>& loads) {
+  constexpr int kHalvings = 40;
+  ShardMap map(tensors);
+  double too_little = 0;
+  double enough = std::ranges::max(loads);
+  for (const Tensor& tensor : tensors) enough += 2 * tensor.cost * static_cast<double>(tensor.size);
+  for (int halving = 0; halving < kHalvings; ++halving) {
+    const double limit = (too_little + enough) / 2;
+    std::vector<double> tried = loads;
+    (map.fill(tensors, limit, tried) ? enough : too_little) = limit;
+  }
+  map.fill(tensors, enough, loads);
+  return map;
+}
+
 ShardMap ShardMap::in_equal_parts(const std::vector<Tensor>& tensors, int peers) {
   ShardMap map(tensors);
   const std::int64_t length = map.starts_.back();

@@ -16,12 +16,15 @@ class ShardMap {
   struct Tensor {
     std::int64_t size;
     std::int64_t granule;  // a multiple of kStateBlock
+    double cost = 1;       // of each element
   };
 
   // Cuts at the granule nearest to each equal share. `earlier` has the sums of the cuts of other lines, if
   // this one is to even out their shares.
   static ShardMap on_granules(const std::vector<Tensor>& tensors, int peers,
                               const std::vector<std::int64_t>& earlier = {});
+  // For few, large granules: cuts so that the largest of the peers' `loads`, to which it adds, is least.
+  static ShardMap by_cost(const std::vector<Tensor>& tensors, std::vector<double>& loads);
   // Shards of one length, but for those that the end of the line cuts short.
   static ShardMap in_equal_parts(const std::vector<Tensor>& tensors, int peers);
 
@@ -38,6 +41,8 @@ class ShardMap {
  private:
   explicit ShardMap(const std::vector<Tensor>& tensors);
 
+  // Gives each peer in turn all that keeps its load within the limit. Returns whether nothing is left over.
+  bool fill(const std::vector<Tensor>& tensors, double limit, std::vector<double>& loads);
   std::size_t tensor_at(std::int64_t position) const;
 
   std::vector<std::int64_t> sizes_;

@@ -66,7 +66,8 @@ enum {
   FP8OPT_APPLIED = 0,
   FP8OPT_SKIPPED_OVERFLOW = 1,
   FP8OPT_SKIPPED_NORM_TOO_LARGE = 2,
-  FP8OPT_SKIPPED_VETOED = 3
+  FP8OPT_SKIPPED_VETOED = 3,
+  FP8OPT_SKIPPED_SPIKE = 4
 };
 
 // Borrowed memory: value = code * block scale * *scale_inv, where a null scale stands for 1.

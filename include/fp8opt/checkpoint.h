@@ -32,6 +32,10 @@ struct LoadOptions {
   // the configured settings win, and the schedule counts from here. The stage's own checkpoints then resume
   // as usual, so a restart may pass the same number. 0 stays in the checkpoint's stage.
   std::int64_t stage = 0;
+
+  // Loads a parameter that has more rows than were saved, as an embedding has when the vocabulary has grown.
+  // The new rows keep the values that they have, and start with no moments.
+  bool grow_rows = false;
 };
 
 struct LoadReport {
@@ -48,6 +52,8 @@ struct LoadReport {
   std::vector<std::string> missing;   // of this rank's parameters, those not in the checkpoint
   std::vector<std::string> reshaped;  // and those that have another shape there
   std::vector<std::string> extra;     // in the checkpoint, and on no rank
+
+  std::vector<std::string> grown{};  // of this rank's parameters, those that LoadOptions::grow_rows extended
 };
 
 // Tells a constructor to start from a checkpoint, without reading the weights or their initial values.

@@ -9,40 +9,36 @@
 #include <utility>
 #include <vector>
 
+#include "fp8opt/algorithm.h"
 #include "fp8opt/detail/macros.h"
 #include "fp8opt/recipe.h"
 #include "fp8opt/tensor.h"
 
 namespace fp8opt {
 
-struct Hyperparameters {
-  double lr = 1e-3;
-  double weight_decay = 0;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-};
+// How masters and moments are stored. docs/state.md has the formats and their bytes.
+enum class StatePrecision : std::uint8_t { fp32, fp8, lean, minimal, compact };
 
-enum class OptimizerType : std::uint8_t {
-  adamw,  // decay is decoupled
-  adam,   // decay is added to the gradient
-  sgd,
-  lion,
-  adagrad,
-};
-
-struct OptimizerConfig : Hyperparameters {
-  OptimizerType type = OptimizerType::adamw;
-  bool bias_correction = true;  // Adam and AdamW
-  double momentum = 0;          // SGD
-  bool nesterov = false;        // SGD
-};
-
-// Parameters join a group by its name. What it leaves unset is the optimizer's.
+// What a group leaves unset is its optimizer's, and then the Config's.
 struct ParameterGroup {
   std::string name;
   std::optional<double> lr{};
   std::optional<double> weight_decay{};
+  std::optional<double> beta1{};
+  std::optional<double> beta2{};
+  std::optional<double> eps{};
+  std::optional<StatePrecision> state{};
+  OptimizerChoice optimizer{};
+
+  // A parameter that names no group joins the first that sets any of these, and whose conditions all hold.
+  std::vector<std::string> patterns{};  // as in a shell, such as "*.bias"; one has to match the whole name
+  std::optional<int> min_dims{};
+  std::optional<int> max_dims{};
+
+  std::optional<MuonConfig> muon{};
+  // For Muon: the sizes of the matrices that are fused in one, such as Q, K and V. They may repeat down the
+  // rows, or else along the columns.
+  std::vector<std::int64_t> split{};
 };
 
 struct LossScaleConfig {
@@ -64,8 +60,12 @@ enum class ScheduleType : std::uint8_t {
   warmup_decay,
   warmup_cosine,
   one_cycle,
-  range_test
+  range_test,
+  warmup_stable_decay,  // which DeepSpeed lacks; its warmup is always linear
 };
+
+// How warmup_stable_decay falls, as x goes from 0 to 1: 1 - x, (1 + cos(pi x)) / 2, or 1 - sqrt(x).
+enum class DecayShape : std::uint8_t { linear, cosine, root };
 
 // The rates are those of parameters outside any group; a group keeps its ratio to them.
 struct ScheduleConfig {
@@ -100,6 +100,11 @@ struct ScheduleConfig {
   // A load sets these two, and checkpoints keep them; see LoadOptions::stage.
   std::int64_t stage = 1;
   std::int64_t stage_start = 0;  // the applied steps of earlier stages, of which a new optimizer has none
+
+  // warmup_stable_decay falls over so many steps before total_steps. While that is 0 the rate stays at its
+  // peak, and a load of such a run takes these three from the configuration.
+  std::int64_t decay_steps = 0;
+  DecayShape decay_shape = DecayShape::linear;
 };
 
 // For the loop to read: total = micro * accumulation_steps * data-parallel ranks.
@@ -108,9 +113,6 @@ struct BatchSizes {
   std::optional<std::int64_t> micro{};
   std::optional<std::int64_t> accumulation_steps{};
 };
-
-// How masters and moments are stored. docs/state.md has the formats and their bytes.
-enum class StatePrecision : std::uint8_t { fp32, fp8, lean, minimal, compact };
 
 // Who keeps the gradients until they are applied. docs/gradients.md compares the three.
 enum class GradientMode : std::uint8_t {
@@ -173,6 +175,16 @@ struct FP8OPT_API Config {
 
   // The share of the masters and moments, from 0 to 1, that a GPU keeps in pinned host memory.
   double offload = 0;
+
+  MuonConfig muon{};  // for OptimizerType::muon
+
+  // The decay, such as 0.999, of a running average of the weights; 0 keeps none. read_slot gives it as
+  // "weight_average".
+  double weight_average = 0;
+  // A step is skipped if its norm is above this multiple of the recent ones; 0 skips none.
+  double spike_threshold = 0;
+  // The last steps whose reports have each tensor's gradient norm, as far as 65536 norms go.
+  std::int64_t tensor_norm_history = 0;
 
   // Sets `recipe`, and from it loss_scale, delayed_scaling and communication_dtype. Change those afterwards.
   void set_recipe(const Recipe& new_recipe);

@@ -8,6 +8,7 @@
 namespace fp8opt {
 
 class Communicator;
+class MatrixProducts;
 
 enum class Backend : std::uint8_t { cpu, cuda };
 
@@ -36,6 +37,9 @@ struct Context {
   // Optional: your own thread pool, in place of OpenMP's, for steps and casts on the CPU. It calls `work` at
   // least once, on up to `threads` threads side by side, and returns when those calls have.
   std::function<void(int threads, const std::function<void()>& work)> run_on_threads{};
+
+  // For Muon, as the library links no BLAS. matrix_products in layers.h makes them; see also products.h.
+  std::shared_ptr<MatrixProducts> products{};
 };
 
 }  // namespace fp8opt

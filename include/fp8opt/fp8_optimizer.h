@@ -26,7 +26,7 @@ class FP8OPT_API FP8Optimizer {
  public:
   FP8Optimizer(const std::vector<Parameter>& parameters, const Config& config, const Context& context = {});
 
-  // A rule or an Optimizer replaces config.optimizer.
+  // A rule or an Optimizer replaces config.optimizer. A group may have one of its own.
   FP8Optimizer(const std::vector<Parameter>& parameters, const Config& config, const Rule& rule,
                const Context& context = {});
   FP8Optimizer(const std::vector<Parameter>& parameters, const Config& config,
@@ -65,6 +65,11 @@ class FP8OPT_API FP8Optimizer {
   // again on return, or on a GPU for later work on the stream. An empty view says that there is no gradient.
   void take_grad(const std::string& name, const TensorView& grad, std::int64_t expert = -1);
 
+  // Puts the loss into the report of the coming step. The second form takes a float in the backend's memory,
+  // and does not wait. A later call for the same step replaces the value.
+  void report_loss(float loss);
+  void report_loss(const float* loss);
+
   // Multiply the loss by this before the backward pass.
   float loss_scale() const;
   // The same value in the backend's memory, for kernels to read without a wait.
@@ -98,8 +103,8 @@ class FP8OPT_API FP8Optimizer {
   LoadReport load(const std::string& path, const LoadOptions& options = {});
   const LoadReport& last_load() const;
 
-  // This rank's piece, decoded. Adam's slots are "m" and "v". With sharded state, the replicas of a parameter
-  // call these together.
+  // This rank's piece, decoded. Adam's slots are "m" and "v", and Muon's is "m". With sharded state, the
+  // replicas of a parameter call these together.
   std::vector<float> read_master(const std::string& name, std::int64_t expert = -1) const;
   std::vector<float> read_slot(const std::string& name, const std::string& slot,
                                std::int64_t expert = -1) const;

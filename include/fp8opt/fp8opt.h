@@ -8,6 +8,7 @@
 #include "fp8opt/fp8_optimizer.h"
 #include "fp8opt/optimizer.h"
 #include "fp8opt/parameter.h"
+#include "fp8opt/products.h"
 #include "fp8opt/recipe.h"
 #include "fp8opt/report.h"
 #include "fp8opt/scaling_tensor.h"

@@ -1,7 +1,6 @@
-// The two ways to bring an optimizer: an element-wise Rule (see rule.h), or an Optimizer subclass.
+// An optimizer of your own that needs whole tensors. For an element-wise one, see rule.h.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -12,59 +11,6 @@
 #include "fp8opt/detail/macros.h"
 
 namespace fp8opt {
-
-// What a value of per-element state is like, which decides how it is compressed.
-enum class SlotKind : std::uint8_t {
-  momentum,  // signed; E4M3
-  variance,  // never negative, and never rounded to zero beside a live value; FP16, or 8 bits when lean
-  exact,     // fp32 in every state
-};
-
-struct Slot {
-  const char* name;
-  SlotKind kind;
-};
-
-inline constexpr std::size_t kMaxSlots = 3;
-
-// The scalars of one parameter's update, where t counts its updates from 1.
-template <class Real>
-struct RuleStep {
-  Real lr;
-  Real weight_decay;
-  Real beta1;
-  Real beta2;
-  Real one_minus_beta1;
-  Real one_minus_beta2;
-  Real eps;
-  Real bias1;           // 1 - beta1^t
-  Real inv_sqrt_bias2;  // 1 / sqrt(1 - beta2^t)
-  Real t;
-};
-
-namespace detail {
-
-struct CudaUpdateLaunch;
-
-// Applies a rule to `count` elements, a multiple of 16. Slot k starts at slots + k * stride.
-using RuleKernel = void (*)(const void* rule, const RuleStep<float>& step, float* weights, const float* grads,
-                            float* slots, std::size_t stride, std::size_t count);
-
-struct CompiledRule {
-  std::shared_ptr<const void> functor;
-  RuleKernel (*cpu_kernel)(InstructionSet) = nullptr;
-  void (*cuda_update)(const void* rule, const CudaUpdateLaunch&) = nullptr;  // null without nvcc
-};
-
-}  // namespace detail
-
-// An element-wise optimizer, as make_rule in rule.h returns it.
-struct Rule {
-  std::string name;
-  std::vector<Slot> slots;
-  Hyperparameters hyperparameters;
-  detail::CompiledRule compiled;  // the library's own
-};
 
 // One trainable parameter as an Optimizer sees it. The pointers are in the backend's memory and never move.
 struct OptimizerTensor {
@@ -82,8 +28,8 @@ struct OptimizerTensor {
   Hyperparameters hyperparameters;  // its group's, with the schedule applied
 };
 
-// An optimizer that needs whole tensors, such as LAMB or Muon. It costs fp32 masters, an fp32 copy of the
-// gradients and, on a GPU, a host wait in each step.
+// Such as LAMB. On a GPU it costs a host wait in each step. Unless it takes one tensor at a time, it also
+// costs fp32 masters and an fp32 copy of the gradients, and keeps all state from being sharded.
 class FP8OPT_API Optimizer {
  public:
   explicit Optimizer(const Hyperparameters& hyperparameters = {}) : hyperparameters_(hyperparameters) {}
@@ -105,6 +51,12 @@ class FP8OPT_API Optimizer {
   // Any other state, as bytes. load_state runs before a load changes anything, and may throw to refuse it.
   virtual std::string save_state() const { return {}; }
   virtual void load_state(const std::string& /*bytes*/) {}
+
+  // If so, its state is compressed, and is sharded by whole tensors. Each call of step() then gets one of
+  // this rank's tensors, decoded into memory that the next one reuses.
+  virtual bool takes_one_tensor_at_a_time() const { return false; }
+  // How a slot is compressed in that case.
+  virtual SlotKind kind_of_slot(const std::string& /*slot*/) const { return SlotKind::exact; }
 
   const Hyperparameters& hyperparameters() const { return hyperparameters_; }
 

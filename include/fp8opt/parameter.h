@@ -26,7 +26,7 @@ struct Parameter {
   TensorView initial;     // optional first value of the master, also cast into the weight
   TensorView transposed;  // optional; step() also writes the transposed weight here
 
-  std::string group;  // one of Config::groups; empty for the optimizer's own settings
+  std::string group;  // one of Config::groups; if empty, their patterns choose
 
   bool frozen = false;      // no state and no updates
   bool save_frozen = true;  // whether checkpoints hold a frozen weight

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 namespace fp8opt {
 
@@ -11,6 +14,7 @@ enum class SkipReason : std::uint8_t {
   overflow,        // a gradient is not finite
   norm_too_large,  // the unscaled, clipped norm exceeds 2^60, which would overflow the moments
   vetoed,          // the loop called skip()
+  spike,           // the norm is far above its recent ones; see Config::spike_threshold
 };
 
 struct StepReport {
@@ -28,6 +32,10 @@ struct StepReport {
 
   std::string overflow_parameter;  // the first whose gradient is not finite
   int overflow_rank = -1;
+
+  std::optional<double> loss{};  // the mean over the ranks that called report_loss
+  // The name and the gradient's norm of each tensor that had one; see Config::tensor_norm_history.
+  std::vector<std::pair<std::string, double>> tensor_norms{};
 };
 
 struct StepCounts {

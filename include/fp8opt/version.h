@@ -4,7 +4,7 @@
 
 // NOLINTBEGIN(modernize-macro-to-enum): they are for #if
 #define FP8OPT_VERSION_MAJOR 1
-#define FP8OPT_VERSION_MINOR 0
+#define FP8OPT_VERSION_MINOR 1
 #define FP8OPT_VERSION_PATCH 0
 // NOLINTEND(modernize-macro-to-enum)
 

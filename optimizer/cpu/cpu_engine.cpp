@@ -5,6 +5,9 @@
 
 #include "fp8opt/detail/optimizer/decide.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
+#include "fp8opt/rule.h"
+#include "optimizer/cpu/average.h"
+#include "optimizer/cpu/cpu_matrix_passes.h"
 #include "optimizer/cpu/norm.h"
 #include "optimizer/cpu/packed_update.h"
 #include "optimizer/cpu/update.h"
@@ -17,7 +20,7 @@ namespace fp8opt::detail {
 namespace {
 
 struct Task {
-  int index;  // of its parameter
+  int index;  // of its parameter, or of its Part
   Range range;
 };
 
@@ -39,6 +42,28 @@ std::vector<Task> cut_into_tasks(const std::vector<ParameterPlan>& parameters, E
   return all;
 }
 
+std::span<const Task> tasks_between(const std::vector<Task>& tasks, Range indices) {
+  return {std::ranges::lower_bound(tasks, indices.begin, {}, &Task::index),
+          std::ranges::lower_bound(tasks, indices.end, {}, &Task::index)};
+}
+
+// What the rule of a stage is to take for the parameter; see parts.h.
+ParameterPlan staged_plan(ParameterPlan parameter, const Part& part, Stage stage, UpdateScalars& scalars) {
+  const TensorRef staged =
+      part.staged != nullptr ? float_ref(part.staged, parameter.weight, part.range) : parameter.master;
+  if (advances_momentum(stage)) {
+    scalars.weight_scale = 1;
+    return {.grad = parameter.grad,
+            .weight = parameter.slots[0],
+            .master = parameter.slots[0],
+            .slots = {staged},
+            .placement = parameter.placement};
+  }
+  scalars.grad_factor = 1;
+  parameter.grad = staged;
+  return parameter;
+}
+
 // Block scales go too, or one that records an overflow would outlive it.
 void zero(const TensorRef& grad, Range range) {
   if (grad.empty()) return;
@@ -55,6 +80,7 @@ class CpuEngine final : public Engine {
         processor_(setup.context),
         caster_(processor_.instruction_set()),
         add_squares_(add_squares_for(processor_.instruction_set())),
+        average_(processor_.instruction_set()),
         tasks_(cut_into_tasks(setup.parameters, Extent::owned)),
         whole_tasks_(cut_into_tasks(setup.parameters, Extent::whole)),
         tallies_(processor_.threads()) {}
@@ -70,6 +96,7 @@ class CpuEngine final : public Engine {
   void decide(bool veto) override {
     enter(Phase::update);
     detail::decide(plan_, veto);
+    record_tensor_norms();
     for (int index = 0; index < plan_.parameter_count; ++index) begin_update(plan_, index);
     std::fill_n(plan_.weight_amax, plan_.amax_count, 0);
   }
@@ -83,6 +110,7 @@ class CpuEngine final : public Engine {
   void close_released_step() override {
     enter(Phase::update);
     record_released_step(plan_);
+    record_tensor_norms();
     for (int index = 0; index < plan_.parameter_count; ++index) forget_released(plan_, index);
     std::fill_n(plan_.tally, plan_.tally_words(), 0);
   }
@@ -90,6 +118,12 @@ class CpuEngine final : public Engine {
   std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) override {
     return std::make_unique<RuleUpdater>(*this, algorithm);
   }
+
+  std::unique_ptr<PartUpdater> make_part_updater(std::vector<Part> parts) override {
+    return std::make_unique<StageUpdater>(*this, std::move(parts));
+  }
+
+  std::unique_ptr<MatrixPasses> make_matrix_passes() override { return make_cpu_matrix_passes(processor_); }
 
   void finish_weights() override {
     bool any_recast = false;
@@ -144,7 +178,7 @@ class CpuEngine final : public Engine {
         const std::uint32_t amax = parameter.has_packed_moments()
                                        ? packed_pass_.run(parameter, scalars, task.range)
                                        : pass_.run(parameter, scalars, task.range).amax_bits;
-        if (has_tensor_scale(parameter)) raise_atomically(plan.weight_amax[parameter.amax_slot], amax);
+        engine_.follow_update(parameter, scalars, task.range, amax);
       });
     }
 
@@ -154,9 +188,50 @@ class CpuEngine final : public Engine {
     PackedUpdate packed_pass_;
   };
 
-  std::span<const Task> tasks_of(Range parameters) const {
-    return {std::ranges::lower_bound(tasks_, parameters.begin, {}, &Task::index),
-            std::ranges::lower_bound(tasks_, parameters.end, {}, &Task::index)};
+  class StageUpdater final : public PartUpdater {
+   public:
+    StageUpdater(const CpuEngine& engine, std::vector<Part> parts)
+        : engine_(engine), parts_(std::move(parts)) {
+      for (int index = 0; index < std::ssize(parts_); ++index) {
+        const Part& part = parts_[index];
+        const Tasks tasks(part.range, granule_of(engine.plan_.parameters[part.parameter]));
+        for (std::int64_t task = 0; task < tasks.count(); ++task) tasks_.push_back({index, tasks[task]});
+      }
+      for (const Stage stage : {Stage::momentum, Stage::nesterov_momentum, Stage::descend, Stage::assign}) {
+        passes_.emplace_back(engine.processor_.instruction_set(),
+                             with_stage_rule(stage, [](auto functor) { return make_rule(functor); }));
+      }
+    }
+
+    void update(Stage stage, Range parts) override {
+      const StepPlan& plan = engine_.plan_;
+      engine_.for_each(tasks_between(tasks_, parts), [&](const Task& task, int /*thread*/) {
+        const Part& part = parts_[task.index];
+        if (plan.states[part.parameter].change == Change::none) return;
+        UpdateScalars scalars = update_scalars(plan, part.parameter);
+        const ParameterPlan staged = staged_plan(plan.parameters[part.parameter], part, stage, scalars);
+        const RangeUpdate& pass = passes_[static_cast<std::size_t>(stage)];
+        engine_.follow_update(staged, scalars, task.range, pass.run(staged, scalars, task.range).amax_bits);
+      });
+    }
+
+   private:
+    const CpuEngine& engine_;
+    std::vector<Part> parts_;
+    std::vector<Task> tasks_;
+    std::vector<RangeUpdate> passes_;  // by Stage
+  };
+
+  std::span<const Task> tasks_of(Range parameters) const { return tasks_between(tasks_, parameters); }
+
+  void follow_update(const ParameterPlan& parameter, const UpdateScalars& scalars, Range range,
+                     std::uint32_t amax_bits) const {
+    if (has_tensor_scale(parameter)) raise_atomically(plan_.weight_amax[parameter.amax_slot], amax_bits);
+    if (!parameter.average.empty()) average_.run(parameter, scalars, range);
+  }
+
+  void record_tensor_norms() const {
+    for (int id = 0; id < plan_.tensor_sum_count; ++id) record_tensor_norm(plan_, id);
   }
 
   template <class Body>
@@ -192,9 +267,15 @@ class CpuEngine final : public Engine {
   void measure(const StepPlan& plan, const Task& task, ThreadTally& tally) const {
     const ParameterPlan& parameter = plan.parameters[task.index];
     if (parameter.grad.empty()) return;
-    ExactSum uncounted;
-    ExactSum& sum = parameter.is_expert ? tally.sums.expert : tally.sums.dense;
-    if (add_squares_(caster_, parameter.grad, task.range, plan.counts(parameter) ? sum : uncounted)) return;
+    ExactSum squares;
+    const bool is_finite = add_squares_(caster_, parameter.grad, task.range, squares);
+    if (plan.counts(parameter)) (parameter.is_expert ? tally.sums.expert : tally.sums.dense).add(squares);
+    if (plan.tensor_sums != nullptr) {
+      TensorSum& own = plan.tensor_sums[parameter.id];
+      if (parameter.counts_in_norm) add_atomically(own.squares, squares);
+      __atomic_store_n(is_finite ? &own.is_measured : &own.is_nonfinite, 1, __ATOMIC_RELAXED);
+    }
+    if (is_finite) return;
     raise_atomically(plan.states[task.index].nonfinite, 1);
     tally.overflow_id = std::min(tally.overflow_id, parameter.id);
   }
@@ -203,6 +284,7 @@ class CpuEngine final : public Engine {
   Processor processor_;
   Caster caster_;
   AddSquares add_squares_;
+  RangeAverage average_;
   std::vector<Task> tasks_;
   std::vector<Task> whole_tasks_;
   std::vector<ThreadTally> tallies_;

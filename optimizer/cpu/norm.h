@@ -11,4 +11,10 @@ using AddSquares = bool (*)(const Caster& caster, const TensorRef& grad, Range r
 
 AddSquares add_squares_for(InstructionSet instruction_set);
 
+inline void add_atomically(ExactSum& sum, const ExactSum& more) {
+  for (int word = 0; word < ExactSum::kWords; ++word) {
+    if (more.words[word] != 0) __atomic_fetch_add(sum.words + word, more.words[word], __ATOMIC_RELAXED);
+  }
+}
+
 }  // namespace fp8opt::detail

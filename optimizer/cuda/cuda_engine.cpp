@@ -3,24 +3,28 @@
 
 #include "base/text.h"
 #include "fp8opt/detail/optimizer/cuda/passes.h"
+#include "optimizer/cuda/cuda_matrix_passes.h"
 #include "optimizer/engine.h"
 #include "tensor/cuda/staging.h"
 
 namespace fp8opt::detail {
 namespace {
 
+constexpr std::string_view kDivision = "the division of the work";
+
 // Owns the tables of a Chunks.
 class ChunkTables {
  public:
-  ChunkTables(const EngineSetup& setup, const CudaStream& stream, Range (*extent)(const ParameterPlan&),
+  ChunkTables(const std::shared_ptr<Device>& device, const std::vector<ParameterPlan>& parameters,
+              const CudaStream& stream, Range (*extent)(const ParameterPlan&),
               std::int64_t elements = chunk_elements()) {
-    constexpr std::string_view kPurpose = "the division of the work";
-    for (const ParameterPlan& parameter : setup.parameters) {
+    for (const ParameterPlan& parameter : parameters) {
       host_first_.push_back(host_first_.back() + ceil_div(extent(parameter).size(), elements));
     }
-    first_ = {setup.device, host_first_, kPurpose};
-    owners_ = {setup.device, static_cast<std::size_t>(host_first_.back()), kPurpose};
-    fill_chunk_owners(stream, first_.data(), setup.plan.parameter_count, owners_.data(), host_first_.back());
+    first_ = {device, host_first_, kDivision};
+    owners_ = {device, static_cast<std::size_t>(host_first_.back()), kDivision};
+    fill_chunk_owners(stream, first_.data(), static_cast<std::int32_t>(parameters.size()), owners_.data(),
+                      host_first_.back());
   }
 
   Chunks chunks() const { return chunks({0, std::ssize(host_first_) - 1}); }
@@ -34,6 +38,8 @@ class ChunkTables {
   Buffer<std::int32_t> owners_;
 };
 
+Range owned_extent(const ParameterPlan& parameter) { return parameter.owned; }
+Range whole_extent(const ParameterPlan& parameter) { return parameter.weight.all(); }
 Range panel_extent(const ParameterPlan& parameter) {
   return has_panel_casts(parameter) ? parameter.owned : Range{};
 }
@@ -49,11 +55,12 @@ class CudaEngine final : public Engine {
  public:
   explicit CudaEngine(const EngineSetup& setup)
       : device_(setup.device),
+        parameters_(setup.parameters),
         launch_{CudaStream(setup.context), {}},
         fault_memory_(allocate_fault_flag(setup.context.device)),
-        owned_(setup, launch_.stream, [](const ParameterPlan& parameter) { return parameter.owned; }),
-        whole_(setup, launch_.stream, [](const ParameterPlan& parameter) { return parameter.weight.all(); }),
-        panel_shares_(setup, launch_.stream, panel_extent, kPanelShare),
+        owned_(device_, setup.parameters, launch_.stream, owned_extent),
+        whole_(device_, setup.parameters, launch_.stream, whole_extent),
+        panel_shares_(device_, setup.parameters, launch_.stream, panel_extent, kPanelShare),
         updates_(device_, setup.parameters.size() * prepared_update_bytes(), "the prepared updates"),
         finished_blocks_(device_, 1, "the phase times"),
         clock_(device_, 1, "the phase times") {
@@ -76,6 +83,19 @@ class CudaEngine final : public Engine {
 
   std::unique_ptr<Updater> make_updater(const Algorithm& algorithm) override {
     return std::make_unique<RuleUpdater>(*this, algorithm);
+  }
+
+  std::unique_ptr<PartUpdater> make_part_updater(std::vector<Part> parts) override {
+    // The update kernel reads no more of a plan than these.
+    std::vector<ParameterPlan> plans;
+    plans.reserve(parts.size());
+    for (const Part& part : parts)
+      plans.push_back({.owned = part.range, .placement = parameters_[part.parameter].placement});
+    return std::make_unique<StageUpdater>(*this, parts, plans);
+  }
+
+  std::unique_ptr<MatrixPasses> make_matrix_passes() override {
+    return make_cuda_matrix_passes(launch_.stream, device_);
   }
 
   void finish_weights() override {
@@ -122,6 +142,38 @@ class CudaEngine final : public Engine {
     CompiledRule rule_;
   };
 
+  class StageUpdater final : public PartUpdater {
+   public:
+    StageUpdater(const CudaEngine& engine, const std::vector<Part>& parts,
+                 const std::vector<ParameterPlan>& plans)
+        : of_parameters_(engine.launch_.arguments.updates),
+          parts_(engine.device_, parts, kDivision),
+          plans_(engine.device_, plans, kDivision),
+          chunks_(engine.device_, plans, engine.launch_.stream, owned_extent),
+          updates_(engine.device_, parts.size() * prepared_update_bytes(), kDivision),
+          launch_(engine.launch_) {
+      launch_.arguments.plan.parameters = plans_.data();
+      launch_.arguments.updates = reinterpret_cast<PreparedUpdate*>(updates_.data());
+      launch_.preload = true;
+      update(Stage::assign, {});
+      launch_.preload = false;
+    }
+
+    void update(Stage stage, Range parts) override {
+      launch_.arguments.chunks = chunks_.chunks(parts);
+      launch_prepare_parts(launch_, of_parameters_, parts_.data(), parts, stage);
+      launch_stage_update(launch_, stage);
+    }
+
+   private:
+    const PreparedUpdate* of_parameters_;
+    Buffer<Part> parts_;
+    Buffer<ParameterPlan> plans_;
+    ChunkTables chunks_;
+    Buffer<std::uint8_t> updates_;
+    CudaUpdateLaunch launch_;
+  };
+
   CudaUpdateLaunch launch_over(Range parameters) const {
     CudaUpdateLaunch launch = launch_;
     launch.arguments.chunks = owned_.chunks(parameters);
@@ -145,6 +197,7 @@ class CudaEngine final : public Engine {
   std::uint32_t* fault_flag() const { return reinterpret_cast<std::uint32_t*>(fault_memory_.get()); }
 
   std::shared_ptr<Device> device_;
+  const std::vector<ParameterPlan>& parameters_;
   CudaUpdateLaunch launch_;
 
   PinnedMemory fault_memory_;  // outlives the buffers, whose release waits for the kernels that may write it

@@ -1,6 +1,7 @@
 // The small kernels between the passes.
 #include "fp8opt/detail/optimizer/cuda/update_task.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
+#include "optimizer/parts.h"
 #include "optimizer/release.h"
 
 namespace fp8opt::detail {
@@ -24,6 +25,8 @@ FP8OPT_DEVICE void prepare_scalars(const StepPlan& plan, int index, PreparedUpda
       has_blocks(parameter.grad.scaling) && !is_among(parameter.grad.storage(), kScaledGradients);
   prepared.grad_with_blocks = has_other_blocks ? &parameter.grad : nullptr;
   prepared.weight_amax = has_tensor_scale(parameter) ? plan.weight_amax + parameter.amax_slot : nullptr;
+  prepared.average =
+      parameter.average.empty() ? nullptr : reinterpret_cast<float*>(parameter.average.codes_at(0));
 }
 
 FP8OPT_DEVICE void prepare_array(const StepPlan& plan, int index, int which, PreparedUpdate& prepared) {
@@ -59,6 +62,7 @@ __global__ void prepare_kernel(const __grid_constant__ PassArguments pass) {
   const StepPlan& plan = pass.plan;
   const int index = blockIdx.x * kWarp + threadIdx.x;
   if (blockIdx.y == 0 && index < plan.amax_count) plan.weight_amax[index] = 0;
+  if (blockIdx.y == 1 && index < plan.tensor_sum_count) record_tensor_norm(plan, index);
   if (index >= plan.parameter_count) return;
   if (blockIdx.y == PreparedUpdate::kArrays) {
     prepare_scalars(plan, index, pass.updates[index]);
@@ -75,6 +79,40 @@ __global__ void decide_tensor_kernel(const __grid_constant__ PassArguments pass,
   prepare_scalars(pass.plan, index, pass.updates[index]);
 }
 
+// A thread for each part, which puts the scratch among its parameter's arrays; see parts.h.
+__global__ void prepare_parts_kernel(const __grid_constant__ PassArguments pass,
+                                     const PreparedUpdate* of_parameters, const Part* parts, Range chosen,
+                                     Stage stage) {
+  const std::int64_t index = chosen.begin + std::int64_t{blockIdx.x} * kWarp + threadIdx.x;
+  if (index >= chosen.end) return;
+  const Part& part = parts[index];
+  PreparedUpdate& prepared = pass.updates[index];
+  prepared = of_parameters[part.parameter];
+  const auto put = [&](int which, Array array, PreparedUpdate::BlockBytes bytes) {
+    prepared.arrays[which] = array;
+    prepared.block_bytes[which] = bytes;
+    prepared.scale_invs[which] = 1;
+  };
+  const Array staged = part.staged == nullptr
+                           ? prepared.arrays[PreparedUpdate::kMaster]
+                           : Array{reinterpret_cast<std::uint8_t*>(part.staged - part.range.begin), nullptr,
+                                   set_of(DType::f32)};
+  constexpr PreparedUpdate::BlockBytes kStagedBytes{kStateBlock * sizeof(float), 0};
+  constexpr int kFirstSlot = PreparedUpdate::kFirstSlot;
+  if (advances_momentum(stage)) {
+    put(PreparedUpdate::kMaster, prepared.arrays[kFirstSlot], prepared.block_bytes[kFirstSlot]);
+    put(kFirstSlot, staged, kStagedBytes);
+    put(PreparedUpdate::kWeight, {}, {});
+    prepared.weight_amax = nullptr;
+    prepared.average = nullptr;
+    return;
+  }
+  put(PreparedUpdate::kGrad, staged, kStagedBytes);
+  for (int slot = kFirstSlot; slot < PreparedUpdate::kArrays; ++slot) put(slot, {}, {});
+  prepared.grad_with_blocks = nullptr;
+  prepared.scalars.grad_factor = 1;
+}
+
 constexpr int kClosingThreads = 256;
 
 __global__ void close_released_step_kernel(const __grid_constant__ PassArguments pass,
@@ -85,6 +123,8 @@ __global__ void close_released_step_kernel(const __grid_constant__ PassArguments
     record_released_step(plan);
     if (plan.scalars->fault != 0) __stwb(fault_flag, 1U);
   }
+  __syncthreads();  // the step is recorded
+  for (int id = threadIdx.x; id < plan.tensor_sum_count; id += kClosingThreads) record_tensor_norm(plan, id);
   __syncthreads();  // the tally has been read
   for (int i = threadIdx.x; i < plan.tally_words(); i += kClosingThreads) plan.tally[i] = 0;
   for (int i = threadIdx.x; i < plan.parameter_count; i += kClosingThreads) forget_released(plan, i);
@@ -97,13 +137,21 @@ std::size_t prepared_update_bytes() { return sizeof(PreparedUpdate); }
 
 void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fault_flag) {
   const StepPlan& plan = launch.arguments.plan;
-  const unsigned columns = std::max(plan.parameter_count, plan.amax_count) / gpu::kWarp + 1;
+  const unsigned columns =
+      std::max({plan.parameter_count, plan.amax_count, plan.tensor_sum_count}) / gpu::kWarp + 1;
   launch.run("deciding the step", gpu::decide_kernel, 1, 1, veto, fault_flag);
   launch.run("preparing the update", gpu::prepare_kernel, {columns, PreparedUpdate::kArrays + 1}, gpu::kWarp);
 }
 
 void launch_decide_tensor(const CudaUpdateLaunch& launch, int parameter) {
   launch.run("deciding on a gradient", gpu::decide_tensor_kernel, PreparedUpdate::kArrays + 1, 1, parameter);
+}
+
+void launch_prepare_parts(const CudaUpdateLaunch& launch, const PreparedUpdate* of_parameters,
+                          const Part* parts, Range chosen, Stage stage) {
+  launch.run("preparing a stage of the update", gpu::prepare_parts_kernel,
+             static_cast<unsigned>(chosen.size() / gpu::kWarp + 1), gpu::kWarp, of_parameters, parts, chosen,
+             stage);
 }
 
 void launch_close_released_step(const CudaUpdateLaunch& launch, std::uint32_t* fault_flag) {

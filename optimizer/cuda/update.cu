@@ -3,6 +3,7 @@
 
 #include "fp8opt/detail/optimizer/rules.h"
 #include "optimizer/cuda/packed_adam.h"
+#include "optimizer/parts.h"
 
 namespace fp8opt::detail {
 namespace gpu {
@@ -131,7 +132,8 @@ template <class Functor>
 using MomentumLoops =
     LoopsOf<Functor, Straight<f32, kHalfWeights, momentum_8>, Straight<scaled_f16, kFp8Weights, momentum_8>>;
 
-struct BuiltInUpdate : OneOf<AdamW, AdamRule<false>, SgdRule, MomentumRule, LionRule, AdagradRule> {
+struct BuiltInUpdate : OneOf<AdamW, AdamRule<false>, SgdRule, MomentumRule, LionRule, AdagradRule,
+                             StageMomentumRule, AssignRule> {
   static constexpr int kResidentBlocks = FP8OPT_TUNE_RESIDENT;
 
   FP8OPT_DEVICE std::uint32_t operator()(UpdateTask& task) const {
@@ -145,15 +147,27 @@ struct BuiltInUpdate : OneOf<AdamW, AdamRule<false>, SgdRule, MomentumRule, Lion
   }
 };
 
+// What with_built_in_rule and with_stage_rule hand their rule to.
+struct Launcher {
+  const CudaUpdateLaunch& launch;
+
+  template <class Functor>
+  void operator()(Functor rule) const {
+    BuiltInUpdate update{};
+    static_cast<Choice<Functor>&>(update) = {true, rule};
+    launch_update(launch, update);
+  }
+};
+
 }  // namespace
 }  // namespace gpu
 
 void launch_built_in_update(const CudaUpdateLaunch& launch, const OptimizerConfig& config) {
-  gpu::BuiltInUpdate update{};
-  with_built_in_rule(config, [&](auto rule) {
-    static_cast<gpu::Choice<decltype(rule)>&>(update) = {true, rule};
-  });
-  gpu::launch_update(launch, update);
+  with_built_in_rule(config, gpu::Launcher{launch});
+}
+
+void launch_stage_update(const CudaUpdateLaunch& launch, Stage stage) {
+  with_stage_rule(stage, gpu::Launcher{launch});
 }
 
 }  // namespace fp8opt::detail

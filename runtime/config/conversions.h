@@ -15,6 +15,9 @@ namespace fp8opt::detail {
 
 constexpr const auto& names_of(OptimizerType /*tag*/) { return kOptimizerNames; }
 constexpr const auto& names_of(ScheduleType /*tag*/) { return kScheduleNames; }
+constexpr const auto& names_of(DecayShape /*tag*/) { return kDecayShapeNames; }
+constexpr const auto& names_of(MuonScaling /*tag*/) { return kMuonScalingNames; }
+constexpr const auto& names_of(MuonCoefficients /*tag*/) { return kMuonCoefficientNames; }
 constexpr const auto& names_of(StatePrecision /*tag*/) { return kStateNames; }
 constexpr const auto& names_of(GradientMode /*tag*/) { return kGradientModeNames; }
 constexpr const auto& names_of(Fp8Format /*tag*/) { return kFp8FormatNames; }
@@ -34,7 +37,9 @@ inline void read(const ConfigEntry& entry, int& field) {
 }
 inline void read(const ConfigEntry& entry, std::string& field) { field = entry.text(); }
 inline void read(const ConfigEntry& entry, DType& field) { field = entry.dtype(); }
-void read(const ConfigEntry& entry, std::vector<ParameterGroup>& groups);
+void read(const ConfigEntry& entry, std::array<double, 3>& field);
+void read(const ConfigEntry& entry, MuonConfig& muon);
+void read(const ConfigEntry& entry, ParameterGroup& group);
 
 template <NamedEnum Enum>
 void read(const ConfigEntry& entry, Enum& field) {
@@ -48,9 +53,17 @@ void read(const ConfigEntry& entry, std::optional<T>& field) {
   if (entry) read(entry, field.emplace());
 }
 
+template <class T>
+void read(const ConfigEntry& entry, std::vector<T>& field) {
+  field.clear();
+  for (const ConfigEntry& item : entry.list()) read(item, field.emplace_back());
+}
+
 inline Value to_value(std::string_view text) { return {Value::Kind::string, std::string(text)}; }
 inline Value to_value(DType dtype) { return to_value(name_of(dtype)); }
-Value to_value(const std::vector<ParameterGroup>& groups);
+Value to_value(const std::array<double, 3>& numbers);
+Value to_value(const MuonConfig& muon);
+Value to_value(const ParameterGroup& group);
 
 // A double takes the shortest text that reads back to it.
 template <class Number>
@@ -66,6 +79,13 @@ Value to_value(Enum value) {
 template <class T>
 Value to_value(const std::optional<T>& field) {
   return field ? to_value(*field) : Value{};
+}
+
+template <class T>
+Value to_value(const std::vector<T>& field) {
+  Value list{Value::Kind::array};
+  for (const T& item : field) list.items.push_back(to_value(item));
+  return list;
 }
 
 }  // namespace fp8opt::detail

@@ -1,5 +1,6 @@
 #include "runtime/config/fields.h"
 
+#include "optimizer/groups.h"
 #include "runtime/config/conversions.h"
 
 namespace fp8opt::detail {
@@ -35,38 +36,24 @@ Field fp4_recipe_field(Scaling& scaling, bool in_effect) {
           }};
 }
 
-std::vector<Field> optimizer_fields(OptimizerConfig& optimizer) {
-  const bool adam = optimizer.type == OptimizerType::adam || optimizer.type == OptimizerType::adamw;
-  const bool betas = adam || optimizer.type == OptimizerType::lion;
-  const bool sgd = optimizer.type == OptimizerType::sgd;
-  return {
-      field("optimizer.type", optimizer.type),
-      field("optimizer.lr", optimizer.lr),
-      field("optimizer.weight_decay", optimizer.weight_decay),
-      field("optimizer.beta1", optimizer.beta1, betas),
-      field("optimizer.beta2", optimizer.beta2, betas),
-      field("optimizer.eps", optimizer.eps, adam || optimizer.type == OptimizerType::adagrad),
-      field("optimizer.bias_correction", optimizer.bias_correction, adam),
-      field("optimizer.momentum", optimizer.momentum, sgd),
-      field("optimizer.nesterov", optimizer.nesterov, sgd),
-  };
-}
-
 std::vector<Field> schedule_fields(ScheduleConfig& schedule) {
   const bool cosine = schedule.type == ScheduleType::warmup_cosine;
   const bool decay = schedule.type == ScheduleType::warmup_decay;
   const bool warmup = cosine || decay || schedule.type == ScheduleType::warmup;
   const bool cycle = schedule.type == ScheduleType::one_cycle;
   const bool range = schedule.type == ScheduleType::range_test;
+  const bool stable = schedule.type == ScheduleType::warmup_stable_decay;
   const bool momentum = cycle && schedule.cycle_momentum;
   return {
       field("schedule.type", schedule.type),
       field("schedule.steps_before", schedule.steps_before, schedule.steps_before != 0),
-      field("schedule.warmup_steps", schedule.warmup_steps, warmup || cycle),
+      field("schedule.warmup_steps", schedule.warmup_steps, warmup || cycle || stable),
       field("schedule.linear_warmup", schedule.linear_warmup, warmup),
-      field("schedule.total_steps", schedule.total_steps, cosine || decay || cycle),
-      field("schedule.min_lr", schedule.min_lr, (warmup && !cosine) || cycle || range),
-      field("schedule.max_lr", schedule.max_lr, (warmup || cycle) && schedule.max_lr != 0),
+      field("schedule.total_steps", schedule.total_steps, cosine || decay || cycle || stable),
+      field("schedule.decay_steps", schedule.decay_steps, stable),
+      field("schedule.decay_shape", schedule.decay_shape, stable),
+      field("schedule.min_lr", schedule.min_lr, (warmup && !cosine) || cycle || range || stable),
+      field("schedule.max_lr", schedule.max_lr, (warmup || cycle || stable) && schedule.max_lr != 0),
       field("schedule.warmup_min_ratio", schedule.warmup_min_ratio, cosine),
       field("schedule.cosine_min_ratio", schedule.cosine_min_ratio, cosine),
       field("schedule.step_size", schedule.step_size, cycle || range),
@@ -120,10 +107,48 @@ std::vector<Field> other_fields(Config& config) {
       field("held_dtype", config.held_dtype, config.gradients == GradientMode::held),
       field("tensor_clipping", config.tensor_clipping, config.gradients == GradientMode::released),
       field("offload", config.offload, config.offload != 0),
+      field("weight_average", config.weight_average, config.weight_average != 0),
+      field("spike_threshold", config.spike_threshold, config.spike_threshold != 0),
+      field("tensor_norm_history", config.tensor_norm_history, config.tensor_norm_history != 0),
   };
 }
 
 }  // namespace
+
+std::vector<Field> fields_of(OptimizerConfig& optimizer) {
+  const bool adam = optimizer.type == OptimizerType::adam || optimizer.type == OptimizerType::adamw ||
+                    optimizer.type == OptimizerType::muon;
+  const bool betas = adam || optimizer.type == OptimizerType::lion;
+  const bool sgd = optimizer.type == OptimizerType::sgd;
+  return {
+      field("optimizer.type", optimizer.type),
+      field("optimizer.lr", optimizer.lr),
+      field("optimizer.weight_decay", optimizer.weight_decay),
+      field("optimizer.beta1", optimizer.beta1, betas),
+      field("optimizer.beta2", optimizer.beta2, betas),
+      field("optimizer.eps", optimizer.eps, adam || optimizer.type == OptimizerType::adagrad),
+      field("optimizer.bias_correction", optimizer.bias_correction, adam),
+      field("optimizer.momentum", optimizer.momentum, sgd),
+      field("optimizer.nesterov", optimizer.nesterov, sgd),
+  };
+}
+
+std::vector<Field> fields_of(MuonConfig& muon, bool in_effect) {
+  const bool has_own = !muon.own_coefficients.empty();
+  return {
+      field("muon.momentum", muon.momentum, in_effect),
+      field("muon.nesterov", muon.nesterov, in_effect),
+      field("muon.scaling", muon.scaling, in_effect),
+      field("muon.extra_scale", muon.extra_scale, in_effect),
+      field("muon.coefficients", muon.coefficients, in_effect && !has_own),
+      field("muon.own_coefficients", muon.own_coefficients, in_effect && has_own),
+      field("muon.steps", muon.steps, in_effect && muon.steps != 0),
+      field("muon.eps", muon.eps, in_effect),
+      field("muon.fp32_products", muon.fp32_products, in_effect),
+      field("muon.adamw_patterns", muon.adamw_patterns, in_effect),
+      field("muon.adamw_lr", muon.adamw_lr, in_effect && muon.adamw_lr),
+  };
+}
 
 // Fields that set_recipe copies into the Config are in effect there, not here.
 std::vector<Field> fields_of(Recipe& recipe) {
@@ -166,8 +191,11 @@ std::vector<Field> fields_of(Recipe& recipe) {
 
 std::vector<Field> fields_of(Config& config) {
   std::vector<Field> fields;
+  bool has_muon = false;
+  for (int group = 0; group < group_count(config); ++group)
+    has_muon = has_muon || optimizer_of_group(config, group).type == OptimizerType::muon;
   for (const std::vector<Field>& part :
-       {optimizer_fields(config.optimizer), schedule_fields(config.schedule),
+       {fields_of(config.optimizer), fields_of(config.muon, has_muon), schedule_fields(config.schedule),
         loss_scale_fields(config.loss_scale), other_fields(config), fields_of(config.recipe)}) {
     fields.insert(fields.end(), part.begin(), part.end());
   }

@@ -23,7 +23,9 @@ struct Field {
 // The fields point into `config`, and always come in the same order.
 std::vector<Field> fields_of(Config& config);
 
-// Those of them whose names start with "recipe.".
+// Those of them whose names start with "optimizer.", "muon." or "recipe.".
+std::vector<Field> fields_of(OptimizerConfig& optimizer);
+std::vector<Field> fields_of(MuonConfig& muon, bool in_effect);
 std::vector<Field> fields_of(Recipe& recipe);
 
 }  // namespace fp8opt::detail

@@ -7,13 +7,20 @@
 
 namespace fp8opt::detail {
 
-inline constexpr EnumNames<OptimizerType, 5> kOptimizerNames{{"adamw", "adam", "sgd", "lion", "adagrad"}};
-inline constexpr EnumNames<ScheduleType, 6> kScheduleNames{
-    {"constant", "warmup", "warmup_decay", "warmup_cosine", "one_cycle", "range_test"}};
+inline constexpr EnumNames<OptimizerType, 6> kOptimizerNames{
+    {"adamw", "adam", "sgd", "lion", "adagrad", "muon"}};
+inline constexpr EnumNames<ScheduleType, 7> kScheduleNames{{"constant", "warmup", "warmup_decay",
+                                                            "warmup_cosine", "one_cycle", "range_test",
+                                                            "warmup_stable_decay"}};
+inline constexpr EnumNames<DecayShape, 3> kDecayShapeNames{{"linear", "cosine", "root"}};
+inline constexpr EnumNames<MuonScaling, 4> kMuonScalingNames{
+    {"shape", "match_adamw", "spectral", "unit_rms"}};
+inline constexpr EnumNames<MuonCoefficients, 4> kMuonCoefficientNames{
+    {"simple", "quintic", "polar_express", "deepseek_v4"}};
 inline constexpr EnumNames<GradientMode, 3> kGradientModeNames{{"borrowed", "held", "released"}};
 
-// DeepSpeed has no class for a constant rate.
-inline constexpr EnumNames<ScheduleType, 6> kDeepSpeedScheduleNames{
-    {"", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest"}};
+// DeepSpeed has no class for the first or the last.
+inline constexpr EnumNames<ScheduleType, 7> kDeepSpeedScheduleNames{
+    {"", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest", ""}};
 
 }  // namespace fp8opt::detail

@@ -1,12 +1,15 @@
 #include <fmt/ranges.h>
 
 #include <climits>
+#include <cmath>
 #include <set>
 
 #include "base/require.h"
 #include "base/spelling.h"
 #include "fp8opt/config.h"
 #include "fp8opt/detail/tensor/format.h"
+#include "optimizer/groups.h"
+#include "optimizer/matrix_passes.h"
 #include "runtime/config/names.h"
 
 namespace fp8opt {
@@ -14,9 +17,12 @@ namespace detail {
 namespace {
 
 constexpr std::int64_t kMaxHistory = 1'000'000;
+constexpr double kMaxAverageDecay = 0.99999;  // beyond it, an fp32 average hardly moves
 // These keep to_json's text within what from_json reads.
 constexpr std::size_t kMaxGroups = 4096;
 constexpr std::size_t kMaxNameBytes = 256;
+constexpr std::size_t kMaxPatterns = 256;
+constexpr std::int64_t kMaxMuonSteps = 99;
 
 template <class Enum, std::size_t Count>
 void require_named(std::string_view setting, Enum value, const EnumNames<Enum, Count>& names) {
@@ -24,17 +30,66 @@ void require_named(std::string_view setting, Enum value, const EnumNames<Enum, C
   require(index < Count, setting, index, fmt::format("one of {}", fmt::join(names.names, ", ")));
 }
 
-void check(const OptimizerConfig& optimizer) {
-  require_named("optimizer.type", optimizer.type, kOptimizerNames);
-  require_not_negative("optimizer.lr", optimizer.lr);
-  require_not_negative("optimizer.weight_decay", optimizer.weight_decay);
-  require_below_one("optimizer.beta1", optimizer.beta1);
-  require_below_one("optimizer.beta2", optimizer.beta2);
-  require_positive("optimizer.eps", optimizer.eps);
-  require_below_one("optimizer.momentum", optimizer.momentum);
+// `of` is empty, or names a group.
+void check(const OptimizerConfig& optimizer, const std::string& of = {}) {
+  require_named("optimizer.type" + of, optimizer.type, kOptimizerNames);
+  require_not_negative("optimizer.lr" + of, optimizer.lr);
+  require_not_negative("optimizer.weight_decay" + of, optimizer.weight_decay);
+  require_below_one("optimizer.beta1" + of, optimizer.beta1);
+  require_below_one("optimizer.beta2" + of, optimizer.beta2);
+  require_positive("optimizer.eps" + of, optimizer.eps);
+  require_below_one("optimizer.momentum" + of, optimizer.momentum);
   if (optimizer.type == OptimizerType::sgd && optimizer.nesterov) {
-    require(optimizer.momentum > 0, "optimizer.momentum", optimizer.momentum, "positive with nesterov");
+    require(optimizer.momentum > 0, "optimizer.momentum" + of, optimizer.momentum, "positive with nesterov");
   }
+  if (optimizer.type == OptimizerType::muon) {
+    require(optimizer.momentum == 0, "optimizer.momentum" + of, optimizer.momentum,
+            "0 under Muon, which has muon.momentum");
+    require(!optimizer.nesterov, "optimizer.nesterov" + of, true,
+            "false under Muon, which has muon.nesterov");
+  }
+}
+
+void check_patterns(const std::string& setting, const std::vector<std::string>& patterns) {
+  require(patterns.size() <= kMaxPatterns, "the length of " + setting, patterns.size(),
+          fmt::format("at most {}", kMaxPatterns));
+  for (const std::string& pattern : patterns) {
+    require(!pattern.empty() && pattern.size() <= kMaxNameBytes && printable(pattern) == pattern, setting,
+            excerpt(pattern), fmt::format("printable, not empty, and at most {} bytes", kMaxNameBytes));
+  }
+}
+
+void check(const MuonConfig& muon, const std::string& of = {}) {
+  require_below_one("muon.momentum" + of, muon.momentum);
+  require_named("muon.scaling" + of, muon.scaling, kMuonScalingNames);
+  require_positive("muon.extra_scale" + of, muon.extra_scale);
+  require_named("muon.coefficients" + of, muon.coefficients, kMuonCoefficientNames);
+  require_between("the length of muon.own_coefficients" + of, std::ssize(muon.own_coefficients), 0,
+                  kMaxMuonSteps);
+  for (const std::array<double, 3>& step : muon.own_coefficients) {
+    for (const double value : step)
+      require(std::abs(value) <= FLT_MAX, "muon.own_coefficients" + of, value, "finite");
+  }
+  require_between("muon.steps" + of, muon.steps, 0, kMaxMuonSteps);
+  require_positive("muon.eps" + of, muon.eps);
+  check_patterns("muon.adamw_patterns" + of, muon.adamw_patterns);
+  if (muon.adamw_lr) require_not_negative("muon.adamw_lr" + of, *muon.adamw_lr);
+}
+
+void check_options(const ParameterGroup& group, const std::string& of) {
+  if (group.lr) require_not_negative("lr" + of, *group.lr);
+  if (group.weight_decay) require_not_negative("weight_decay" + of, *group.weight_decay);
+  if (group.beta1) require_below_one("beta1" + of, *group.beta1);
+  if (group.beta2) require_below_one("beta2" + of, *group.beta2);
+  if (group.eps) require_positive("eps" + of, *group.eps);
+  if (group.state) require_named("state" + of, *group.state, kStateNames);
+  if (const auto* built_in = std::get_if<OptimizerConfig>(&group.optimizer)) check(*built_in, of);
+  check_patterns("patterns" + of, group.patterns);
+  if (group.min_dims) require_between("min_dims" + of, *group.min_dims, 0, INT_MAX);
+  if (group.max_dims) require_between("max_dims" + of, *group.max_dims, group.min_dims.value_or(0), INT_MAX);
+  if (group.muon) check(*group.muon, of);
+  require_between("the length of split" + of, std::ssize(group.split), 0, kMostInBatch);
+  for (const std::int64_t size : group.split) require_between("split" + of, size, 1, INT_MAX);
 }
 
 void check(const std::vector<ParameterGroup>& groups) {
@@ -49,8 +104,7 @@ void check(const std::vector<ParameterGroup>& groups) {
     require(group.name.size() <= kMaxNameBytes, setting, name,
             fmt::format("at most {} bytes", kMaxNameBytes));
     require(seen.insert(group.name).second, setting, name, "unique");
-    if (group.lr) require_not_negative("lr of group " + name, *group.lr);
-    if (group.weight_decay) require_not_negative("weight_decay of group " + name, *group.weight_decay);
+    check_options(group, " of group " + name);
   }
 }
 
@@ -72,6 +126,8 @@ void check_ranges(const ScheduleConfig& schedule) {
   require_not_negative("schedule.momentum_step_rate", schedule.momentum_step_rate);
   require_steps("schedule.stage", schedule.stage, 1);
   require_steps("schedule.stage_start", schedule.stage_start, 0);
+  require_steps("schedule.decay_steps", schedule.decay_steps, 0);
+  require_named("schedule.decay_shape", schedule.decay_shape, kDecayShapeNames);
 }
 
 void check(const ScheduleConfig& schedule) {
@@ -85,6 +141,12 @@ void check(const ScheduleConfig& schedule) {
     case ScheduleType::range_test:
       require_steps("schedule.step_size", schedule.step_size, 1);
       require_positive("schedule.min_lr", schedule.min_lr);
+      break;
+    case ScheduleType::warmup_stable_decay:
+      if (schedule.total_steps == 0 && schedule.decay_steps == 0) break;
+      require_steps("schedule.decay_steps", schedule.decay_steps, 1);
+      require_steps("schedule.total_steps", schedule.total_steps,
+                    schedule.warmup_steps + schedule.decay_steps);
       break;
     default: break;
   }
@@ -137,9 +199,21 @@ void check_gradients(const Config& config) {
   require(config.gradient_clipping == 0, "gradient_clipping", config.gradient_clipping,
           "0 when gradients are released, since updates begin before the global norm is known; "
           "set tensor_clipping, or hold the gradients");
+  require(config.spike_threshold == 0, "spike_threshold", config.spike_threshold,
+          "0 when gradients are released, since updates begin before the global norm is known; "
+          "set tensor_clipping, or hold the gradients");
   const std::int64_t micro_batches = config.batch.accumulation_steps.value_or(1);
   require(micro_batches == 1, "batch.accumulation_steps", micro_batches,
           "1 when gradients are released, since nothing adds them up; hold them instead");
+}
+
+void check_splits(const Config& config) {
+  for (int index = 1; index < group_count(config); ++index) {
+    const ParameterGroup& group = config.groups[index - 1];
+    if (optimizer_of_group(config, index).type == OptimizerType::muon) continue;
+    require(group.split.empty(), "split of group " + excerpt(group.name),
+            fmt::format("[{}]", fmt::join(group.split, ", ")), "empty, since only Muon splits matrices");
+  }
 }
 
 }  // namespace
@@ -147,7 +221,9 @@ void check_gradients(const Config& config) {
 
 void Config::validate() const {
   detail::check(optimizer);
+  detail::check(muon);
   detail::check(groups);
+  detail::check_splits(*this);
   detail::check(schedule);
   detail::check(loss_scale);
   detail::require_not_negative("gradient_clipping", gradient_clipping);
@@ -162,6 +238,11 @@ void Config::validate() const {
   detail::check(batch);
   detail::check_gradients(*this);
   detail::require(offload >= 0 && offload <= 1, "offload", offload, "from 0 to 1");
+  detail::require(weight_average >= 0 && weight_average <= detail::kMaxAverageDecay, "weight_average",
+                  weight_average, fmt::format("from 0 to {}", detail::kMaxAverageDecay));
+  detail::require(spike_threshold == 0 || (spike_threshold > 1 && spike_threshold <= FLT_MAX),
+                  "spike_threshold", spike_threshold, "0, or finite and above 1");
+  detail::require_between("tensor_norm_history", tensor_norm_history, 0, detail::kMaxHistory);
 }
 
 }  // namespace fp8opt

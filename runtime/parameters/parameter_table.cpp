@@ -100,29 +100,38 @@ void tie(Entry& first, const Entry& second) {
   first.aliases.push_back(second.parameter.name);
 }
 
+// Any of a tied weight's names may choose it.
+void join_group(Entry& entry, const Config& config) {
+  std::vector<std::string> names = entry.aliases;
+  names.push_back(entry.parameter.name);
+  entry.group = choose_group(config, entry.group, names, entry.whole_shape());
+  if (entry.group != 0) entry.parameter.group = config.groups[entry.group - 1].name;
+}
+
 std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 }  // namespace
 
-int group_index(const Config& config, const std::string& name, std::string_view what) {
-  if (name.empty()) return 0;
-  const auto group = std::ranges::find(config.groups, name, &ParameterGroup::name);
-  if (group == config.groups.end()) fail("{}: Config::groups has no group {}", what, quote(name));
-  return 1 + static_cast<int>(group - config.groups.begin());
-}
-
 ParameterTable::ParameterTable(const std::vector<Parameter>& parameters, const Config& config,
-                               Device& device) {
+                               const Algorithms& algorithms, Device& device) {
   require_within_limits(std::ssize(parameters), 0);
   std::map<const void*, std::size_t> entry_of_weight;
   entries_.reserve(parameters.size());
   for (const Parameter& parameter : parameters) add(parameter, config, device, entry_of_weight);
   check_overlaps();
+
+  std::vector<std::vector<Entry*>> by_segment(algorithms.by_segment().size());
   for (Entry& entry : entries_) {
     entry.index = static_cast<int>(&entry - entries_.data());
-    if (entry.parameter.frozen) continue;
-    entry.plan = static_cast<int>(trained_.size());
-    trained_.push_back(&entry);
+    join_group(entry, config);
+    if (!entry.parameter.frozen) by_segment[algorithms.segment_of(entry.group)].push_back(&entry);
+  }
+  for (const std::vector<Entry*>& members : by_segment) {
+    segments_.push_back({std::ssize(trained_), std::ssize(trained_) + std::ssize(members)});
+    for (Entry* entry : members) {
+      entry->plan = static_cast<int>(trained_.size());
+      trained_.push_back(entry);
+    }
   }
 }
 

@@ -13,6 +13,8 @@
 #include "fp8opt/detail/tensor/placement.h"
 #include "fp8opt/detail/tensor/tensor_ref.h"
 #include "fp8opt/parameter.h"
+#include "optimizer/algorithms.h"
+#include "optimizer/groups.h"
 #include "tensor/device.h"
 
 namespace fp8opt::detail {
@@ -23,7 +25,7 @@ inline constexpr std::size_t kMaxNameBytes = 1024;
 enum class Start : std::uint8_t { from_weights, empty };
 
 struct Entry {
-  Parameter parameter;               // as first registered
+  Parameter parameter;               // as first registered, but with the group that it is in
   std::vector<std::string> aliases;  // the other names of a tied weight
   std::string label;                 // "parameter 'name'", for messages
 
@@ -44,19 +46,21 @@ struct Entry {
   }
 };
 
-// 0 for the unnamed group, then those of Config::groups. Throws ArgumentError, starting with `what`.
-int group_index(const Config& config, const std::string& name, std::string_view what);
-
 class ParameterTable {
  public:
   using Addresses = std::map<std::size_t, void*>;  // of weights, by Entry::index
 
   // Throws ArgumentError for the first parameter that cannot be used.
-  ParameterTable(const std::vector<Parameter>& parameters, const Config& config, Device& device);
+  ParameterTable(const std::vector<Parameter>& parameters, const Config& config, const Algorithms& algorithms,
+                 Device& device);
   ParameterTable(ParameterTable&&) = default;  // a copy would point at the original's entries
 
   const std::vector<Entry>& entries() const { return entries_; }
+  // Those of one segment stand together, in the order in which they were given.
   const std::vector<const Entry*>& trained() const { return trained_; }
+
+  // The plans of each of Algorithms::by_segment.
+  const std::vector<Range>& segments() const { return segments_; }
 
   // By any of its names. With no expert given, a name that only one parameter has is enough.
   const Entry& at(const std::string& name, std::int64_t expert) const;
@@ -86,6 +90,7 @@ class ParameterTable {
 
   std::vector<Entry> entries_;
   std::vector<const Entry*> trained_;
+  std::vector<Range> segments_;
   std::map<std::string, std::map<std::int64_t, std::size_t>> index_;  // by name, then by expert
   std::vector<Region> written_;                                       // sorted and disjoint
 };

@@ -1,11 +1,13 @@
 #include "runtime/ranks/agreement.h"
 
+#include <fmt/ranges.h>
 #include <xxhash.h>
 
 #include <algorithm>
 
 #include "base/text.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
+#include "fp8opt/products.h"
 #include "runtime/config/fields.h"
 
 namespace fp8opt::detail {
@@ -13,9 +15,21 @@ namespace {
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
-Settings settings_of(const Ranks& ranks, const Algorithm& algorithm, Config config, Start start) {
-  Settings settings{{"the optimizer", quote(algorithm.name())},
-                    {"the number of slots", fmt::to_string(algorithm.slots().size())},
+Settings settings_of(const Ranks& ranks, const Algorithms& algorithms, Config config, Start start) {
+  std::vector<std::string> names;
+  std::vector<std::size_t> slot_counts;
+  for (int group = 0; group < algorithms.group_count(); ++group) {
+    const Algorithm& algorithm = algorithms.of(group);
+    const bool is_piecemeal = algorithm.reach() == Algorithm::Reach::tensor;
+    names.push_back(quote(algorithm.name()) + (is_piecemeal ? " (a tensor at a time)" : ""));
+    slot_counts.push_back(algorithm.slots().size());
+    if (algorithms.by_segment().size() == 1) break;
+  }
+  const MatrixProducts* products = ranks.context().products.get();
+  const bool iterates_in_bf16 = algorithms.with_reach(Algorithm::Reach::matrix) != nullptr &&
+                                products != nullptr && products->prefers_bf16();
+  Settings settings{{"the optimizer", fmt::to_string(fmt::join(names, ", "))},
+                    {"the number of slots", fmt::to_string(fmt::join(slot_counts, ", "))},
                     {"the start", start == Start::from_weights ? "the weights" : "a checkpoint"},
                     {"the size of Context::data_parallel", fmt::to_string(ranks.data_parallel().size())},
                     {"Context::reduce_gradients", fmt::to_string(ranks.context().reduce_gradients)},
@@ -28,6 +42,7 @@ Settings settings_of(const Ranks& ranks, const Algorithm& algorithm, Config conf
     if (is_the_loops && !travels_by_it) continue;
     settings.emplace_back(field.name, field.in_effect ? printable(field.text()) : "not in use");
   }
+  settings.emplace_back("MatrixProducts::prefers_bf16", fmt::to_string(iterates_in_bf16));
   return settings;
 }
 
@@ -114,7 +129,7 @@ void require_dense_everywhere(const Ranks& ranks, const ParameterTable& table, c
 
 }  // namespace
 
-Layout agree_on_layout(const Ranks& ranks, const ParameterTable& table, const Algorithm& algorithm,
+Layout agree_on_layout(const Ranks& ranks, const ParameterTable& table, const Algorithms& algorithms,
                        const Config& config, Start start) {
   Layout layout;
   if (ranks.alone()) {
@@ -125,7 +140,7 @@ Layout agree_on_layout(const Ranks& ranks, const ParameterTable& table, const Al
     return layout;
   }
   const HostCollectives& world = ranks.world();
-  require_same_settings(world, settings_of(ranks, algorithm, config, start));
+  require_same_settings(world, settings_of(ranks, algorithms, config, start));
   std::vector<Declaration> pieces = ranks.together([&] { return pieces_of(table, ranks.device(), start); });
   const std::vector<int> peers = world_ranks_of(ranks.data_parallel(), world.rank());
   layout = make_layout(exchange_rosters(world, std::move(pieces)), world.rank(), peers);

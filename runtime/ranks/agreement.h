@@ -2,7 +2,6 @@
 #pragma once
 
 #include "comm/layout/layout.h"
-#include "optimizer/algorithm.h"
 #include "runtime/parameters/parameter_table.h"
 #include "runtime/ranks/ranks.h"
 
@@ -10,7 +9,7 @@ namespace fp8opt::detail {
 
 // Compares settings and parameters with those of the other ranks, which all get the same error if they do
 // not fit together. The layout has a piece for each entry.
-Layout agree_on_layout(const Ranks& ranks, const ParameterTable& table, const Algorithm& algorithm,
+Layout agree_on_layout(const Ranks& ranks, const ParameterTable& table, const Algorithms& algorithms,
                        const Config& config, Start start);
 
 }  // namespace fp8opt::detail

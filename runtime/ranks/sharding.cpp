@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <tuple>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/format/manifest.h"
 #include "fp8opt/detail/optimizer/weight_scale.h"
+#include "optimizer/matrices.h"
 #include "optimizer/state_layout.h"
 #include "runtime/ranks/agreement.h"
 
@@ -28,14 +30,37 @@ std::set<DType> types_trained_anywhere(const ParameterTable& table, const HostCo
   return types;
 }
 
-bool shards_state(const Ranks& ranks, const Algorithm& algorithm, const Config& config) {
+bool shards_state(const Ranks& ranks, const Algorithms& algorithms, const Config& config) {
   if (config.zero_stage == 0 || ranks.data_parallel().size() == 1) return false;
-  if (!algorithm.is_element_wise() && ranks.world().rank() == 0) {
+  const Algorithm* needs_all = algorithms.with_reach(Algorithm::Reach::all);
+  if (needs_all != nullptr && ranks.world().rank() == 0) {
     log_warning(
-        fmt::format("optimizer {} works on whole tensors, so its state is not sharded, despite ZeRO stage {}",
-                    quote(algorithm.name()), config.zero_stage));
+        fmt::format("optimizer {} works on whole tensors, so its state is not sharded, despite ZeRO stage "
+                    "{}, and nor is any "
+                    "other; see Optimizer::takes_one_tensor_at_a_time",
+                    quote(needs_all->name()), config.zero_stage));
   }
-  return algorithm.is_element_wise();
+  return needs_all == nullptr;
+}
+
+// Where the entry may be cut, and what its elements cost.
+ShardMap::Tensor shard_tensor(const Entry& entry, Algorithm::Reach reach) {
+  const std::int64_t size = entry.weight.size();
+  const std::int64_t granule =
+      granule_of(ParameterPlan{.weight = entry.weight, .transposed = entry.transposed});
+  if (reach == Algorithm::Reach::element) return {size, granule};
+  ShardMap::Tensor tensor{size, round_up(size, granule)};
+  if (reach != Algorithm::Reach::matrix) return tensor;
+
+  const std::vector<std::int64_t>& whole = entry.whole_shape();
+  tensor.cost = static_cast<double>(matrices_in(whole).value().shorter());
+  const std::vector<std::int64_t>& shape = entry.parameter.shape;
+  if (shape.size() == whole.size() && !is_filter(whole)) {
+    const std::int64_t matrix = shape.back() * shape[shape.size() - 2];
+    const std::int64_t matrices = granule / std::gcd(matrix, granule);
+    if (matrices < size / matrix) tensor.granule = matrices * matrix;
+  }
+  return tensor;
 }
 
 // The gradients' own format if the replicas start with one, and else one that loses nothing of note. The wire
@@ -50,12 +75,14 @@ DType own_wire(std::uint32_t grad_dtypes, const Config& config) {
 }
 
 // A released gradient is judged and applied by one rank, which therefore needs all of it.
-void require_releasable(const Ranks& ranks, const Algorithm& algorithm, const Layout& layout, bool sharded) {
+void require_releasable(const Ranks& ranks, const Algorithms& algorithms, const Layout& layout,
+                        bool sharded) {
   const auto refuse = [](const std::string& what) {
     fail<ConfigError>("gradients cannot be released {}; hold them instead", what);
   };
-  if (!algorithm.is_element_wise())
-    refuse(fmt::format("to {}, an Optimizer subclass", quote(algorithm.name())));
+  if (const Algorithm* needs_all = algorithms.with_reach(Algorithm::Reach::all))
+    refuse(
+        fmt::format("to {}, an Optimizer subclass that takes all tensors at once", quote(needs_all->name())));
   if (ranks.reduces()) refuse("with Context::reduce_gradients, which has to store them");
   if (sharded) refuse("while zero_stage shards the state");
   for (const TensorLayout& tensor : layout.tensors) {
@@ -94,33 +121,29 @@ std::vector<std::vector<const Entry*>> cut_into_buckets(const std::vector<const 
 
 }  // namespace
 
-Sharding::Sharding(const Ranks& ranks, const ParameterTable& table, const Algorithm& algorithm,
+Sharding::Sharding(const Ranks& ranks, const ParameterTable& table, const Algorithms& algorithms,
                    const Config& config, Start start)
     : ranks_(ranks),
-      layout_(agree_on_layout(ranks, table, algorithm, config, start)),
+      layout_(agree_on_layout(ranks, table, algorithms, config, start)),
       weight_types_(types_trained_anywhere(table, ranks.world())),
-      sharded_(shards_state(ranks, algorithm, config)),
+      sharded_(shards_state(ranks, algorithms, config)),
       memberships_(table.entries().size()) {
-  if (config.gradients == GradientMode::released) require_releasable(ranks, algorithm, layout_, sharded_);
-  if (sharded_ || ranks.reduces()) form_groups(table, config);
+  if (config.gradients == GradientMode::released) require_releasable(ranks, algorithms, layout_, sharded_);
+  if (sharded_ || ranks.reduces()) form_groups(table, algorithms, config);
   number_amax_slots(table);
   list_replicas(table, config.gradients);
   require_saveable(table);
 }
 
-// A group's tensors cost the same per element, so equal shards balance state, work and messages at once.
-// Going by id puts the groups, and the tensors in each, in the same order on every rank.
-void Sharding::form_groups(const ParameterTable& table, const Config& config) {
+// Under an element-wise optimizer, a group's tensors cost the same per element, so equal shards balance
+// state, work and messages at once. Going by id puts the groups, and the tensors in each, in the same order
+// on every rank.
+void Sharding::form_groups(const ParameterTable& table, const Algorithms& algorithms, const Config& config) {
   std::vector<const Entry*> by_id = table.trained();
   std::ranges::sort(by_id, {}, [&](const Entry* entry) { return id(*entry); });
 
-  struct Kind {
-    int peers;
-    DType wire;
-    std::vector<const Entry*> entries;
-  };
   std::vector<Kind> kinds;
-  std::map<std::tuple<int, DType, DType, bool, StatePrecision>, std::size_t> kind_of_key;
+  std::map<std::tuple<int, DType, DType, bool, StatePrecision, int>, std::size_t> kind_of_key;
   std::map<int, std::int64_t> bytes_of_peers;
   for (const Entry* entry : by_id) {
     const TensorRef& weight = entry->weight;
@@ -131,27 +154,34 @@ void Sharding::form_groups(const ParameterTable& table, const Config& config) {
                            ? config.communication_dtype.value_or(own_wire(layout.grad_dtypes, config))
                            : DType::f32;
     const auto key = sharded_ ? std::tuple(layout.peers, wire, weight.dtype, entry->transposed.empty(),
-                                           state_for(config.state, entry->whole_shape()))
-                              : std::tuple(layout.peers, wire, DType::f32, true, StatePrecision::fp32);
+                                           state_for(algorithms.state_of(entry->group), entry->whole_shape()),
+                                           algorithms.segment_of(entry->group))
+                              : std::tuple(layout.peers, wire, DType::f32, true, StatePrecision::fp32, 0);
     const std::size_t kind = kind_of_key.try_emplace(key, kinds.size()).first->second;
-    if (kind == kinds.size()) kinds.push_back({layout.peers, wire});
+    if (kind == kinds.size()) {
+      kinds.push_back(
+          {layout.peers, wire, sharded_ ? algorithms.of(entry->group).reach() : Algorithm::Reach::element});
+    }
     kinds[kind].entries.push_back(entry);
     bytes_of_peers[layout.peers] += bytes_on_wire(*entry, wire);
   }
 
+  std::map<int, std::vector<double>> loads_of_peers;
   for (const Kind& kind : kinds) {
-    const Peers& peers = layout_.peer_sets[kind.peers];
+    std::vector<double>& loads = loads_of_peers[kind.peers];
+    loads.resize(layout_.peer_sets[kind.peers].size());
     if (ranks_.streams_gradients(config)) {
       const std::int64_t bytes = streamed_bucket_bytes(ranks_.context(), bytes_of_peers[kind.peers]);
-      add_groups(cut_into_buckets(kind.entries, kind.wire, bytes), peers, kind.wire, bytes);
+      add_groups(cut_into_buckets(kind.entries, kind.wire, bytes), kind, bytes, loads);
     } else {
-      add_groups({kind.entries}, peers, kind.wire, ranks_.context().bucket_bytes);
+      add_groups({kind.entries}, kind, ranks_.context().bucket_bytes, loads);
     }
   }
 }
 
-void Sharding::add_groups(const std::vector<std::vector<const Entry*>>& lists, const Peers& peers, DType wire,
-                          std::int64_t bucket_bytes) {
+void Sharding::add_groups(const std::vector<std::vector<const Entry*>>& lists, const Kind& kind,
+                          std::int64_t bucket_bytes, std::vector<double>& loads) {
+  const Peers& peers = layout_.peer_sets[kind.peers];
   std::vector<std::int64_t> summed_cuts(peers.size() + 1);
   for (const std::vector<const Entry*>& entries : lists) {
     std::vector<int> plans;
@@ -159,13 +189,13 @@ void Sharding::add_groups(const std::vector<std::vector<const Entry*>>& lists, c
     for (const Entry* entry : entries) {
       memberships_[entry->index] = {groups_.size(), plans.size()};
       plans.push_back(entry->plan);
-      tensors.push_back({entry->weight.size(), granule_of(ParameterPlan{.weight = entry->weight,
-                                                                        .transposed = entry->transposed})});
+      tensors.push_back(shard_tensor(*entry, kind.reach));
     }
-    ShardMap map = sharded_ ? ShardMap::on_granules(tensors, peers.size(), summed_cuts)
-                            : ShardMap::in_equal_parts(tensors, peers.size());
+    ShardMap map = kind.reach != Algorithm::Reach::element ? ShardMap::by_cost(tensors, loads)
+                   : sharded_ ? ShardMap::on_granules(tensors, peers.size(), summed_cuts)
+                              : ShardMap::in_equal_parts(tensors, peers.size());
     std::ranges::transform(summed_cuts, map.cuts(), summed_cuts.begin(), std::plus());
-    groups_.push_back({peers, wire, std::move(plans), std::move(map), bucket_bytes});
+    groups_.push_back({peers, kind.wire, std::move(plans), std::move(map), bucket_bytes});
   }
 }
 

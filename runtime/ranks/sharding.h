@@ -9,7 +9,6 @@
 #include "comm/layout/layout.h"
 #include "comm/layout/shard_map.h"
 #include "comm/replicas/replica_check.h"
-#include "optimizer/algorithm.h"
 #include "runtime/parameters/parameter_table.h"
 #include "runtime/ranks/ranks.h"
 
@@ -18,8 +17,8 @@ namespace fp8opt::detail {
 class Sharding {
  public:
   // Every rank constructs it together.
-  Sharding(const Ranks& ranks, const ParameterTable& table, const Algorithm& algorithm, const Config& config,
-           Start start);
+  Sharding(const Ranks& ranks, const ParameterTable& table, const Algorithms& algorithms,
+           const Config& config, Start start);
 
   const Layout& layout() const { return layout_; }
   const std::vector<ShardGroup>& groups() const { return groups_; }
@@ -58,10 +57,19 @@ class Sharding {
     std::size_t member;
   };
 
+  // Tensors that can share a ShardGroup.
+  struct Kind {
+    int peers;
+    DType wire;
+    Algorithm::Reach reach;
+    std::vector<const Entry*> entries{};
+  };
+
   const PieceLayout& piece(const Entry& entry) const { return layout_.pieces[entry.index]; }
-  void form_groups(const ParameterTable& table, const Config& config);
-  void add_groups(const std::vector<std::vector<const Entry*>>& lists, const Peers& peers, DType wire,
-                  std::int64_t bucket_bytes);
+  void form_groups(const ParameterTable& table, const Algorithms& algorithms, const Config& config);
+  // `loads` has the peers' work so far under optimizers that are not element-wise.
+  void add_groups(const std::vector<std::vector<const Entry*>>& lists, const Kind& kind,
+                  std::int64_t bucket_bytes, std::vector<double>& loads);
   void number_amax_slots(const ParameterTable& table);
   void list_replicas(const ParameterTable& table, GradientMode mode);
   void require_saveable(const ParameterTable& table) const;

@@ -47,11 +47,12 @@ class Load {
   void match() {
     world_.together([&] {
       if (report_.optimizer_state) {
-        run_.emplace(target_.state, target_.algorithm, target_.sharding.weight_types(), manifest(), options_,
-                     what());
+        run_.emplace(target_.state, target_.sharding.weight_types(), manifest(), options_, what());
       }
-      if (loads_own_state()) choose_optimizer_data();
       matching_.emplace(target_.table, world_, *reader_, report_);
+      if (run_)
+        run_->require_same_optimizers(target_.algorithms, target_.state.config(), matching_->pairs(), what());
+      if (loads_own_state()) choose_optimizer_data();
       require_fit();
     });
   }
@@ -104,6 +105,11 @@ class Load {
 
   LoadReport finish(std::string still_broken) {
     target_.masters.rebuild_weights(states_);
+    for (const auto& [entry, record] : matching_->pairs()) {
+      const bool has_average =
+          report_.optimizer_state && !record->frozen && manifest().groups[record->group].averaged;
+      if (entry->plan >= 0 && !has_average) target_.store.restart_average(*entry);
+    }
     target_.store.device().wait();
     target_.state.set_broken(std::move(still_broken));
     resume_.last_load = std::move(kept_report_);
@@ -119,7 +125,7 @@ class Load {
   const Manifest& manifest() const { return reader_->manifest(); }
   std::string what() const { return quote(reader_->path()); }
 
-  bool loads_own_state() const { return report_.optimizer_state && target_.algorithm.has_own_state(); }
+  bool loads_own_state() const { return report_.optimizer_state && target_.algorithms.has_own_state(); }
 
   TensorLoad tensor_load(const Matching::Pair& pair) const {
     return {target_.store, *pair.entry, *reader_, *pair.record, report_.optimizer_state};
@@ -164,12 +170,12 @@ class Load {
     std::optional<std::string> to_restore;
     try {
       world_.together([&] {
-        std::string before = world_.size() > 1 ? target_.algorithm.save_state() : "";
-        target_.algorithm.load_state(optimizer_data_);
+        std::string before = world_.size() > 1 ? target_.algorithms.save_state() : "";
+        target_.algorithms.load_state(optimizer_data_);
         to_restore = std::move(before);
       });
     } catch (...) {
-      if (to_restore) target_.algorithm.load_state(*to_restore);
+      if (to_restore) target_.algorithms.load_state(*to_restore);
       throw;
     }
   }
@@ -214,7 +220,12 @@ class Load {
           "{} has no optimizer state, so moments, counters and the scaler stay as they were", what()));
     }
     if (!manifest().finite) log_warning(fmt::format("{} holds values that are not finite", what()));
-    if (run_) run_->announce(what());
+    if (!run_) return;
+    if (manifest().groups[0].averaged && !target_.store.has_average()) {
+      log_warning(fmt::format(
+          "{} has an average of the weights, which ends here, as weight_average is not set", what()));
+    }
+    run_->announce(what());
   }
 
   const LoadTarget& target_;

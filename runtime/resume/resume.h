@@ -31,7 +31,7 @@ struct ResumeState {
 // A save changes nothing, though it throws the fault that a step has left.
 struct SaveSource {
   const Ranks& ranks;
-  const Algorithm& algorithm;
+  const Algorithms& algorithms;
   const ParameterTable& table;
   const Sharding& sharding;
   const StateStore& store;
@@ -42,7 +42,7 @@ struct SaveSource {
 // A load overwrites what the store's plans point at, and the rest of the state.
 struct LoadTarget {
   const Ranks& ranks;
-  const Algorithm& algorithm;
+  const Algorithms& algorithms;
   const ParameterTable& table;
   const Sharding& sharding;
   const StateStore& store;

@@ -12,10 +12,8 @@
 namespace fp8opt::detail {
 namespace {
 
-std::string optimizer_text(const std::string& name, const std::vector<std::string>& slots, bool nesterov) {
-  return fmt::format("{} with slots [{}]{}", quote(name),
-                     printable(fmt::format("{}", fmt::join(slots, ", "))),
-                     nesterov ? " and Nesterov momentum" : "");
+std::string optimizer_text(const std::string& name, const std::vector<std::string>& slots) {
+  return fmt::format("{} with slots [{}]", quote(name), printable(fmt::format("{}", fmt::join(slots, ", "))));
 }
 
 Config read_config(const Manifest& manifest, const std::string& what) {
@@ -58,8 +56,8 @@ void require_agreed(const LoadOptions& options, const HostCollectives& world) {
   });
 }
 
-RunLoad::RunLoad(const StepState& state, const Algorithm& algorithm, const std::set<DType>& weight_types,
-                 const Manifest& manifest, const LoadOptions& options, const std::string& what)
+RunLoad::RunLoad(const StepState& state, const std::set<DType>& weight_types, const Manifest& manifest,
+                 const LoadOptions& options, const std::string& what)
     : manifest_(manifest) {
   const Config theirs = read_config(manifest, what);
   if (options.stage != 0 && options.stage < theirs.schedule.stage) {
@@ -73,32 +71,39 @@ RunLoad::RunLoad(const StepState& state, const Algorithm& algorithm, const std::
                      training_type(theirs.recipe, trained_weight_types(manifest)) ||
                  asks_for_another_scaler(state.config().loss_scale, theirs.loss_scale);
   choose_settings(state.config(), theirs, options.stage);
-  require_same_optimizer(algorithm, state.config(), what);
   list_changes(state, theirs);
 }
 
-void RunLoad::require_same_optimizer(const Algorithm& algorithm, const Config& configured,
-                                     const std::string& what) const {
-  // Nesterov's is another kernel, so it cannot be taken over like a rate.
-  const std::string ours =
-      optimizer_text(algorithm.name(), algorithm.slot_names(), configured.optimizer.nesterov);
-  for (const GroupRecord& group : manifest_.groups) {
-    std::vector<std::string> slots;
-    slots.reserve(group.slots.size());
-    for (const SlotRecord& slot : group.slots) slots.push_back(slot.name);
-    const std::string theirs = optimizer_text(group.optimizer, slots, chosen_.optimizer.nesterov);
+void RunLoad::require_same_optimizers(const Algorithms& algorithms, const Config& configured,
+                                      const std::vector<Matching::Pair>& pairs,
+                                      const std::string& what) const {
+  std::set<std::pair<int, int>> compared;
+  for (const auto& [entry, record] : pairs) {
+    if (entry->plan < 0 || record->frozen || !compared.emplace(entry->group, record->group).second) continue;
+    const Algorithm& algorithm = algorithms.of(entry->group);
+    const GroupRecord& group = manifest_.groups[record->group];
+    std::vector<std::string> slots(group.own_slot_count());
+    for (std::size_t slot = 0; slot < slots.size(); ++slot) slots[slot] = group.slots[slot].name;
+    std::string ours = optimizer_text(algorithm.name(), algorithm.slot_names());
+    std::string theirs = optimizer_text(group.optimizer, slots);
+    const bool is_same_kind = theirs == ours;
+    if (is_same_kind) {
+      ours += variant_text(configured, entry->group, chosen_);
+      theirs += variant_text(chosen_, entry->group, configured);
+    }
     if (theirs == ours) continue;
     fail<CheckpointError>(
-        "{} holds the state of optimizer {}, and this one is {}; to load the weights alone, turn off "
+        "{} holds the state of optimizer {}, and this one is {}{}; {}to load the weights alone, turn off "
         "LoadOptions::optimizer_state",
-        what, theirs, ours);
+        what, theirs, ours, algorithms.by_segment().size() > 1 ? " for " + entry->label : "",
+        is_same_kind ? "to go on with this one, turn on LoadOptions::keep_settings, and " : "");
   }
 }
 
 void RunLoad::choose_settings(const Config& configured, const Config& theirs, std::int64_t stage) {
   saved_ = with_trajectory_of(configured, theirs);
-  saved_.optimizer.type = configured.optimizer.type;
   chosen_ = keep_settings_ ? configured : saved_;
+  if (!keep_settings_) plan_decay(chosen_.schedule, configured.schedule, manifest_.counts.applied);
   if (keep_scaler_) chosen_.loss_scale = configured.loss_scale;
   if (!used_delayed_scaling(manifest_)) chosen_.delayed_scaling = configured.delayed_scaling;
 
@@ -130,8 +135,7 @@ void RunLoad::list_changes(const StepState& state, const Config& theirs) {
   const std::vector<GroupState> groups = state.groups();
   for (std::size_t index = 0; index < groups.size(); ++index) {
     const GroupRecord* saved = saved_group(manifest_, saved_, index);
-    const double configured =
-        index == 0 ? saved_.optimizer.lr : saved_.groups[index - 1].lr.value_or(saved_.optimizer.lr);
+    const double configured = optimizer_of_group(saved_, static_cast<int>(index)).lr;
     if (saved == nullptr || saved->hyperparameters.lr == configured ||
         saved->hyperparameters.lr == groups[index].base.lr)
       continue;
@@ -145,12 +149,16 @@ void RunLoad::run(StepState& state) const {
     std::vector<GroupState> groups = configured_groups(chosen_);
     for (std::size_t index = 0; index < groups.size(); ++index) {
       if (const GroupRecord* saved = saved_group(manifest_, saved_, index)) {
-        groups[index] = {saved->hyperparameters, saved->hyperparameters};
+        groups[index].base = groups[index].current = saved->hyperparameters;
       }
     }
     state.write_groups(groups);
   }
-  state.restore(chosen_, scaler_for(state), manifest_.counts, manifest_.history);
+  // A new stage has other data, and so norms of another size.
+  const SpikeGuardRecord guard =
+      starts_stage_ ? SpikeGuardRecord{} : manifest_.spike_guard.value_or(SpikeGuardRecord{});
+  state.restore(chosen_, scaler_for(state), manifest_.counts, manifest_.history,
+                {guard.mean_norm, guard.steps, guard.skipped_in_a_row});
 }
 
 void RunLoad::announce(const std::string& what) const {
@@ -168,8 +176,9 @@ void RunLoad::announce(const std::string& what) const {
 
   const ScheduleConfig& schedule = chosen_.schedule;
   const std::int64_t counted = manifest_.counts.applied - schedule.stage_start;
-  const bool ends =
-      schedule.type == ScheduleType::warmup_decay || schedule.type == ScheduleType::warmup_cosine;
+  const bool ends = schedule.type == ScheduleType::warmup_decay ||
+                    schedule.type == ScheduleType::warmup_cosine ||
+                    (schedule.type == ScheduleType::warmup_stable_decay && schedule.total_steps != 0);
   if (ends && schedule.total_steps != saved_.schedule.total_steps && counted >= schedule.total_steps) {
     log_warning(fmt::format(
         "the configured schedule ends after {} steps and {} has had {}, so the rate stays at its lowest; "

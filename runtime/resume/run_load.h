@@ -5,6 +5,7 @@
 
 #include "checkpoint/format/manifest.h"
 #include "fp8opt/checkpoint.h"
+#include "runtime/resume/matching.h"
 #include "runtime/state/step_state.h"
 
 namespace fp8opt::detail {
@@ -15,10 +16,12 @@ void require_agreed(const LoadOptions& options, const HostCollectives& world);
 // Brings what belongs to no one parameter from a checkpoint: settings, scaler, counters and history.
 class RunLoad {
  public:
-  // Changes nothing. Throws CheckpointError, starting with `what`, if the state is another optimizer's or of
-  // a later stage.
-  RunLoad(const StepState& state, const Algorithm& algorithm, const std::set<DType>& weight_types,
-          const Manifest& manifest, const LoadOptions& options, const std::string& what);
+  // These two change nothing. They throw CheckpointError, starting with `what`, if the state is of a later
+  // stage, or if a parameter's is another optimizer's.
+  RunLoad(const StepState& state, const std::set<DType>& weight_types, const Manifest& manifest,
+          const LoadOptions& options, const std::string& what);
+  void require_same_optimizers(const Algorithms& algorithms, const Config& configured,
+                               const std::vector<Matching::Pair>& pairs, const std::string& what) const;
 
   // One line for each setting in which the checkpoint and the configuration differ.
   const std::vector<std::string>& changes() const { return changes_; }
@@ -29,8 +32,6 @@ class RunLoad {
   void announce(const std::string& what) const;
 
  private:
-  void require_same_optimizer(const Algorithm& algorithm, const Config& configured,
-                              const std::string& what) const;
   void choose_settings(const Config& configured, const Config& theirs, std::int64_t stage);
   void list_changes(const StepState& state, const Config& theirs);
   ScalerState scaler_for(const StepState& state) const;

@@ -70,7 +70,7 @@ class Save {
     if (terms != root_terms) fail("this rank saves with {}, and rank 0 with {}", terms, root_terms);
 
     owned_.emplace(source_, options_.optimizer_state, SavedPart::Of::owned);
-    if (is_root()) describe_run(source_.state, source_.algorithm, manifest());
+    if (is_root()) describe_run(source_.state, source_.algorithms, manifest());
     manifest().finite = destination_.finite =
         world_.sum({owned_->all_finite(source_.ranks.device()) ? 0U : 1U})[0] == 0;
   }
@@ -93,7 +93,7 @@ class Save {
   }
 
   void write() {
-    const std::string optimizer_data = options_.optimizer_state ? source_.algorithm.save_state() : "";
+    const std::string optimizer_data = options_.optimizer_state ? source_.algorithms.save_state() : "";
     Manifest& own = manifest();
     if (is_root()) own.user_data = blob_for(options_.user_data);
     own.files[0].name = file_name_;

@@ -49,7 +49,7 @@ TensorRecord SavedPart::describe(const Entry& entry, const ParameterState& state
   cut.arrays.resize(manifest.optimizer_state ? store_.array_count(entry) : 1);
   for (std::size_t role = 0; role < cut.arrays.size(); ++role)
     cut.arrays[role] = format_like(store_.array(entry, role));
-  const float root_offset = cut.arrays.back().is_packed() ? state.root_offset : 0;
+  const float root_offset = cut.has_packed_moments() ? state.root_offset : 0;
   tensor.pieces.push_back({.cut = cuts_.share(std::move(cut)), .root_offset = root_offset});
   return tensor;
 }
@@ -99,7 +99,7 @@ void SavedPart::write_tensors(DataWriter& writer) {
   }
 }
 
-void describe_run(const StepState& state, const Algorithm& algorithm, Manifest& manifest) {
+void describe_run(const StepState& state, const Algorithms& algorithms, Manifest& manifest) {
   const StepScalars scalars = state.scalars();
   manifest.config = state.config().to_json();
   manifest.counts = scalars.counts;
@@ -107,14 +107,23 @@ void describe_run(const StepState& state, const Algorithm& algorithm, Manifest& 
                      scalars.scaler.overflows_left};
   if (scalars.scaler.override_scale != 0) manifest.scaler.override_scale = scalars.scaler.override_scale;
 
-  std::vector<SlotRecord> slots;
-  for (const Slot& slot : algorithm.slots()) {
-    if (manifest.optimizer_state) slots.push_back({algorithm.slot_names()[slots.size()], slot.kind});
-  }
+  const RecentNorms& recent = scalars.recent_norms;
+  if (state.config().spike_threshold != 0)
+    manifest.spike_guard = {recent.mean, recent.count, recent.skipped_in_a_row};
+
   const std::vector<GroupState> groups = state.groups();
-  for (std::size_t index = 0; index < groups.size(); ++index) {
-    manifest.groups.push_back({index == 0 ? "" : state.config().groups[index - 1].name, groups[index].base,
-                               algorithm.name(), slots, !algorithm.built_in()});
+  for (int index = 0; index < std::ssize(groups); ++index) {
+    const Algorithm& algorithm = algorithms.of(index);
+    GroupRecord& group = manifest.groups.emplace_back(
+        GroupRecord{.name = index == 0 ? "" : state.config().groups[index - 1].name,
+                    .hyperparameters = groups[index].base,
+                    .optimizer = algorithm.name(),
+                    .custom = !algorithm.built_in()});
+    if (!manifest.optimizer_state) continue;
+    for (const Slot& slot : algorithm.slots())
+      group.slots.push_back({algorithm.slot_names()[group.slots.size()], slot.kind});
+    group.averaged = state.config().weight_average != 0;
+    if (group.averaged) group.slots.push_back({kAverageSlot, SlotKind::exact});
   }
   manifest.history = state.history();
 }

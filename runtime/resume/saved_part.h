@@ -34,6 +34,6 @@ inline bool is_saved(const Entry& entry) { return entry.plan >= 0 || entry.param
 Cut cut_of(const StateStore& store, const Entry& entry);
 
 // Adds what is the same on every rank.
-void describe_run(const StepState& state, const Algorithm& algorithm, Manifest& manifest);
+void describe_run(const StepState& state, const Algorithms& algorithms, Manifest& manifest);
 
 }  // namespace fp8opt::detail

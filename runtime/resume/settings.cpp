@@ -1,10 +1,45 @@
 #include "runtime/resume/settings.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
+#include "base/text.h"
+#include "optimizer/groups.h"
 #include "runtime/config/fields.h"
 
 namespace fp8opt::detail {
+namespace {
+
+OptimizerConfig with_rates_of(const OptimizerConfig& configured, const OptimizerConfig& saved) {
+  return saved.type == configured.type ? saved : configured;
+}
+
+// Which parameters Muon takes, and how precise its products are, stay as configured.
+MuonConfig with_update_of(const MuonConfig& configured, MuonConfig saved) {
+  saved.adamw_patterns = configured.adamw_patterns;
+  saved.fp32_products = configured.fp32_products;
+  return saved;
+}
+
+// Its kind of optimizer, its members and its state stay as configured.
+void take_trajectory(ParameterGroup& group, const MuonConfig& configured_muon, const ParameterGroup& theirs,
+                     const Config& saved) {
+  group.lr = theirs.lr;
+  group.weight_decay = theirs.weight_decay;
+  group.beta1 = theirs.beta1;
+  group.beta2 = theirs.beta2;
+  group.eps = theirs.eps;
+  group.split = theirs.split;
+  if (group.muon || theirs.muon)
+    group.muon = with_update_of(group.muon.value_or(configured_muon), theirs.muon.value_or(saved.muon));
+  if (auto* own = std::get_if<OptimizerConfig>(&group.optimizer)) {
+    const auto* their_own = std::get_if<OptimizerConfig>(&theirs.optimizer);
+    *own = with_rates_of(*own, their_own != nullptr ? *their_own : saved.optimizer);
+  }
+}
+
+}  // namespace
 
 std::vector<SettingChange> compare_settings(Config first, Config second) {
   const std::vector<Field> firsts = fields_of(first);
@@ -32,11 +67,44 @@ bool clip_alike(const Config& first, const Config& second) {
   return (first.gradients == GradientMode::released) == (second.gradients == GradientMode::released);
 }
 
+std::string variant_text(const Config& config, int group, const Config& other) {
+  GroupSettings own = settings_of_group(config, group);
+  if (!own.is_muon()) return own.optimizer.nesterov ? " and Nesterov momentum" : "";
+  GroupSettings compared = settings_of_group(other, group);
+  compared.muon.momentum = own.muon.momentum;
+  compared.muon.adamw_lr = own.muon.adamw_lr;
+  std::string text;
+  const std::vector<Field> others = fields_of(compared.muon, true);
+  const std::vector<Field> owns = fields_of(own.muon, true);
+  for (std::size_t index = 0; index < owns.size(); ++index) {
+    if (owns[index].text() != others[index].text())
+      text += fmt::format(" and {} {}", owns[index].name, owns[index].text());
+  }
+  if (own.split != compared.split) text += fmt::format(" and split [{}]", fmt::join(own.split, ", "));
+  return printable(text);
+}
+
+void plan_decay(ScheduleConfig& saved, const ScheduleConfig& configured, std::int64_t applied) {
+  if (saved.type != ScheduleType::warmup_stable_decay || configured.type != saved.type) return;
+  if (saved.total_steps != 0 || configured.total_steps == 0) return;
+  const std::int64_t counted = saved.steps_before + std::max<std::int64_t>(applied - saved.stage_start, 0);
+  const std::int64_t left = configured.total_steps - std::max(counted, saved.warmup_steps);
+  if (left <= 0) {
+    fail<CheckpointError>(
+        "the configured schedule ends after {} steps, which leaves none to decay in after {}",
+        configured.total_steps, std::max(counted, saved.warmup_steps));
+  }
+  saved.total_steps = configured.total_steps;
+  saved.decay_steps = std::min(configured.decay_steps, left);
+  saved.decay_shape = configured.decay_shape;
+}
+
 Config with_trajectory_of(Config configured, const Config& saved) {
-  configured.optimizer = saved.optimizer;
+  configured.optimizer = with_rates_of(configured.optimizer, saved.optimizer);
+  configured.muon = with_update_of(configured.muon, saved.muon);
   for (ParameterGroup& group : configured.groups) {
     const auto found = std::ranges::find(saved.groups, group.name, &ParameterGroup::name);
-    if (found != saved.groups.end()) group = *found;
+    if (found != saved.groups.end()) take_trajectory(group, configured.muon, *found, saved);
   }
   configured.schedule = saved.schedule;
   configured.loss_scale = saved.loss_scale;

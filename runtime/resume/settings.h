@@ -27,6 +27,14 @@ bool asks_for_another_scaler(const LossScaleConfig& configured, const LossScaleC
 // `configured`, with everything that shapes the trajectory taken from `saved`.
 Config with_trajectory_of(Config configured, const Config& saved);
 
+// Those of a group's settings that a step is built for, and that a load therefore cannot take over like a
+// rate, as far as they differ in `other`. It continues a sentence.
+std::string variant_text(const Config& config, int group, const Config& other);
+
+// Gives a warmup_stable_decay schedule without an end the configured one, if any. A decay that would have
+// begun before these applied steps begins now, so that the rate does not jump.
+void plan_decay(ScheduleConfig& saved, const ScheduleConfig& configured, std::int64_t applied);
+
 // Released gradients are clipped in another way than the others.
 bool clip_alike(const Config& first, const Config& second);
 

@@ -43,7 +43,9 @@ TensorLoad::TensorLoad(const StateStore& store, const Entry& entry, const Checkp
       reader_(reader),
       record_(record),
       optimizer_state_(optimizer_state) {
-  const std::size_t roles = optimizer_state && !record.frozen ? store_.array_count(entry_) : 1;
+  // Either side may lack the average, which comes last.
+  const std::size_t saved_roles = optimizer_state ? 1 + reader.manifest().slots(record).size() : 1;
+  const std::size_t roles = std::min(saved_roles, store_.array_count(entry_));
   transfers_.reserve(roles);
   for (std::size_t role = 0; role < roles; ++role)
     transfers_.emplace_back(reader, record, role, cut_, store_.array(entry_, role));
@@ -65,8 +67,9 @@ Change TensorLoad::run(ParameterState& state) const {
     scale = state.scale = scales->current;
     state.next_scale = scales->next;
   }
-  const float offset = choose_root_offset(transfers_.back(), store_.array(entry_, transfers_.size() - 1),
-                                          reader_.manifest(), record_);
+  const std::size_t root = std::min<std::size_t>(kRootRole, transfers_.size() - 1);
+  const float offset =
+      choose_root_offset(transfers_[root], store_.array(entry_, root), reader_.manifest(), record_);
   for (std::size_t role = 0; role < transfers_.size(); ++role) {
     transfers_[role].run({role == 0 ? scale : std::nullopt, offset},
                          [&](const HostChunk& chunk) { chunk.upload(device, store_.array(entry_, role)); });

@@ -33,23 +33,28 @@ ParameterPlan plan_without_state(const Entry& entry, const Sharding& sharding) {
 }  // namespace
 
 StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& table, const Sharding& sharding,
-                       const Algorithm& algorithm, const Config& config, bool masters_in_weights)
+                       const Algorithms& algorithms, const Config& config, bool masters_in_weights)
     : device_(std::move(device)),
-      slot_count_(algorithm.slots().size()),
+      has_average_(config.weight_average != 0),
       amax_history_length_(config.delayed_scaling.history_length) {
+  for (int group = 0; group < algorithms.group_count(); ++group)
+    slot_counts_.push_back(algorithms.of(group).slots().size());
   std::vector<StateLayout> layouts;
   std::vector<int> delayed;
   for (const Entry* entry : table.trained()) {
     ParameterPlan& plan = plans_.emplace_back(plan_without_state(*entry, sharding));
-    layouts.push_back(state_layout(algorithm.state(config.state), plan.weight.dtype, entry->whole_shape(),
+    const Algorithm& algorithm = algorithms.of(entry->group);
+    layouts.push_back(state_layout(algorithms.state_of(entry->group), plan.weight.dtype, entry->whole_shape(),
                                    algorithm.slots(), algorithm.is_adam()));
-    if (masters_in_weights) layouts.back() = with_master_in_weight(layouts.back(), plan.weight.dtype);
+    layouts.back().has_average = has_average_;
+    if (masters_in_weights && algorithm.reach() != Algorithm::Reach::all)
+      layouts.back() = with_master_in_weight(layouts.back(), plan.weight.dtype);
     if (layouts.back().weight_is_master) {
       require_own_master(plan.weight.dtype, plan.weight.scaling, entry->label);
     }
     if (has_tensor_scale(plan) && plan.weight.scaling == Scaling::delayed) delayed.push_back(entry->plan);
   }
-  arena_ = StateArena(device_, plans_, layouts, algorithm.is_adam(), device_->is_host() ? 0 : config.offload);
+  arena_ = StateArena(device_, plans_, layouts, device_->is_host() ? 0 : config.offload);
 
   amax_histories_ = Buffer<float>(device_, delayed.size() * amax_history_length_, "amax histories");
   for (std::size_t i = 0; i < delayed.size(); ++i) {
@@ -64,11 +69,17 @@ std::vector<float> StateStore::read_master(const Entry& entry) const {
 
 std::vector<float> StateStore::read_slot(const Entry& entry, std::size_t slot, float root_offset) const {
   const ParameterPlan& kept = plans_[entry.plan];
-  if (!kept.has_packed_moments()) return download_floats(device_, kept.slots[slot], kept.owned);
+  const TensorRef& wanted = array(entry, 1 + slot);
+  if (!is_among(wanted.storage(), kPackedStorages)) return download_floats(device_, wanted, kept.owned);
   std::vector<float> values(kept.owned.size());
   const auto unpack = slot == 0 ? unpack_m : unpack_v;
   unpack(download_packed(*device_, kept.slots[0], kept.slots[1], kept.owned, root_offset), values.data());
   return values;
+}
+
+void StateStore::restart_average(const Entry& entry) const {
+  const ParameterPlan& kept = plans_[entry.plan];
+  if (has_average_ && !kept.owned.empty()) device_->cast(kept.master, kept.average, kept.owned, {});
 }
 
 bool StateStore::follow_move(const Entry& entry) {

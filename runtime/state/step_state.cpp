@@ -26,22 +26,18 @@ void check_lr(double lr) {
   }
 }
 
-double largest_beta1(const Config& config) {
-  const ScheduleConfig& schedule = config.schedule;
-  if (schedule.type != ScheduleType::one_cycle || !schedule.cycle_momentum) return config.optimizer.beta1;
+double largest_beta1(const ScheduleConfig& schedule, double configured) {
+  if (schedule.type != ScheduleType::one_cycle || !schedule.cycle_momentum) return configured;
   return std::max(schedule.max_momentum, schedule.momentum_step_rate > 0 ? kGrownMomentum : 0);
 }
 
 }  // namespace
 
 std::vector<GroupState> configured_groups(const Config& config) {
-  const Hyperparameters defaults = hyperparameters_of(config.optimizer);
-  std::vector<GroupState> all{{defaults, defaults}};
-  for (const ParameterGroup& group : config.groups) {
-    Hyperparameters own = defaults;
-    own.lr = group.lr.value_or(defaults.lr);
-    own.weight_decay = group.weight_decay.value_or(defaults.weight_decay);
-    all.push_back({own, own});
+  std::vector<GroupState> all;
+  for (int group = 0; group < group_count(config); ++group) {
+    const OptimizerConfig own = optimizer_of_group(config, group);
+    all.push_back({hyperparameters_of(own), hyperparameters_of(own), own.bias_correction});
   }
   return all;
 }
@@ -58,8 +54,7 @@ void check_hyperparameters(const Hyperparameters& values, std::size_t group) {
 StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateStore& store, Config config)
     : device_(ranks.device()),
       config_(std::move(config)),
-      watches_betas_(ranks.world().rank() == 0 &&
-                     std::ranges::any_of(store.plans(), &ParameterPlan::has_packed_moments)),
+      watches_betas_(group_count(config_)),
       parameters_(device_, std::vector<ParameterState>(store.plans().size()), kBookkeeping),
       groups_(device_, configured_groups(config_), kBookkeeping),
       scalars_(device_, 1, kBookkeeping),
@@ -68,6 +63,8 @@ StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateSt
           device_, config_.gradients == GradientMode::released ? kTallyHeaderWords + ranks.world().size() : 0,
           kBookkeeping),
       weight_amax_(device_, sharding.amax_count(), kBookkeeping),
+      loss_(device_, std::vector<ReportedLoss>(1), kBookkeeping),
+      tensor_norms_(device_, config_, std::ssize(sharding.layout().tensors)),
       plan_{.parameters = store.device_plans(),
             .states = parameters_.data(),
             .groups = groups_.data(),
@@ -81,23 +78,37 @@ StepState::StepState(const Ranks& ranks, const Sharding& sharding, const StateSt
             .amax_count = static_cast<std::int32_t>(weight_amax_.size()),
             .rank = ranks.world().rank(),
             .rank_count = ranks.world().size()} {
+  tensor_norms_.describe(plan_);
   tally_ = {device_,
             static_cast<std::size_t>(plan_.tally_words() + (ranks.alone() ? 0 : ReplicaCheck::kWords)),
             kBookkeeping};
   plan_.tally = tally_.data();
+  if (plan_.tensor_sum_count != 0)
+    plan_.tensor_sums = reinterpret_cast<TensorSum*>(plan_.tally + plan_.tensor_sum_words());
   for (const TensorLayout& tensor : sharding.layout().tensors) {
     tensor_names_.push_back(label_of({tensor.name, tensor.expert}));
   }
   write_scalars({.scaler = {.scale = static_cast<float>(config_.loss_scale.initial),
                             .overflows_left = config_.loss_scale.hysteresis}});
-  watch_betas(largest_beta1(config_), config_.optimizer.beta2);
+  for (const ParameterPlan& plan : store.plans()) {
+    if (plan.has_packed_moments() && ranks.world().rank() == 0) watches_betas_[plan.group] = true;
+  }
+  watch_configured_betas();
+}
+
+void StepState::watch_configured_betas() {
+  const std::vector<GroupState> groups = configured_groups(config_);
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    const Hyperparameters& base = groups[group].base;
+    watch_betas(group, largest_beta1(config_.schedule, base.beta1), base.beta2);
+  }
 }
 
 // docs/state.md has the reasons for both limits.
-void StepState::watch_betas(double beta1, double beta2) {
+void StepState::watch_betas(std::size_t group, double beta1, double beta2) {
   constexpr double kMostBeta1 = 0.98;
-  if (!watches_betas_ || (beta1 <= kMostBeta1 && beta1 * beta1 <= beta2)) return;
-  watches_betas_ = false;
+  if (!watches_betas_[group] || (beta1 <= kMostBeta1 && beta1 * beta1 <= beta2)) return;
+  watches_betas_.assign(watches_betas_.size(), false);
   log_warning(fmt::format(
       "beta1 reaches {} beside a beta2 of {}. The compact state follows Adam poorly if beta1 is above {}, or "
       "above the root of beta2; choose the fp8 state for these",
@@ -107,8 +118,9 @@ void StepState::watch_betas(double beta1, double beta2) {
 // The settings and the scale in use follow from the rest.
 void StepState::write_scalars(StepScalars scalars) {
   scalars.settings = {
-      config_.loss_scale,      config_.schedule, config_.optimizer.lr,    config_.gradient_clipping,
-      config_.tensor_clipping, config_.seed,     config_.delayed_scaling, config_.optimizer.bias_correction};
+      config_.loss_scale,        config_.schedule,        config_.optimizer.lr,
+      config_.gradient_clipping, config_.tensor_clipping, config_.seed,
+      config_.delayed_scaling,   config_.spike_threshold, static_cast<float>(config_.weight_average)};
   scalars.loss_scale = scale_in_use(scalars.scaler);
   scalars_.write(0, scalars);
   overridden_ = scalars.scaler.override_scale != 0;
@@ -126,16 +138,24 @@ StepReport StepState::report_of(const StepRecord& record) const {
           .lr = record.lr,
           .overflow_parameter =
               record.overflow_id < tensor_names_.size() ? tensor_names_[record.overflow_id] : "",
-          .overflow_rank = record.overflow_rank};
+          .overflow_rank = record.overflow_rank,
+          .loss = record.has_loss ? std::optional(record.loss) : std::nullopt};
 }
 
 StepReport StepState::assess(const StepScalars& scalars) const {
-  return report_of(detail::assess(scalars, groups_.read(0), tally_.read().data(), plan_.rank_count));
+  const std::vector<std::uint64_t> tally = tally_.read();
+  StepReport report = report_of(detail::assess(scalars, groups_.read(0), tally.data(), plan_.rank_count));
+  tensor_norms_.add_measured(reinterpret_cast<const TensorSum*>(tally.data() + plan_.tensor_sum_words()),
+                             tensor_names_, report);
+  return report;
 }
 
 StepReport StepState::last_step(const StepScalars& scalars) const {
   const std::int64_t step = scalars.counts.applied + scalars.counts.skipped;
-  return step == 0 ? StepReport{} : report_of(history_.read((step - 1) % history_.size()));
+  if (step == 0) return {};
+  std::vector<StepReport> reports{report_of(history_.read((step - 1) % history_.size()))};
+  if (reports[0].step != 0) tensor_norms_.add_recorded(tensor_names_, reports);
+  return std::move(reports[0]);
 }
 
 std::vector<StepReport> StepState::history() const {
@@ -144,7 +164,25 @@ std::vector<StepReport> StepState::history() const {
     if (record.step != 0) reports.push_back(report_of(record));
   }
   std::ranges::sort(reports, {}, &StepReport::step);
+  tensor_norms_.add_recorded(tensor_names_, reports);
   return reports;
+}
+
+void StepState::report_loss(float loss) {
+  loss_.write(0, &ReportedLoss::value, loss);
+  has_loss_ = true;
+}
+
+void StepState::report_loss(const float* loss) {
+  if (loss == nullptr) fail("report_loss: the pointer is null");
+  device_->check_pointer(loss, "report_loss");
+  device_->copy(&loss_.data()->value, loss, sizeof *loss);
+  has_loss_ = true;
+}
+
+void StepState::add_loss_to_tally() {
+  if (has_loss_)
+    device_->copy(plan_.tally + plan_.loss_words() + plan_.rank, loss_.data(), sizeof(ReportedLoss));
 }
 
 void StepState::set_loss_scale(float scale) {
@@ -166,28 +204,32 @@ void StepState::write_lr(std::size_t group, double lr) {
   device_->upload(&plan_.groups[group].base.lr, &lr, sizeof lr);
 }
 
-void StepState::set_lr(double lr) {
-  check_lr(lr);
-  write_lr(0, lr);
-  const double reference = config_.optimizer.lr;
-  for (std::size_t index = 0; index < config_.groups.size(); ++index) {
-    const double configured = config_.groups[index].lr.value_or(reference);
-    if (configured == reference) {
-      write_lr(index + 1, lr);
-    } else if (reference != 0) {  // there is no ratio to a rate of 0
-      write_lr(index + 1, lr * (configured / reference));
-    }
+void StepState::follow_lr(int leader, double lr, int group) {
+  const double reference = optimizer_of_group(config_, leader).lr;
+  const double configured = optimizer_of_group(config_, group).lr;
+  if (configured == reference) {
+    write_lr(group, lr);
+  } else if (reference != 0) {  // there is no ratio to a rate of 0
+    write_lr(group, lr * (configured / reference));
   }
 }
 
-void StepState::set_lr(const std::string& group, double lr) {
+void StepState::set_lr(double lr) {
   check_lr(lr);
-  write_lr(group_index(config_, group, "set_lr"), lr);
+  for (int group = 0; group < group_count(config_); ++group) follow_lr(0, lr, group);
+}
+
+void StepState::set_lr(const std::string& name, double lr) {
+  check_lr(lr);
+  const int group = group_index(config_, name, "set_lr");
+  write_lr(group, lr);
+  if (optimizer_of_group(config_, group).type == OptimizerType::muon)
+    follow_lr(group, lr, group_index(config_, adamw_group_name(name), "set_lr"));
 }
 
 void StepState::set_hyperparameters(std::size_t group, const Hyperparameters& values) {
   check_hyperparameters(values, group);
-  watch_betas(values.beta1, values.beta2);
+  watch_betas(group, values.beta1, values.beta2);
   groups_.write(group, &GroupState::base, values);
 }
 
@@ -216,10 +258,11 @@ std::uint32_t StepState::id_of(const std::string& name) {
 }
 
 void StepState::restore(const Config& config, const ScalerState& scaler, const StepCounts& counts,
-                        const std::vector<StepReport>& history) {
-  watch_betas(largest_beta1(config), config.optimizer.beta2);
+                        const std::vector<StepReport>& history, const RecentNorms& recent_norms) {
   config_ = config;
-  write_scalars({.scaler = scaler, .counts = counts});
+  watch_configured_betas();
+  write_scalars({.scaler = scaler, .counts = counts, .recent_norms = recent_norms});
+  tensor_norms_.restore(tensor_names_, history, counts.applied + counts.skipped);
   std::vector<StepRecord> ring(history_.size());
   for (const StepReport& report : history) {
     if (report.step <= counts.applied + counts.skipped - std::ssize(ring)) continue;
@@ -232,7 +275,9 @@ void StepState::restore(const Config& config, const ScalerState& scaler, const S
                                              .loss_scale = report.loss_scale,
                                              .overflow_id = id_of(report.overflow_parameter),
                                              .overflow_rank = report.overflow_rank,
-                                             .skip_reason = report.skip_reason};
+                                             .skip_reason = report.skip_reason,
+                                             .has_loss = report.loss.has_value(),
+                                             .loss = report.loss.value_or(0)};
   }
   history_.write(ring);
 }

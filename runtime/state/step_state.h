@@ -10,6 +10,7 @@
 
 #include "fp8opt/detail/optimizer/plan.h"
 #include "runtime/state/state_store.h"
+#include "runtime/state/tensor_norms.h"
 
 namespace fp8opt::detail {
 
@@ -52,7 +53,13 @@ class StepState {
   void set_loss_scale(float scale);
   void override_loss_scale(std::optional<float> scale);
   void set_lr(double lr);
-  void set_lr(const std::string& group, double lr);
+  void set_lr(const std::string& name, double lr);
+
+  // The loss waits apart from the tally, which each measuring clears, until the step has been recorded.
+  void report_loss(float loss);
+  void report_loss(const float* loss);
+  void add_loss_to_tally();
+  void forget_loss() { has_loss_ = false; }
 
   // For a framework that keeps the settings and the loss scale itself. A group goes by its place in groups().
   void set_hyperparameters(std::size_t group, const Hyperparameters& values);
@@ -62,7 +69,7 @@ class StepState {
   // For loads. The first does nothing unless the stage is a later one.
   void enter_stage(std::int64_t stage);
   void restore(const Config& config, const ScalerState& scaler, const StepCounts& counts,
-               const std::vector<StepReport>& history);
+               const std::vector<StepReport>& history, const RecentNorms& recent_norms = {});
 
   // Why the state cannot be trusted until a load succeeds; empty if it can.
   const std::string& broken() const { return broken_; }
@@ -70,16 +77,20 @@ class StepState {
 
  private:
   void write_scalars(StepScalars scalars);
-  void watch_betas(double beta1, double beta2);
+  void watch_betas(std::size_t group, double beta1, double beta2);
+  void watch_configured_betas();
   void write_lr(std::size_t group, double lr);
+  // Gives the group its configured ratio to the leader's new rate.
+  void follow_lr(int leader, double lr, int group);
   StepReport report_of(const StepRecord& record) const;
   std::uint32_t id_of(const std::string& name);
 
   std::shared_ptr<Device> device_;
   Config config_;
-  bool watches_betas_;                     // some do not suit packed moments, and one rank says so once
+  std::vector<bool> watches_betas_;  // by group: some do not suit packed moments, and one rank says so once
   std::vector<std::string> tensor_names_;  // by id; a load may append names that its history uses
   bool overridden_ = false;  // mirrors ScalerState::override_scale, so that setters need not wait
+  bool has_loss_ = false;
   std::string broken_;
 
   Buffer<ParameterState> parameters_;
@@ -89,6 +100,8 @@ class StepState {
   Buffer<std::uint64_t> tally_;
   Buffer<std::uint64_t> tensor_tally_;
   Buffer<std::uint32_t> weight_amax_;
+  Buffer<ReportedLoss> loss_;
+  TensorNorms tensor_norms_;
   StepPlan plan_;
 };
 

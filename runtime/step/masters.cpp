@@ -127,6 +127,9 @@ void Masters::take(bool use_initial, const std::vector<bool>& chosen) {
     }
   }
   rebuild_weights(states);
+  for (const Entry* entry : table_.trained()) {
+    if (sources[entry->index].values.size() != 0) store_.restart_average(*entry);
+  }
 }
 
 void Masters::rebuild_weights(const std::vector<ParameterState>& states) {

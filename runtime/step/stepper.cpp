@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "runtime/muon/muon_updater.h"
 #include "runtime/step/subclass_updater.h"
 
 namespace fp8opt::detail {
@@ -19,8 +20,8 @@ void require_unreleased(GradientMode mode, std::string_view call) {
 
 }  // namespace
 
-Stepper::Stepper(const Ranks& ranks, const ParameterTable& table, const Sharding& sharding, StateStore& store,
-                 StepState& state, const std::vector<Assignment>& assignments)
+Stepper::Stepper(const Ranks& ranks, const Algorithms& algorithms, const ParameterTable& table,
+                 const Sharding& sharding, StateStore& store, StepState& state)
     : ranks_(ranks),
       table_(table),
       store_(store),
@@ -29,12 +30,14 @@ Stepper::Stepper(const Ranks& ranks, const ParameterTable& table, const Sharding
       arrivals_(table, state.config()) {
   const EngineSetup setup{ranks.context(), ranks.device(), state.plan(), store.plans()};
   engine_ = setup.context.backend == Backend::cpu ? make_cpu_engine(setup) : make_cuda_engine(setup);
-  for (const auto& [parameters, algorithm] : assignments) {
-    segments_.push_back({parameters, algorithm.is_element_wise()
-                                         ? engine_->make_updater(algorithm)
-                                         : std::make_unique<SubclassUpdater>(algorithm, parameters, setup,
-                                                                             table, state, *engine_)});
-  }
+  const auto updater_for = [&](const Algorithm& algorithm, Range plans) -> std::unique_ptr<Updater> {
+    if (algorithm.subclass()) return make_subclass_updater(algorithm, plans, setup, table, state, *engine_);
+    if (algorithm.reach() == Algorithm::Reach::element) return engine_->make_updater(algorithm);
+    return std::make_unique<MuonUpdater>(
+        ranks, make_agenda(ranks, table, sharding, store, state.config(), plans), state, *engine_);
+  };
+  for (const Range plans : table.segments())
+    segments_.push_back({plans, updater_for(algorithms.by_segment()[segments_.size()], plans)});
   if (mode() == GradientMode::held)
     held_ = std::make_unique<HeldGradients>(ranks, table, sharding, store, state);
 }
@@ -75,8 +78,9 @@ void Stepper::start_step() {
     exchange_.reduce_gradients();
   }
   engine_->clear_tally();
-  for (const Segment& segment : segments_) engine_->measure(segment.parameters);
+  engine_->measure({0, state_.plan().parameter_count});
   if (held_) held_->blame_origin();
+  state_.add_loss_to_tally();
   exchange_.combine_tally();
   measured_ = true;
 }
@@ -112,7 +116,9 @@ void Stepper::close_released_step() {
   ranks_.check();
   require_intact_state();
   arrivals_.require_complete();
+  state_.add_loss_to_tally();
   exchange_.combine_tally();
+  state_.forget_loss();
   arrivals_.clear();
   engine_->close_released_step();
   finish_weights();
@@ -128,6 +134,7 @@ void Stepper::apply(bool veto) {
   require_unreleased(mode(), veto ? "skip" : "apply");
   if (!measured_) fail("{}() needs a measure() before it", veto ? "skip" : "apply");
   measured_ = false;
+  state_.forget_loss();
   arrivals_.clear();
   if (held_) held_->end_step();
   engine_->decide(veto);

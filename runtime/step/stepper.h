@@ -12,18 +12,12 @@
 
 namespace fp8opt::detail {
 
-// Which optimizer a range of the plans gets.
-struct Assignment {
-  Range parameters;
-  const Algorithm& algorithm;
-};
-
 class Stepper {
  public:
-  // Each plan is in one assignment, and has its algorithm's state. It does not communicate. No step may come
-  // before the masters have values and attach() has been called, both of which Masters sees to.
-  Stepper(const Ranks& ranks, const ParameterTable& table, const Sharding& sharding, StateStore& store,
-          StepState& state, const std::vector<Assignment>& assignments);
+  // Every rank constructs it, inside Ranks::together. No step may come before the masters have values and
+  // attach() has been called, both of which Masters sees to.
+  Stepper(const Ranks& ranks, const Algorithms& algorithms, const ParameterTable& table,
+          const Sharding& sharding, StateStore& store, StepState& state);
 
   // measure(), then apply(), with one launch fewer.
   void step();
@@ -43,8 +37,9 @@ class Stepper {
   // Tells each Updater where the masters are.
   void attach();
 
-  // These throw ArgumentError: once a step has taken a gradient; also between measure and apply; and only if
-  // the step has begun to update.
+  // These throw ArgumentError: between measure and apply; once a step has taken a gradient; in both cases;
+  // and only if the step has begun to update.
+  void require_not_measured(std::string_view call) const;
   void require_nothing_taken(std::string_view call) const;
   void require_between_steps(std::string_view call) const;
   void require_nothing_released(std::string_view call) const;
@@ -60,7 +55,6 @@ class Stepper {
  private:
   GradientMode mode() const { return state_.config().gradients; }
   void require_intact_state() const;
-  void require_not_measured(std::string_view call) const;
   void start_step();
   void release(const Entry& entry, const TensorRef& grad);
   void close_released_step();

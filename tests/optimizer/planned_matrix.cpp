@@ -53,9 +53,10 @@ PlannedMatrix::PlannedMatrix(const Mix& mix, const std::vector<float>& masters, 
                    .dtype = mix.weight,
                    .scaling = mix.scaling};
   plan().owned = plan().weight.all();
-  const detail::StateLayout layout =
+  detail::StateLayout layout =
       detail::state_layout(mix.state, mix.weight, {kPlannedSide, kPlannedSide}, algorithm_.slots(), false);
-  arena_ = {device_, plans_, {layout}, algorithm_.is_adam()};
+  layout.is_adam = algorithm_.is_adam();
+  arena_ = {device_, plans_, {layout}};
   if (has_scale) scalars.weight_scale = scale;
   if (plan().policy.feeds_back_error) scalars.feedback_gain = -111;
 

@@ -129,7 +129,7 @@ void read_scheduler(Reading& reading, const ConfigEntry& entry) {
 
   ScheduleConfig& schedule = reading.config().schedule;
   const auto& names = kDeepSpeedScheduleNames.names;
-  const std::size_t index = type.choice({names.begin() + 1, names.end()}) + 1;
+  const std::size_t index = type.choice({names.begin() + 1, names.end() - 1}) + 1;
   reading.assign(schedule.type, static_cast<ScheduleType>(index), type.origin());
   switch (schedule.type) {
     case ScheduleType::one_cycle: read_one_cycle(reading, params); break;

@@ -15,7 +15,7 @@ void put(Value& object, std::string_view path, const T& field) {
 }
 
 Value optimizer_section(const OptimizerConfig& optimizer) {
-  constexpr EnumNames<OptimizerType, 5> kClasses{{"AdamW", "Adam", "SGD", "Lion", "Adagrad"}};
+  constexpr EnumNames<OptimizerType, 6> kClasses{{"AdamW", "Adam", "SGD", "Lion", "Adagrad", "AdamW"}};
   const OptimizerType type = optimizer.type;
   const bool adam = type == OptimizerType::adam || type == OptimizerType::adamw;
   Value section;
@@ -74,7 +74,7 @@ void put_range_test(Value& params, const ScheduleConfig& schedule) {
 void put_scheduler(Value& document, const Config& config) {
   const ScheduleConfig& schedule = config.schedule;
   const double peak = schedule.max_lr != 0 ? schedule.max_lr : config.optimizer.lr;
-  if (schedule.type == ScheduleType::constant || peak == 0) return;
+  if (kDeepSpeedScheduleNames.name(schedule.type).empty() || peak == 0) return;
   Value params;
   switch (schedule.type) {
     case ScheduleType::one_cycle: put_one_cycle(params, schedule, peak); break;

@@ -81,7 +81,7 @@ class BenchCommand final : public Command {
     for (int i = 0; i < kWarmUpSteps; ++i) step();
     const std::int64_t peak = process_bytes("VmHWM:");
 
-    const StreamingLimit limit(runtime.store.plans(), runtime.algorithm.slots().size(), context);
+    const StreamingLimit limit(runtime.store.plans(), runtime.algorithms.of(0).slots().size(), context);
     std::vector<double> step_ms;
     std::vector<double> measure_ms;
     std::vector<double> limit_ms;

@@ -94,7 +94,7 @@ class Forecaster {
       read(tensor, m_role_, {piece.cut->placement, chunk.range()}, m);
       read(tensor, v_role_, {piece.cut->placement, chunk.range()}, v);
       // A packed m of zero is only a small one, unless its whole block is zero.
-      const bool is_packed = piece.cut->arrays.back().is_packed();
+      const bool is_packed = piece.cut->has_packed_moments();
       bool zero_is_live = false;
       for (std::size_t i = 0; i < master.size(); ++i) {
         if (is_packed && i % detail::kStateBlock == 0) zero_is_live = block_has_momentum(m, i);

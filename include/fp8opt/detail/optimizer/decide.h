@@ -9,6 +9,7 @@
 #include "fp8opt/detail/optimizer/loss_scaler.h"
 #include "fp8opt/detail/optimizer/plan.h"
 #include "fp8opt/detail/optimizer/schedule.h"
+#include "fp8opt/detail/optimizer/spike_guard.h"
 #include "fp8opt/detail/tensor/noise.h"
 
 namespace fp8opt::detail {
@@ -30,6 +31,18 @@ FP8OPT_HOST_DEVICE inline Hyperparameters next_hyperparameters(const StepScalars
                    scalars.counts.applied);
 }
 
+// The mean of the ranks' ReportedLoss words, in their order.
+FP8OPT_HOST_DEVICE inline void take_loss(const std::uint64_t* words, int rank_count, StepRecord& record) {
+  int count = 0;
+  for (int rank = 0; rank < rank_count; ++rank) {
+    if (words[rank] == 0) continue;
+    record.loss += scalar::to_float(static_cast<std::uint32_t>(words[rank]));
+    ++count;
+  }
+  record.has_loss = count != 0;
+  if (record.has_loss) record.loss /= count;
+}
+
 // What the step would do, given the tally of all ranks. It changes nothing.
 FP8OPT_HOST_DEVICE inline StepRecord assess(const StepScalars& scalars, const GroupState& default_group,
                                             const std::uint64_t* tally, int rank_count) {
@@ -37,6 +50,7 @@ FP8OPT_HOST_DEVICE inline StepRecord assess(const StepScalars& scalars, const Gr
   record.step = scalars.counts.applied + scalars.counts.skipped + 1;
   record.loss_scale = scalars.loss_scale;
   record.lr = next_hyperparameters(scalars, default_group).lr;
+  take_loss(tally + kTallyHeaderWords + rank_count, rank_count, record);
 
   for (int rank = 0; rank < rank_count; ++rank) {
     const auto id = static_cast<std::uint32_t>(~tally[kTallyHeaderWords + rank]);
@@ -58,8 +72,11 @@ FP8OPT_HOST_DEVICE inline StepRecord assess(const StepScalars& scalars, const Gr
   record.dense_norm = sqrt(sums.dense.value()) / record.loss_scale;
   record.expert_norm = sqrt(sums.expert.value()) / record.loss_scale;
   record.clip_factor = clip_factor(record.grad_norm, scalars.settings.gradient_clipping);
-  if (record.grad_norm * record.clip_factor > kMaxAppliedNorm)
+  if (record.grad_norm * record.clip_factor > kMaxAppliedNorm) {
     record.skip_reason = SkipReason::norm_too_large;
+  } else if (is_spike(scalars.recent_norms, scalars.settings.spike_threshold, record.grad_norm)) {
+    record.skip_reason = SkipReason::spike;
+  }
   return record;
 }
 
@@ -74,8 +91,26 @@ FP8OPT_HOST_DEVICE inline void record_step(const StepPlan& plan, const StepRecor
   } else if (applied) {
     record_clean_step(scalars.settings.loss_scale, scalars.scaler);
   }
+  if (applied || record.skip_reason == SkipReason::spike) {
+    remember_norm(scalars.recent_norms, scalars.settings.spike_threshold, record.grad_norm);
+  }
   scalars.loss_scale = scale_in_use(scalars.scaler);
   scalars.overflow_elsewhere = 0;
+}
+
+inline constexpr float kNoNorm = -1;  // of a tensor without a gradient
+
+FP8OPT_HOST_DEVICE inline float tensor_norm(const TensorSum& sum, float loss_scale) {
+  if (sum.is_nonfinite != 0) return HUGE_VALF;
+  return sum.is_measured == 0 ? kNoNorm : static_cast<float>(sqrt(sum.squares.value()) / loss_scale);
+}
+
+// Follows record_step, for each of the TensorSums.
+FP8OPT_HOST_DEVICE inline void record_tensor_norm(const StepPlan& plan, int id) {
+  if (plan.scalars->recorded == 0) return;
+  const std::int64_t earlier_steps = plan.scalars->counts.applied + plan.scalars->counts.skipped - 1;
+  plan.tensor_norms[earlier_steps % plan.tensor_norm_steps * plan.tensor_sum_count + id] =
+      tensor_norm(plan.tensor_sums[id], plan.history[earlier_steps % plan.history_length].loss_scale);
 }
 
 FP8OPT_HOST_DEVICE inline void decide(const StepPlan& plan, bool veto) {
@@ -121,14 +156,15 @@ FP8OPT_HOST_DEVICE inline void begin_update(const StepPlan& plan, int parameter)
   const bool updating = plan.scalars->applying != 0 && !plan.parameters[parameter].grad.empty();
   state.change = updating ? Change::updated : Change::none;
   if (updating) {
-    const Hyperparameters& group = plan.groups[plan.parameters[parameter].group].current;
+    const GroupState& own = plan.groups[plan.parameters[parameter].group];
+    const Hyperparameters& group = own.current;
     ++state.updates;
     state.momentum_kept = momentum_kept(state.feedback_lr, group.lr);
     state.feedback_lr =
         next_carried_lr(state.feedback_lr, group, plan.parameters[parameter].policy.feeds_back_error);
     if (plan.parameters[parameter].has_packed_moments()) {
       state.last_root_offset = state.root_offset;
-      state.root_offset = root_offset(group, state.updates, plan.scalars->settings.bias_correction);
+      state.root_offset = root_offset(group, state.updates, own.bias_correction);
     }
   }
   if (plan.scalars->recorded != 0 && state.nonfinite != 0) ++state.overflows;
@@ -169,6 +205,7 @@ struct UpdateScalars {
   NoiseKey noise;       // an element's master and moments share it
   float feedback_gain;  // 0 for none
   PackedStep packed;
+  float average_decay;  // 0 in the first update, which the average starts from
 };
 
 FP8OPT_HOST_DEVICE inline UpdateScalars update_scalars(const StepPlan& plan, int index) {
@@ -176,14 +213,15 @@ FP8OPT_HOST_DEVICE inline UpdateScalars update_scalars(const StepPlan& plan, int
   const ParameterState& state = plan.states[index];
   const StepSettings& settings = plan.scalars->settings;
   const Hyperparameters& group = plan.groups[parameter.group].current;
-  RuleStep<float> step = rule_step(group, state.updates, settings.bias_correction);
+  RuleStep<float> step = rule_step(group, state.updates, plan.groups[parameter.group].bias_correction);
   step.beta1 *= state.momentum_kept;
   return {step,
           plan.scalars->grad_factor,
           state.next_scale,
           noise_key(settings.seed, parameter.noise_id, state.updates),
           feedback_gain(state.feedback_lr, group, parameter.policy.feeds_back_error),
-          parameter.has_packed_moments() ? packed_step(step, group, state) : PackedStep{}};
+          parameter.has_packed_moments() ? packed_step(step, group, state) : PackedStep{},
+          state.updates == 1 ? 0 : settings.average_decay};
 }
 
 }  // namespace fp8opt::detail

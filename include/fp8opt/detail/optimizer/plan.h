@@ -33,6 +33,7 @@ struct ParameterPlan {
   TensorRef transposed;
   TensorRef master;  // shares the weight's codes if weight_is_master()
   TensorRef slots[kMaxSlots];
+  TensorRef average;  // of the masters, in fp32; empty without Config::weight_average
 
   Range owned;  // the elements that this rank measures, updates and keeps state for
   Placement placement;
@@ -53,10 +54,9 @@ struct ParameterPlan {
 // What has happened to a master since its weight was last settled.
 enum class Change : std::uint32_t {
   none,
-  updated,      // by the update pass, which also wrote the weight
-  master_only,  // by an Optimizer subclass
-  replaced,     // from outside, so the weight's scale starts afresh
-  restored,     // from a checkpoint, together with `scale`, `next_scale` and the amax history
+  updated,   // by the update pass, which also wrote the weight
+  replaced,  // from outside, so the weight's scale starts afresh
+  restored,  // from a checkpoint, together with `scale`, `next_scale` and the amax history
 };
 
 struct ParameterState {
@@ -83,6 +83,13 @@ struct ScalerState {
   std::int32_t overflows_left = 1;  // before the scale is lowered
 };
 
+// What the spike guard remembers; see spike_guard.h.
+struct RecentNorms {
+  double mean = 0;
+  std::int64_t count = 0;
+  std::int32_t skipped_in_a_row = 0;
+};
+
 inline constexpr std::uint32_t kNoTensor = 0xFFFFFFFF;
 
 // A StepReport without strings.
@@ -97,6 +104,8 @@ struct StepRecord {
   std::uint32_t overflow_id = kNoTensor;
   std::int32_t overflow_rank = -1;
   SkipReason skip_reason = SkipReason::none;
+  bool has_loss = false;
+  double loss = 0;
 };
 
 // The settings that shape a run. A load may replace them.
@@ -108,7 +117,8 @@ struct StepSettings {
   double tensor_clipping = 0;
   std::uint64_t seed = 0;
   DelayedScaling delayed_scaling;
-  bool bias_correction = true;
+  double spike_threshold = 0;
+  float average_decay = 0;
 };
 
 struct StepScalars {
@@ -116,6 +126,7 @@ struct StepScalars {
   ScalerState scaler;
   float loss_scale = 1;  // the scaler's or the override; the loop may read it in place
   StepCounts counts;
+  RecentNorms recent_norms;
   float overflow_elsewhere = 0;  // unless it is zero, a scaler outside the library has called the step off
 
   // Set when the scale cannot go lower. Steps do nothing until the host has thrown it and cleared it.
@@ -130,18 +141,33 @@ struct StepScalars {
 struct GroupState {
   Hyperparameters base;
   Hyperparameters current;  // of the step that decide last allowed
+  bool bias_correction = true;
 };
 
 // The words that measure fills, and that one integer all-reduce sums over the ranks. After this header comes
-// a word for each rank: 0, or the complement of the lowest id whose gradient is not finite there. If
-// gradients are released, a second for each follows: 0, or the complement of the bits of the least clip
-// factor among the tensors that were updated there.
+// a word for each rank: 0, or the complement of the lowest id whose gradient is not finite there. A second
+// for each is 0, or a ReportedLoss. If gradients are released, a third follows: 0, or the complement of the
+// bits of the least clip factor among the tensors that were updated there. Last come any TensorSums.
 struct Tally {
   ExactSum dense;
   ExactSum expert;
 };
 
 inline constexpr int kTallyHeaderWords = sizeof(Tally) / sizeof(std::uint64_t);
+
+struct ReportedLoss {
+  float value = 0;
+  std::uint32_t is_reported = 1;
+};
+
+// What measure finds of one tensor's gradient, if Config::tensor_norm_history asks for it.
+struct TensorSum {
+  ExactSum squares;
+  std::uint64_t is_measured;  // these two are flags, which ranks and threads may add to
+  std::uint64_t is_nonfinite;
+};
+
+inline constexpr int kTensorSumWords = sizeof(TensorSum) / sizeof(std::uint64_t);
 
 enum class Phase : std::uint8_t { idle, reduce, measure, update, gather };
 
@@ -173,7 +199,11 @@ struct StepPlan {
   std::uint64_t* tally = nullptr;
   std::uint64_t* tensor_tally = nullptr;  // of one released gradient; null in the other modes
   std::uint32_t* weight_amax = nullptr;   // float bits, of the new masters; ranks take their maximum
+  TensorSum* tensor_sums = nullptr;       // by id, at the end of the tally; null if they are not wanted
+  float* tensor_norms = nullptr;          // a ring like the history, with a row by id for each step
 
+  std::int64_t tensor_norm_steps = 0;
+  std::int32_t tensor_sum_count = 0;
   std::int64_t history_length = 1;
   std::int32_t parameter_count = 0;
   std::int32_t group_count = 0;
@@ -181,8 +211,14 @@ struct StepPlan {
   std::int32_t rank = 0;
   std::int32_t rank_count = 1;
 
+  // Where the tally has these words of the first rank, and its TensorSums.
+  FP8OPT_HOST_DEVICE std::int64_t loss_words() const { return kTallyHeaderWords + rank_count; }
+  FP8OPT_HOST_DEVICE std::int64_t clip_words() const { return loss_words() + rank_count; }
+  FP8OPT_HOST_DEVICE std::int64_t tensor_sum_words() const {
+    return clip_words() + (tensor_tally != nullptr ? rank_count : 0);
+  }
   FP8OPT_HOST_DEVICE std::int64_t tally_words() const {
-    return kTallyHeaderWords + (tensor_tally != nullptr ? 2 : 1) * std::int64_t{rank_count};
+    return tensor_sum_words() + std::int64_t{tensor_sum_count} * kTensorSumWords;
   }
 
   // The plan by which one released gradient is measured. Each replica needs that norm.

@@ -1,6 +1,8 @@
-// Learning-rate schedules, alike on the host and on a GPU: only + - * / on doubles, in a fixed order.
+// Learning-rate schedules, alike on the host and on a GPU: only + - * / and roots of doubles, in a fixed
+// order.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "fp8opt/config.h"
@@ -56,6 +58,17 @@ FP8OPT_HOST_DEVICE inline double warmup_rate(const ScheduleConfig& schedule, dou
   if (schedule.type == ScheduleType::warmup) return peak;
   if (k >= schedule.total_steps) return schedule.min_lr;
   return between(schedule.min_lr, peak, ratio_of(schedule.total_steps - k, decay_steps));
+}
+
+// As get_wsd_schedule in transformers.
+FP8OPT_HOST_DEVICE inline double stable_decay_height(const ScheduleConfig& schedule, std::int64_t steps) {
+  const std::int64_t decay_start = schedule.total_steps - schedule.decay_steps;
+  if (steps < schedule.warmup_steps) return ratio_of(steps, schedule.warmup_steps);
+  if (schedule.total_steps == 0 || steps < decay_start) return 1;
+  if (steps >= schedule.total_steps) return 0;
+  const double x = ratio_of(steps - decay_start, schedule.decay_steps);
+  if (schedule.decay_shape == DecayShape::cosine) return half_cosine(x);
+  return 1 - (schedule.decay_shape == DecayShape::root ? sqrt(x) : x);
 }
 
 // How far up the cycle is, from 0 to 1.
@@ -117,6 +130,8 @@ FP8OPT_HOST_DEVICE inline Hyperparameters scheduled(const ScheduleConfig& schedu
     if (schedule.cycle_momentum) result.beta1 = cycle_momentum(schedule, steps);
   } else if (schedule.type == ScheduleType::range_test) {
     result.lr = range_test_rate(schedule, steps);
+  } else if (schedule.type == ScheduleType::warmup_stable_decay) {
+    result.lr = between(schedule.min_lr, peak, stable_decay_height(schedule, steps));
   } else {
     result.lr = warmup_rate(schedule, peak, steps - 1);
   }

@@ -41,9 +41,8 @@ FP8OPT_HOST_DEVICE inline void settle_weight(const StepPlan& plan, int index, We
   if (has_tensor_scale(parameter)) {
     const float amax = scalar::to_float(plan.weight_amax[parameter.amax_slot]);
     const float target = default_amax_target(parameter.weight.dtype);
-    const bool stepped = change == Change::updated || change == Change::master_only;
     const bool delayed = parameter.weight.scaling == Scaling::delayed;
-    if (stepped && (parameter.weight_is_master() || delayed)) {
+    if (change == Change::updated && (parameter.weight_is_master() || delayed)) {
       state.scale = state.next_scale;
       state.next_scale =
           parameter.weight_is_master()

@@ -129,7 +129,7 @@ inline constexpr StorageSet kHeldStorages = set_of(DType::f32, DType::bf16) | kS
 inline constexpr StorageSet kWideStorages = set_of(DType::f32, DType::bf16, DType::f16);
 
 inline constexpr StorageSet kWritableStorages = kCommonStorages | kScaledStorages | kSplitStorages;
-inline constexpr StorageSet kSlotStorages = set_of(DType::f32) | kMomentStorages;
+inline constexpr StorageSet kSlotStorages = set_of(DType::f32, Storage::scaled_f16) | kMomentStorages;
 inline constexpr StorageSet kMasterStorages =
     kWritableStorages & ~kMomentStorages & ~set_of(Storage::scaled_e4m3, Storage::scaled_e5m2);
 

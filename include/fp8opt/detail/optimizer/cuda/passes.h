@@ -23,6 +23,9 @@ struct Chunks {
   Range numbers;               // those that a launch covers
 };
 
+struct Part;  // see parts.h
+enum class Stage : std::uint8_t;
+
 struct PreparedUpdate;  // see update_task.h
 std::size_t prepared_update_bytes();
 
@@ -59,6 +62,11 @@ void launch_decide(const CudaUpdateLaunch& launch, bool veto, std::uint32_t* fau
 void launch_close_released_step(const CudaUpdateLaunch& launch, std::uint32_t* fault_flag);
 void launch_decide_tensor(const CudaUpdateLaunch& launch, int parameter);
 void launch_built_in_update(const CudaUpdateLaunch& launch, const OptimizerConfig& config);
+// These two take a launch in which parts stand for the parameters. `of_parameters` has the step's own
+// updates.
+void launch_prepare_parts(const CudaUpdateLaunch& launch, const PreparedUpdate* of_parameters,
+                          const Part* parts, Range chosen, Stage stage);
+void launch_stage_update(const CudaUpdateLaunch& launch, Stage stage);
 // `panel_shares` cuts the parameters that has_panel_casts into chunks of kPanelShare. Any add a launch.
 // *finished_blocks is 0 before and after.
 void launch_finish_weights(const CudaUpdateLaunch& launch, const Chunks& panel_shares,

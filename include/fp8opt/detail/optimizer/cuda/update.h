@@ -50,6 +50,26 @@ FP8OPT_DEVICE std::uint32_t update_chunk(UpdateTask& task, const Rule& rule) {
   return amax;
 }
 
+// From the masters as they were stored, which are still in the cache. So it is the same under every rule.
+FP8OPT_DEVICE void average_chunk(const UpdateTask& task) {
+  using Master = FormSet<kMasterStorages>;
+  const Array master = task.array(PreparedUpdate::kMaster);
+  auto* const average = reinterpret_cast<std::uint8_t*>(task.prepared->average + task.begin);
+  for_each_run({0, task.count}, threadIdx.x / kWarp, kUpdateThreads / kWarp, [&](Run run) {
+    RunValues values;
+    decode<Master>(master, fetch<Master>(master, run), values);
+    if (Master::has_width<1>(master)) multiply(values, task.prepared->scale_invs[PreparedUpdate::kWeight]);
+    std::uint32_t words[kRunLength];
+    load_words<4>(average, run, words);
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) {
+      const float behind = scalar::sub(scalar::to_float(words[i]), values[i]);
+      words[i] = scalar::to_bits(scalar::mul_add(task.scalars().average_decay, behind, values[i]));
+    }
+    store_words<4>(average, run, words);
+  });
+}
+
 // A block of threads for each chunk. update(task) is a call of update_chunk.
 template <class Update>
 __global__ void __launch_bounds__(kUpdateThreads, Update::kResidentBlocks)
@@ -65,6 +85,9 @@ __global__ void __launch_bounds__(kUpdateThreads, Update::kResidentBlocks)
   if (task.prepared->weight_amax != nullptr) raise_from_warp(task.prepared->weight_amax, amax);
   __syncthreads();  // every scale is kept
   task.store_scales();
+  if (task.prepared->average == nullptr) return;
+  __syncthreads();  // the masters' scales are stored
+  average_chunk(task);
 }
 
 template <class Update>

@@ -28,6 +28,7 @@ struct PreparedUpdate {
   UpdateScalars scalars;
   const TensorRef* grad_with_blocks;  // null unless the gradient has block scales that GradForms lacks
   std::uint32_t* weight_amax;         // null unless the weight has a scale
+  float* average;                     // the address of its element 0, if there is one
   bool is_due;                        // without it, nothing else is set
 };
 
@@ -77,11 +78,11 @@ struct UpdateTask {
   FP8OPT_DEVICE const Array& array(int index) const { return arrays[index]; }
   FP8OPT_DEVICE const UpdateScalars& scalars() const { return prepared->scalars; }
 
-  // The state's arrays always are, unless a master is the weight.
+  // The state's arrays always are, unless a master is the weight or the first slot is a Part's scratch.
   FP8OPT_DEVICE bool is_aligned() const {
     const auto address = [&](int index) { return reinterpret_cast<std::uintptr_t>(array(index).codes); };
     return (address(PreparedUpdate::kGrad) | address(PreparedUpdate::kWeight) |
-            address(PreparedUpdate::kMaster)) %
+            address(PreparedUpdate::kMaster) | address(PreparedUpdate::kFirstSlot)) %
                kVectorBytes ==
            0;
   }

@@ -1,0 +1,67 @@
+// What this rank does for Muon in each step, with places in its scratch as offsets in floats.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "optimizer/muon/iteration.h"
+#include "runtime/state/state_store.h"
+
+namespace fp8opt::detail {
+
+// Matrices of one shape in one group.
+struct MatrixKind {
+  // Those of the fused matrices that have one shape.
+  struct Cut {
+    Batch batch;
+    std::vector<Placement> placements;  // of each, through matrices of this kind that lie end to end
+  };
+
+  MatrixShape shape;
+  bool nesterov;
+  std::int64_t at_once;
+  std::vector<Cut> cuts;  // one without placements, unless ParameterGroup::split applies
+};
+
+// The matrices that this rank iterates lie at the start of the scratch, and the shares of split ones after
+// them.
+struct MuonRound {
+  struct Staged {
+    int parameter;
+    Range range;
+    std::int64_t offset;
+  };
+  // A share of a matrix that this rank iterates.
+  struct Placed {
+    std::int64_t offset;
+    Placement placement;  // in the scratch
+    Range range;
+  };
+  struct Message {
+    int rank;
+    std::int64_t offset;
+    std::int64_t count;
+  };
+
+  std::size_t kind = 0;
+  std::int64_t matrices = 0;
+  Range shares{};
+  std::vector<Staged> parts{};
+  std::vector<Placed> placed{};
+  std::vector<Message> to_workers{};  // the results come back the same way
+  std::vector<Message> from_holders{};
+};
+
+struct Agenda {
+  std::vector<MatrixKind> kinds;
+  // Ranks that share a matrix meet its round in the same order. If gradients are released, a round has one
+  // parameter, and they are in order.
+  std::vector<MuonRound> rounds;
+};
+
+// Every rank calls it together, with its plans under Muon. Throws ArgumentError for a tensor that cannot be
+// iterated.
+Agenda make_agenda(const Ranks& ranks, const ParameterTable& table, const Sharding& sharding,
+                   const StateStore& store, const Config& config, Range plans);
+
+}  // namespace fp8opt::detail
