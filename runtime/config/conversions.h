@@ -38,8 +38,6 @@ inline void read(const ConfigEntry& entry, int& field) {
 inline void read(const ConfigEntry& entry, std::string& field) { field = entry.text(); }
 inline void read(const ConfigEntry& entry, DType& field) { field = entry.dtype(); }
 void read(const ConfigEntry& entry, std::array<double, 3>& field);
-void read(const ConfigEntry& entry, MuonConfig& muon);
-void read(const ConfigEntry& entry, ParameterGroup& group);
 
 template <NamedEnum Enum>
 void read(const ConfigEntry& entry, Enum& field) {
@@ -62,8 +60,6 @@ void read(const ConfigEntry& entry, std::vector<T>& field) {
 inline Value to_value(std::string_view text) { return {Value::Kind::string, std::string(text)}; }
 inline Value to_value(DType dtype) { return to_value(name_of(dtype)); }
 Value to_value(const std::array<double, 3>& numbers);
-Value to_value(const MuonConfig& muon);
-Value to_value(const ParameterGroup& group);
 
 // A double takes the shortest text that reads back to it.
 template <class Number>

@@ -2,6 +2,7 @@
 
 #include "optimizer/groups.h"
 #include "runtime/config/conversions.h"
+#include "runtime/config/group_keys.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -11,6 +12,15 @@ Field field(std::string_view name, T& member, bool in_effect = true) {
   return {name, &member, in_effect,
           [](const void* address) { return to_value(*static_cast<const T*>(address)); },
           [](const ConfigEntry& entry, void* address) { read(entry, *static_cast<T*>(address)); }};
+}
+
+// Only read_groups sets it, since a group starts from other fields.
+Field groups_field(std::vector<ParameterGroup>& groups) {
+  return {"groups", &groups, !groups.empty(),
+          [](const void* address) {
+            return groups_value(*static_cast<const std::vector<ParameterGroup>*>(address), {});
+          },
+          nullptr};
 }
 
 // Megatron-Bridge spells these two otherwise than Recipe holds them.
@@ -91,7 +101,7 @@ std::vector<Field> other_fields(Config& config) {
                        (config.recipe.name.empty() && (amax.margin != 0 || amax.most_recent));
   return {
       field("gradient_clipping", config.gradient_clipping),
-      field("groups", config.groups, !config.groups.empty()),
+      groups_field(config.groups),
       field("state", config.state),
       field("seed", config.seed),
       field("history_length", config.history_length),

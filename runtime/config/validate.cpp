@@ -4,12 +4,15 @@
 #include <cmath>
 #include <set>
 
+#include "base/encoding.h"
 #include "base/require.h"
 #include "base/spelling.h"
 #include "fp8opt/config.h"
 #include "fp8opt/detail/tensor/format.h"
 #include "optimizer/groups.h"
 #include "optimizer/matrix_passes.h"
+#include "runtime/config/document/hjson.h"
+#include "runtime/config/group_keys.h"
 #include "runtime/config/names.h"
 
 namespace fp8opt {
@@ -18,11 +21,13 @@ namespace {
 
 constexpr std::int64_t kMaxHistory = 1'000'000;
 constexpr double kMaxAverageDecay = 0.99999;  // beyond it, an fp32 average hardly moves
-// These keep to_json's text within what from_json reads.
 constexpr std::size_t kMaxGroups = 4096;
 constexpr std::size_t kMaxNameBytes = 256;
 constexpr std::size_t kMaxPatterns = 256;
 constexpr std::int64_t kMaxMuonSteps = 99;
+// What from_json reads, less the most that to_json writes beside the groups.
+constexpr std::int64_t kMaxGroupValues = kMaxValues - 2000;
+constexpr std::size_t kMaxGroupBytes = kMaxDocumentBytes - (std::size_t{256} << 10);
 
 template <class Enum, std::size_t Count>
 void require_named(std::string_view setting, Enum value, const EnumNames<Enum, Count>& names) {
@@ -51,7 +56,7 @@ void check(const OptimizerConfig& optimizer, const std::string& of = {}) {
 }
 
 void check_patterns(const std::string& setting, const std::vector<std::string>& patterns) {
-  require(patterns.size() <= kMaxPatterns, "the length of " + setting, patterns.size(),
+  require(patterns.size() <= kMaxPatterns, std::string(kLengthOf) + setting, patterns.size(),
           fmt::format("at most {}", kMaxPatterns));
   for (const std::string& pattern : patterns) {
     require(!pattern.empty() && pattern.size() <= kMaxNameBytes && printable(pattern) == pattern, setting,
@@ -64,8 +69,8 @@ void check(const MuonConfig& muon, const std::string& of = {}) {
   require_named("muon.scaling" + of, muon.scaling, kMuonScalingNames);
   require_positive("muon.extra_scale" + of, muon.extra_scale);
   require_named("muon.coefficients" + of, muon.coefficients, kMuonCoefficientNames);
-  require_between("the length of muon.own_coefficients" + of, std::ssize(muon.own_coefficients), 0,
-                  kMaxMuonSteps);
+  require_between(fmt::format("{}muon.own_coefficients{}", kLengthOf, of), std::ssize(muon.own_coefficients),
+                  0, kMaxMuonSteps);
   for (const std::array<double, 3>& step : muon.own_coefficients) {
     for (const double value : step)
       require(std::abs(value) <= FLT_MAX, "muon.own_coefficients" + of, value, "finite");
@@ -88,7 +93,7 @@ void check_options(const ParameterGroup& group, const std::string& of) {
   if (group.min_dims) require_between("min_dims" + of, *group.min_dims, 0, INT_MAX);
   if (group.max_dims) require_between("max_dims" + of, *group.max_dims, group.min_dims.value_or(0), INT_MAX);
   if (group.muon) check(*group.muon, of);
-  require_between("the length of split" + of, std::ssize(group.split), 0, kMostInBatch);
+  require_between(fmt::format("{}split{}", kLengthOf, of), std::ssize(group.split), 0, kMostInBatch);
   for (const std::int64_t size : group.split) require_between("split" + of, size, 1, INT_MAX);
 }
 
@@ -104,14 +109,32 @@ void check(const std::vector<ParameterGroup>& groups) {
     require(group.name.size() <= kMaxNameBytes, setting, name,
             fmt::format("at most {} bytes", kMaxNameBytes));
     require(seen.insert(group.name).second, setting, name, "unique");
-    check_options(group, " of group " + name);
+    check_options(group, of_group(group));
   }
+}
+
+std::int64_t count_values(const Value& value) {
+  std::int64_t count = 1;
+  for (const Value& item : value.items) count += count_values(item);
+  return count;
+}
+
+void check_text_of_groups(const Config& config) {
+  if (config.groups.empty()) return;
+  const Value groups = groups_value(config.groups, config.muon);
+  const std::int64_t values = count_values(groups);
+  require(values <= kMaxGroupValues, "the number of values in all groups", values,
+          fmt::format("at most {}, for a checkpoint to hold them", kMaxGroupValues));
+  const std::size_t bytes = json_text(groups).size();
+  require(bytes <= kMaxGroupBytes, "the text of all groups", bytes_text(static_cast<double>(bytes)),
+          fmt::format("at most {}, for a checkpoint to hold it", bytes_text(kMaxGroupBytes)));
 }
 
 void check_ranges(const ScheduleConfig& schedule) {
   require_named("schedule.type", schedule.type, kScheduleNames);
   require_steps("schedule.steps_before", schedule.steps_before, 0);
-  require_steps("schedule.warmup_steps", schedule.warmup_steps, 1);
+  require_steps("schedule.warmup_steps", schedule.warmup_steps,
+                schedule.type == ScheduleType::warmup_stable_decay ? 0 : 1);
   require_steps("schedule.total_steps", schedule.total_steps, 0);
   require_not_negative("schedule.min_lr", schedule.min_lr);
   require_not_negative("schedule.max_lr", schedule.max_lr);
@@ -211,8 +234,8 @@ void check_splits(const Config& config) {
   for (int index = 1; index < group_count(config); ++index) {
     const ParameterGroup& group = config.groups[index - 1];
     if (optimizer_of_group(config, index).type == OptimizerType::muon) continue;
-    require(group.split.empty(), "split of group " + excerpt(group.name),
-            fmt::format("[{}]", fmt::join(group.split, ", ")), "empty, since only Muon splits matrices");
+    require(group.split.empty(), "split" + of_group(group), fmt::format("[{}]", fmt::join(group.split, ", ")),
+            "empty, since only Muon splits matrices");
   }
 }
 
@@ -224,6 +247,7 @@ void Config::validate() const {
   detail::check(muon);
   detail::check(groups);
   detail::check_splits(*this);
+  detail::check_text_of_groups(*this);
   detail::check(schedule);
   detail::check(loss_scale);
   detail::require_not_negative("gradient_clipping", gradient_clipping);

@@ -1,4 +1,6 @@
 // From text, through the caller's values, to a Config.
+#include <algorithm>
+
 #include "base/encoding.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -88,9 +90,14 @@ void read_document(Reading& reading, const Value& document, const ConfigOptions&
   read_precision(reading, root, static_cast<bool>(recipe));
   read_optimizer(reading, root["optimizer"]);
   read_scheduler(reading, root["scheduler"]);
+  note_muon_differences(reading);
   read_batch_sizes(reading, root, options.data_parallel_size);
   read_engine_keys(reading, root);
+  const ConfigEntry groups = own["groups"];
   read_own_section(reading, own);
+  read_groups(reading, groups);
+  const auto splits = [](const ParameterGroup& group) { return !group.split.empty(); };
+  check_per_head(reading, root["optimizer"], std::ranges::any_of(reading.config().groups, splits));
 }
 
 }  // namespace detail

@@ -65,10 +65,14 @@ void Reading::validate() {
   try {
     config_.validate();
   } catch (const SettingError& error) {
+    std::string_view setting = error.setting();
+    if (setting.starts_with(kLengthOf)) setting.remove_prefix(kLengthOf.size());
     for (const Field& field : fields_of(config_)) {
-      if (field.name != error.setting() || !origins_.contains(field.address)) continue;
+      if (field.name != setting || !origins_.contains(field.address)) continue;
       fail<ConfigError>("{} (from {})", error.what(), origin_of(field.address));
     }
+    if (const auto part = part_origins_.find(setting); part != part_origins_.end())
+      fail<ConfigError>("{} (from {})", error.what(), part->second);
     throw;
   }
 }

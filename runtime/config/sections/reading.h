@@ -40,6 +40,10 @@ class Reading {
   }
 
   void set_origin(const void* field, std::string origin) { origins_[field] = std::move(origin); }
+  // For a part of a field, by the name that Config::validate gives it, such as "lr of group 'a'".
+  void set_origin_of_part(std::string name, std::string origin) {
+    part_origins_[std::move(name)] = std::move(origin);
+  }
   // Gives the origin to each field that differs from `before`.
   void attribute_changes(Config before, const std::string& origin);
 
@@ -67,6 +71,7 @@ class Reading {
 
   Config config_;
   std::map<const void*, std::string> origins_;
+  std::map<std::string, std::string, std::less<>> part_origins_;
   std::vector<Notice> notices_;
   std::vector<std::string> ignored_;
   std::vector<std::string> unfilled_;
@@ -75,15 +80,22 @@ class Reading {
 // Refuses a switch or section that is on, because the numbers would differ without it.
 void refuse_if_on(const ConfigEntry& entry, std::string_view instead = "remove it to go on");
 
+// The items of a "betas".
+std::vector<ConfigEntry> two_betas(const ConfigEntry& entry);
+// Refuses the per_head_muon of an optimizer section that has been read, unless a group splits matrices.
+void check_per_head(Reading& reading, const ConfigEntry& optimizer, bool has_split);
+
 // The parts of a document, in the order in which they are read. Later ones win.
 void read_recipe(Reading& reading, const ConfigEntry& entry, const std::vector<Recipe>& own);
 void read_zero(Reading& reading, const ConfigEntry& entry);
 void read_precision(Reading& reading, Section& root, bool has_recipe);
 void read_optimizer(Reading& reading, const ConfigEntry& entry);
 void read_scheduler(Reading& reading, const ConfigEntry& entry);
+void note_muon_differences(Reading& reading);
 void read_batch_sizes(Reading& reading, Section& root, int data_parallel_size);
 void read_engine_keys(Reading& reading, Section& root);
 void read_own_section(Reading& reading, Section& section);
+void read_groups(Reading& reading, const ConfigEntry& entry);
 
 // All of them, leaving finish() to the caller.
 void read_document(Reading& reading, const Value& document, const ConfigOptions& options);

@@ -74,10 +74,11 @@ void read_cycle_momentum(Reading& reading, Section& params) {
   reading.take(params["decay_mom_rate"], schedule.momentum_step_rate);
   if (!schedule.cycle_momentum) return;
 
-  if (optimizer.type == OptimizerType::sgd || optimizer.type == OptimizerType::adagrad) {
+  if (optimizer.type == OptimizerType::sgd || optimizer.type == OptimizerType::adagrad ||
+      optimizer.type == OptimizerType::muon) {
     reading.assign(schedule.cycle_momentum, false, "DeepSpeed's rule");
     reading.notice_about(&schedule.cycle_momentum,
-                         "as in DeepSpeed, OneCycle leaves alone the momentum of an optimizer without betas");
+                         "as in DeepSpeed, OneCycle leaves alone the momentum of SGD, Adagrad and Muon");
     return;
   }
   reading.assign(optimizer.beta2, 0.99, "OneCycle's cycle_momentum");

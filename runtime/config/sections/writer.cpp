@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "runtime/config/fields.h"
+#include "runtime/config/group_keys.h"
 #include "runtime/config/sections/reading.h"
 
 namespace fp8opt {
@@ -14,25 +15,28 @@ void put(Value& object, std::string_view path, const T& field) {
   object.put(path, to_value(field));
 }
 
-Value optimizer_section(const OptimizerConfig& optimizer) {
-  constexpr EnumNames<OptimizerType, 6> kClasses{{"AdamW", "Adam", "SGD", "Lion", "Adagrad", "AdamW"}};
+Value optimizer_section(const OptimizerConfig& optimizer, const MuonConfig& muon) {
+  constexpr EnumNames<OptimizerType, 6> kClasses{{"AdamW", "Adam", "SGD", "Lion", "Adagrad", "Muon"}};
   const OptimizerType type = optimizer.type;
   const bool adam = type == OptimizerType::adam || type == OptimizerType::adamw;
+  const bool is_muon = type == OptimizerType::muon;
   Value section;
   put(section, "type", kClasses.name(type));
   put(section, "params.lr", optimizer.lr);
   put(section, "params.weight_decay", optimizer.weight_decay);
-  if (adam || type == OptimizerType::lion) {
+  if (adam || is_muon || type == OptimizerType::lion) {
     section.put("params.betas",
                 {Value::Kind::array, "", {to_value(optimizer.beta1), to_value(optimizer.beta2)}});
   }
-  if (adam || type == OptimizerType::adagrad) put(section, "params.eps", optimizer.eps);
+  if (adam || is_muon || type == OptimizerType::adagrad) put(section, "params.eps", optimizer.eps);
   if (adam) put(section, "params.bias_correction", optimizer.bias_correction);
   if (type == OptimizerType::adam) put(section, "params.adam_w_mode", false);
   if (type == OptimizerType::sgd) {
     put(section, "params.momentum", optimizer.momentum);
     put(section, "params.nesterov", optimizer.nesterov);
   }
+  if (is_muon) put(section, "params.momentum", muon.momentum);
+  if (is_muon && muon.adamw_lr) put(section, "params.adam_lr", muon.adamw_lr);
   return section;
 }
 
@@ -106,7 +110,7 @@ Value deepspeed_keys(const Config& config) {
   if (batch.total) put(document, "train_batch_size", batch.total);
   if (batch.micro) put(document, "train_micro_batch_size_per_gpu", batch.micro);
   if (batch.accumulation_steps) put(document, "gradient_accumulation_steps", batch.accumulation_steps);
-  document.put("optimizer", optimizer_section(config.optimizer));
+  document.put("optimizer", optimizer_section(config.optimizer, config.muon));
   put_scheduler(document, config);
   put(document, "gradient_clipping", config.gradient_clipping);
   put_precision(document, config);
@@ -152,7 +156,9 @@ std::string Config::to_json() const {
   detail::Reading reading;
   detail::read_document(reading, document, {});
   Config wanted = *this;
+  wanted.groups.clear();
   detail::put_differences(document, detail::fields_of(wanted), detail::fields_of(reading.config()));
+  if (!groups.empty()) document.put("fp8opt.groups", detail::groups_value(groups, muon));
   return detail::json_text(document, true);
 }
 

@@ -11,8 +11,8 @@ using testing::HasSubstr;
 
 // Structured bindings stop compiling when a field is added, so these comparisons cannot fall behind.
 auto members(const ScheduleConfig& schedule) {
-  const auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t] = schedule;
-  return std::tuple(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t);
+  const auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t, u, v] = schedule;
+  return std::tuple(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t, u, v);
 }
 
 auto members(const LossScaleConfig& scale) {
@@ -31,19 +31,28 @@ auto members(const OptimizerConfig& o) {
                     o.nesterov);
 }
 
-bool same(const ParameterGroup& a, const ParameterGroup& b) {
-  return a.name == b.name && a.lr == b.lr && a.weight_decay == b.weight_decay;
+auto members(const MuonConfig& muon) {
+  const auto& [a, b, c, d, e, f, g, h, i, j, k] = muon;
+  return std::tuple(a, b, c, d, e, f, g, h, i, j, k);
+}
+
+auto members(const ParameterGroup& group) {
+  const auto& [a, b, c, d, e, f, g, optimizer, h, i, j, muon, k] = group;
+  const auto* built_in = std::get_if<OptimizerConfig>(&optimizer);
+  return std::tuple(a, b, c, d, e, f, g, h, i, j, k, optimizer.index(),
+                    members(built_in != nullptr ? *built_in : OptimizerConfig{}), muon.has_value(),
+                    members(muon.value_or(MuonConfig{})));
 }
 
 bool same(const Config& a, const Config& b) {
   const auto plain_members = [](const Config& config) {
     const auto& [optimizer, groups, schedule, scale, clip, state, seed, history, delayed, zero, wire, recipe,
-                 batch, gradients, held, tensor_clip, offload] = config;
+                 batch, gradients, held, tensor_clip, offload, muon, average, spike, norms] = config;
     return std::tuple(clip, state, seed, history, delayed.margin, delayed.history_length, delayed.most_recent,
                       zero, wire, batch.total, batch.micro, batch.accumulation_steps, gradients, held,
-                      tensor_clip, offload);
+                      tensor_clip, offload, members(muon), average, spike, norms);
   };
-  const auto same_group = [](const auto& x, const auto& y) { return same(x, y); };
+  const auto same_group = [](const auto& x, const auto& y) { return members(x) == members(y); };
   return plain_members(a) == plain_members(b) && members(a.optimizer) == members(b.optimizer) &&
          members(a.schedule) == members(b.schedule) && members(a.loss_scale) == members(b.loss_scale) &&
          members(a.recipe) == members(b.recipe) &&
@@ -55,10 +64,12 @@ class RandomConfigs {
   Config next() {
     Config config;
     if (flip()) config.set_recipe(recipe());
-    if (flip())
-      config.optimizer = {
-          {real(), real(), real(), real(), real()}, pick<OptimizerType>(5), flip(), real(), flip()};
-    if (flip()) config.groups = {{"a \"b\" \\", real()}, {"auto", {}, real()}, {"7"}};
+    if (flip()) config.optimizer = optimizer();
+    if (flip()) config.muon = muon();
+    if (flip()) config.groups = {{"a \"b\" \\", real()}, {"auto", {}, real()}, {"7"}, group()};
+    if (flip()) config.weight_average = 0.9 * real();
+    if (flip()) config.spike_threshold = 1 + real();
+    if (flip()) config.tensor_norm_history = count();
     if (flip()) config.schedule = schedule();
     if (flip())
       config.loss_scale = {flip(),  1 + 1e6 * real(), real(),  1e30,  1 + real(),
@@ -80,6 +91,7 @@ class RandomConfigs {
     if (config.gradients == GradientMode::released) {
       config.gradient_clipping = 0;
       config.tensor_clipping = flip() ? 1 + real() : 0;
+      config.spike_threshold = 0;
       config.batch = {};
     }
     return config;
@@ -94,14 +106,45 @@ class RandomConfigs {
     return static_cast<T>(random_() % choices);
   }
 
+  OptimizerConfig optimizer() {
+    const auto type = pick<OptimizerType>(6);
+    const bool is_muon = type == OptimizerType::muon;
+    return {{real(), real(), real(), real(), real()}, type, flip(), is_muon ? 0 : real(), !is_muon && flip()};
+  }
+
+  MuonConfig muon() {
+    MuonConfig result;
+    if (flip()) result = {real(), flip(), pick<MuonScaling>(4), real(), pick<MuonCoefficients>(4)};
+    if (flip()) result.own_coefficients = {{real(), -real(), real()}, {2, -1.5, 0.5}};
+    if (flip()) result.steps = pick<int>(100);
+    if (flip()) result.eps = real();
+    result.fp32_products = flip();
+    if (flip()) result.adamw_patterns.assign(pick<int>(3), "auto");
+    if (flip()) result.adamw_lr = real();
+    return result;
+  }
+
+  ParameterGroup group() {
+    ParameterGroup result{"any"};
+    if (flip()) result = {"any", real(), real(), real(), real(), real(), pick<StatePrecision>(5)};
+    if (flip()) result.optimizer = flip() ? optimizer() : OptimizerConfig{.type = pick<OptimizerType>(6)};
+    if (flip()) result.patterns = {"*.bias", "\\[\"]*"};
+    if (flip()) result.min_dims = pick<int>(3);
+    if (flip()) result.max_dims = 2 + pick<int>(3);
+    if (flip()) result.muon = flip() ? muon() : MuonConfig{};
+    const auto* own = std::get_if<OptimizerConfig>(&result.optimizer);
+    if (own != nullptr && own->type == OptimizerType::muon) result.split = {count(), count()};
+    return result;
+  }
+
   ScheduleConfig schedule() {
-    return {pick<ScheduleType>(6),
+    return {pick<ScheduleType>(7),
             flip(),
             flip(),
             flip(),
             count(),
             count(),
-            1000 + count(),
+            2000 + count(),
             real(),
             flip() ? real() : 0,
             real(),
@@ -114,7 +157,9 @@ class RandomConfigs {
             real(),
             real(),
             count(),
-            count()};
+            count(),
+            count(),
+            pick<DecayShape>(3)};
   }
 
   Recipe recipe() {
@@ -156,6 +201,26 @@ TEST(ConfigJson, TheLargestConfigReadsBack) {
   for (int i = 0; i < 4096; ++i)
     config.groups.push_back({std::string(250, '"') + std::to_string(i), 1. / 3, 1. / 7});
   EXPECT_TRUE(same(resolve(config.to_json()), config));
+}
+
+// Beside the largest settings of Muon, as many groups as are allowed still read back.
+TEST(ConfigJson, GroupsEndWhereTheTextWouldNotReadBack) {
+  const auto fill = [](const std::string& pattern, const char* limit) {
+    Config config;
+    config.muon.adamw_patterns.assign(256, std::string(256, '"'));
+    config.muon.own_coefficients.assign(99, {1. / 3, 1. / 7, 1. / 9});
+    std::string error = "accepted";
+    while (error == "accepted") {
+      config.groups.push_back({.name = std::to_string(config.groups.size())});
+      config.groups.back().patterns.assign(256, pattern);
+      error = error_of([&] { config.validate(); });
+    }
+    EXPECT_THAT(error, HasSubstr(limit));
+    config.groups.pop_back();
+    EXPECT_TRUE(same(resolve(config.to_json()), config));
+  };
+  fill("*", "the number of values in all groups is ");
+  fill(std::string(256, '"'), "the text of all groups is ");
 }
 
 TEST(ConfigJson, DeepSpeedsKeysSayWhatTheyCan) {

@@ -36,6 +36,32 @@ TEST(Schedule, FollowsDeepSpeedStepForStep) {
   }
 }
 
+// tools/dev/record_wsd_schedules.py makes the file.
+TEST(Schedule, WarmupStableDecayFollowsTransformers) {
+  const detail::Value recorded =
+      detail::parse_document(detail::read_document_bytes(data_path("config/wsd_schedules.json")));
+  const std::vector<detail::Value>& cases = recorded.find("cases")->items;
+  ASSERT_EQ(cases.size(), 9);
+  for (const detail::Value& example : cases) {
+    const std::string text = detail::json_text(*example.find("config"));
+    const Config config = resolve(text);
+    std::int64_t applied = 0;
+    for (const ConfigEntry& rate : ConfigEntry(example.find("rates"), "").list()) {
+      EXPECT_NEAR(scheduled(config.schedule, config.optimizer.lr, config.optimizer, applied).lr,
+                  rate.number(), 1e-12 * rate.number())
+          << text << " after " << applied;
+      ++applied;
+    }
+    EXPECT_GT(applied, config.schedule.total_steps);
+  }
+}
+
+TEST(Schedule, WarmupStableDecayWithoutAnEndStaysAtItsPeak) {
+  const Config config = resolve("fp8opt: {schedule: {type: 'warmup_stable_decay', warmup_steps: 4}}");
+  EXPECT_EQ(scheduled(config.schedule, 0.5, {.lr = 0.5}, 1).lr, 0.125);
+  EXPECT_EQ(scheduled(config.schedule, 0.5, {.lr = 0.5}, 1'000'000'000).lr, 0.5);
+}
+
 TEST(Schedule, OwnLogAndCosineAreAccurate) {
   EXPECT_EQ(detail::natural_log(1), 0);
   for (std::int64_t n = 2; n < std::int64_t{1} << 53; n += 1 + n / 50) {
@@ -51,7 +77,8 @@ TEST(Schedule, OwnLogAndCosineAreAccurate) {
 TEST(Schedule, GroupsKeepTheirRatioUnderEveryType) {
   ScheduleConfig schedule{
       .warmup_steps = 4, .total_steps = 9, .min_lr = 0.01, .max_lr = 0.3, .step_size = 2, .step_rate = 1};
-  for (int type = 0; type <= static_cast<int>(ScheduleType::range_test); ++type) {
+  schedule.decay_steps = 3;
+  for (int type = 0; type <= static_cast<int>(ScheduleType::warmup_stable_decay); ++type) {
     schedule.type = static_cast<ScheduleType>(type);
     for (int applied = 0; applied < 12; ++applied) {
       const Hyperparameters group = scheduled(schedule, 0.1, {.lr = 0.025, .weight_decay = 0.5}, applied);
