@@ -24,10 +24,11 @@ fp8opt_configure(fp8opt_layers_backend)
 target_link_libraries(fp8opt_layers_backend PRIVATE spdlog::spdlog)
 set(libraries BLAS::BLAS spdlog::spdlog OpenMP::OpenMP_CXX)
 if(FP8OPT_CUDA)
-  target_sources(fp8opt_layers_backend PRIVATE cuda/cublaslt_backend.cpp cuda/scale_kernels.cu)
+  target_sources(fp8opt_layers_backend PRIVATE cuda/cublaslt.cpp cuda/cublaslt_backend.cpp
+    cuda/cublaslt_products.cpp cuda/scale_kernels.cu)
   fp8opt_configure_cuda(fp8opt_layers_backend)
   # 32 MiB is what NVIDIA recommends from Hopper on.
-  set(FP8OPT_CUBLASLT_WORKSPACE_BYTES 33554432 CACHE STRING "Device memory that a LayerWorkspace gives cuBLASLt")
+  set(FP8OPT_CUBLASLT_WORKSPACE_BYTES 33554432 CACHE STRING "Device memory that each cuBLASLt handle gets")
   target_compile_definitions(fp8opt_layers_backend PRIVATE
     FP8OPT_CUBLASLT_WORKSPACE_BYTES=${FP8OPT_CUBLASLT_WORKSPACE_BYTES})
   list(APPEND libraries CUDA::cublasLt ${FP8OPT_CUDA_RUNTIME})

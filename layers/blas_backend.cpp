@@ -1,24 +1,16 @@
 // Products on the CPU: bands of the operands are decoded to fp32, which is exact or nearly so, for sgemm.
 #include <cblas.h>
-#include <omp.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "layers/blas_threads.h"
 #include "layers/product.h"
-#include "tensor/cpu/live_threads.h"
-
-// Null under another BLAS.
-#pragma weak openblas_get_num_threads
-extern "C" int openblas_get_num_threads();  // NOLINT(readability-redundant-declaration)
 
 namespace fp8opt::detail {
 namespace {
 
 constexpr std::int64_t kBandElements = std::int64_t{1} << 21;
-
-// Threads share out patches of one size, so their number does not change the order of any sum.
-constexpr std::int64_t kPatch = 256;
 
 // Some stored rows of an operand, as floats.
 struct Band {
@@ -86,14 +78,10 @@ void multiply_patch(const Band& left, const Band& right, Range rows, Range cols,
               beta, result, product.result.cols);
 }
 
-Range patch_of(Range whole, std::int64_t index) {
-  return overlap(whole, {whole.begin + index * kPatch, whole.begin + (index + 1) * kPatch});
-}
-
 class BlasBackend final : public ProductBackend {
  public:
-  BlasBackend(std::shared_ptr<Device> device, int threads)
-      : device_(std::move(device)), threads_(threads > 0 ? threads : omp_get_max_threads()) {}
+  BlasBackend(std::shared_ptr<Device> device, const Context& context)
+      : device_(std::move(device)), threads_(context) {}
 
   OperandRules rules(TensorFormat /*format*/, std::string_view /*what*/) const override { return {}; }
 
@@ -110,37 +98,24 @@ class BlasBackend final : public ProductBackend {
         if (overlap(left.depth(i), right.depth(j)).empty()) continue;
         const Band left_band = left.read(i);
         const Band right_band = right.read(j);
-        // A BLAS that has threads of its own may take them from OpenMP too.
-        with_live_threads([&] { multiply_bands(left_band, right_band, product); });
+        threads_.for_each_patch(1, left_band.outer(), right_band.outer(),
+                                [&](std::int64_t, Range rows, Range cols) {
+                                  multiply_patch(left_band, right_band, rows, cols, product);
+                                });
       }
     }
     return true;
   }
 
  private:
-  void multiply_bands(const Band& left, const Band& right, const Product& product) const {
-    // Two pools of threads would fight for the cores, so a BLAS that has its own gets the whole bands.
-    if (openblas_get_num_threads != nullptr && openblas_get_num_threads() > 1) {
-      multiply_patch(left, right, left.outer(), right.outer(), product);
-      return;
-    }
-    const std::int64_t across = ceil_div(right.outer().size(), kPatch);
-    const std::int64_t patches = ceil_div(left.outer().size(), kPatch) * across;
-#pragma omp parallel for num_threads(threads_) schedule(dynamic) if (patches > 1)
-    for (std::int64_t patch = 0; patch < patches; ++patch) {
-      multiply_patch(left, right, patch_of(left.outer(), patch / across),
-                     patch_of(right.outer(), patch % across), product);
-    }
-  }
-
   std::shared_ptr<Device> device_;
-  int threads_;
+  BlasThreads threads_;
 };
 
 }  // namespace
 
 std::unique_ptr<ProductBackend> make_blas_backend(std::shared_ptr<Device> device, const Context& context) {
-  return std::make_unique<BlasBackend>(std::move(device), context.threads);
+  return std::make_unique<BlasBackend>(std::move(device), context);
 }
 
 }  // namespace fp8opt::detail

@@ -9,6 +9,7 @@
 
 #include "fp8opt/context.h"
 #include "fp8opt/detail/macros.h"
+#include "fp8opt/products.h"
 #include "fp8opt/recipe.h"
 #include "fp8opt/tensor.h"
 #include "fp8opt/throughput.h"
@@ -19,6 +20,10 @@ namespace detail {
 class Workspace;
 class ParallelLinear;
 }  // namespace detail
+
+// BLAS or cuBLASLt for Muon: `context.products = matrix_products(context)`. On a GPU they have a
+// workspace, so optimizers on different streams or threads each need their own.
+FP8OPT_API std::shared_ptr<MatrixProducts> matrix_products(const Context& context = {});
 
 // The scratch memory and BLAS handle that a model's layers share. Copies are the same workspace, which lives
 // as long as a layer uses it. One thread at a time may call those layers.

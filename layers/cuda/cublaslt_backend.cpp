@@ -1,15 +1,13 @@
 // Hands each MatmulPlan to cuBLASLt.
-#include <cublasLt.h>
-
 #include <memory>
 #include <set>
 #include <tuple>
-#include <type_traits>
 #include <utility>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "fp8opt/detail/tensor/cuda/stream.h"
+#include "layers/cuda/cublaslt.h"
 #include "layers/cuda/matmul_plan.h"
 #include "layers/cuda/scale_kernels.h"
 
@@ -24,49 +22,9 @@ static_assert(static_cast<int>(ScaleMode::block_128x128) == CUBLASLT_MATMUL_MATR
 #endif
 constexpr std::size_t kFirstBlockwiseVersion = 120900;
 
-void check(cublasStatus_t status, std::string_view doing) {
-  if (status != CUBLAS_STATUS_SUCCESS) {
-    fail<DeviceError>("cuBLASLt failed while {}: {}", doing, cublasLtGetStatusString(status));
-  }
-}
-
-template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
-
-template <class Handle, class... Parameters, class... Arguments>
-Owned<Handle> create(cublasStatus_t (*make)(Handle*, Parameters...), cublasStatus_t (*destroy)(Handle),
-                     Arguments... arguments) {
-  Handle handle = nullptr;
-  check(make(&handle, arguments...), "creating a handle or a descriptor");
-  return {handle, destroy};
-}
-
-template <class Value>
-void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
-  check(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value), "describing a product");
-}
-
-template <class Value>
-void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t attribute, Value value) {
-  check(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value),
-        "setting a preference");
-}
-
-cudaDataType_t cuda_type(DType dtype) {
-  switch (dtype) {
-    case DType::f32: return CUDA_R_32F;
-    case DType::f16: return CUDA_R_16F;
-    case DType::bf16: return CUDA_R_16BF;
-    case DType::e4m3: return CUDA_R_8F_E4M3;
-    case DType::e5m2: return CUDA_R_8F_E5M2;
-    case DType::e2m1: return CUDA_R_4F_E2M1;
-    default: fail<DeviceError>("cuBLASLt has no {} type", name_of(dtype));
-  }
-}
-
-Owned<cublasLtMatrixLayout_t> make_layout(const LtMatrix& matrix) {
-  return create(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, cuda_type(matrix.tensor.dtype),
-                matrix.rows, matrix.cols, matrix.rows);
+lt::Owned<cublasLtMatrixLayout_t> make_layout(const LtMatrix& matrix) {
+  return lt::create(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy,
+                    lt::cuda_type(matrix.tensor.dtype), matrix.rows, matrix.cols, matrix.rows);
 }
 
 struct OperandAttributes {
@@ -83,16 +41,8 @@ constexpr OperandAttributes kOfB{CUBLASLT_MATMUL_DESC_TRANSB, CUBLASLT_MATMUL_DE
 class CublasLtBackend final : public ProductBackend {
  public:
   CublasLtBackend(std::shared_ptr<Device> device, const Context& context)
-      : device_(std::move(device)),
-        stream_(context),
-        workspace_(device_, FP8OPT_CUBLASLT_WORKSPACE_BYTES, "cuBLASLt's workspace") {
-    const DeviceGuard guard(stream_.device());
-    handle_ = create(cublasLtCreate, cublasLtDestroy);
+      : device_(std::move(device)), stream_(context), library_(device_, stream_) {
     preload_scale_kernels(stream_);
-  }
-
-  ~CublasLtBackend() override {
-    if (!stream_.in_own_process()) std::ignore = handle_.release();
   }
 
   OperandRules rules(TensorFormat format, std::string_view what) const override {
@@ -115,12 +65,12 @@ class CublasLtBackend final : public ProductBackend {
     const MatmulPlan plan = plan_matmul(product);
 
     const auto operation =
-        create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+        lt::create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F);
     describe_operand(operation.get(), kOfA, plan.a, scratch);
     describe_operand(operation.get(), kOfB, plan.b, scratch);
     if (!plan.bias.empty()) {
-      set(operation.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, std::uint32_t{CUBLASLT_EPILOGUE_BIAS});
-      set(operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, plan.bias.data);
+      lt::set(operation.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, std::uint32_t{CUBLASLT_EPILOGUE_BIAS});
+      lt::set(operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, plan.bias.data);
     }
 
     const float host_scalars[] = {1, plan.beta};
@@ -129,7 +79,7 @@ class CublasLtBackend final : public ProductBackend {
       auto* device_scalars = static_cast<float*>(scratch.take(sizeof host_scalars));
       write_alpha_and_beta(stream_, plan.a.tensor.scale_inv, plan.b.tensor.scale_inv, plan.beta,
                            device_scalars);
-      set(operation.get(), CUBLASLT_MATMUL_DESC_POINTER_MODE, std::int32_t{CUBLASLT_POINTER_MODE_DEVICE});
+      lt::set(operation.get(), CUBLASLT_MATMUL_DESC_POINTER_MODE, std::int32_t{CUBLASLT_POINTER_MODE_DEVICE});
       scalars = device_scalars;
     }
     const cublasStatus_t status = run(operation.get(), plan, &scalars[0], &scalars[1]);
@@ -137,7 +87,7 @@ class CublasLtBackend final : public ProductBackend {
       warn_of_missing_kernel(product);
       return false;
     }
-    if (status != CUBLAS_STATUS_SUCCESS) check(status, "multiplying " + text_of(product));
+    if (status != CUBLAS_STATUS_SUCCESS) lt::check(status, "multiplying " + text_of(product));
     return true;
   }
 
@@ -152,31 +102,17 @@ class CublasLtBackend final : public ProductBackend {
 
   void describe_operand(cublasLtMatmulDesc_t operation, const OperandAttributes& attributes,
                         const LtMatrix& matrix, Scratch& scratch) {
-    set(operation, attributes.transpose, std::int32_t{matrix.transpose ? CUBLAS_OP_T : CUBLAS_OP_N});
+    lt::set(operation, attributes.transpose, std::int32_t{matrix.transpose ? CUBLAS_OP_T : CUBLAS_OP_N});
     if (matrix.scales.mode == ScaleMode::scalar) {
       if (matrix.tensor.scale_inv != nullptr)
-        set(operation, attributes.scale_pointer, aligned_scale(matrix.tensor.scale_inv, scratch));
+        lt::set(operation, attributes.scale_pointer, aligned_scale(matrix.tensor.scale_inv, scratch));
       return;
     }
     void* scales = scratch.take(matrix.scales.bytes());
     device_->zero(scales, matrix.scales.bytes());
     arrange_scales(stream_, matrix.scales, matrix.tensor.block_scales, scales);
-    set(operation, attributes.scale_mode, static_cast<std::int32_t>(matrix.scales.mode));
-    set(operation, attributes.scale_pointer, scales);
-  }
-
-  Owned<cublasLtMatmulPreference_t> make_preference(const MatmulPlan& plan) const {
-    auto preference = create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy);
-    set(preference.get(), CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_.size()});
-    // Otherwise a split product may keep its partial sums in the result's type.
-    set(preference.get(), CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-        std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    // Otherwise it assumes 256 bytes.
-    set(preference.get(), CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, plan.a.alignment);
-    set(preference.get(), CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, plan.b.alignment);
-    set(preference.get(), CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, plan.d.alignment);
-    set(preference.get(), CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, plan.d.alignment);
-    return preference;
+    lt::set(operation, attributes.scale_mode, static_cast<std::int32_t>(matrix.scales.mode));
+    lt::set(operation, attributes.scale_pointer, scales);
   }
 
   cublasStatus_t run(cublasLtMatmulDesc_t operation, const MatmulPlan& plan, const float* alpha,
@@ -184,17 +120,15 @@ class CublasLtBackend final : public ProductBackend {
     const auto a = make_layout(plan.a);
     const auto b = make_layout(plan.b);
     const auto d = make_layout(plan.d);
-    cublasLtMatmulHeuristicResult_t best{};
-    int found = 0;
+    cublasLtMatmulAlgo_t algorithm{};
+    const lt::Call call{operation, a.get(), b.get(), d.get()};
     const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation, a.get(), b.get(), d.get(), d.get(),
-                                       make_preference(plan).get(), 1, &best, &found);
+        library_.choose(call, {plan.a.alignment, plan.b.alignment, plan.d.alignment}, algorithm);
     if (status != CUBLAS_STATUS_SUCCESS) return status;
-    if (found == 0) return CUBLAS_STATUS_NOT_SUPPORTED;
     void* result = plan.d.tensor.data;
-    return cublasLtMatmul(handle_.get(), operation, alpha, plan.a.tensor.data, a.get(), plan.b.tensor.data,
-                          b.get(), beta, result, d.get(), result, d.get(), &best.algo, workspace_.data(),
-                          workspace_.size(), stream_.get());
+    return library_.multiply(call, algorithm,
+                             {alpha, plan.a.tensor.data, plan.b.tensor.data, beta, result, result},
+                             stream_.get());
   }
 
   // Once for each set of formats, as the shapes of experts' products change with every step.
@@ -209,8 +143,7 @@ class CublasLtBackend final : public ProductBackend {
 
   std::shared_ptr<Device> device_;
   CudaStream stream_;
-  Buffer<std::byte> workspace_;
-  Owned<cublasLtHandle_t> handle_{nullptr, cublasLtDestroy};
+  lt::Library library_;
   std::set<std::tuple<DType, DType, Scaling, DType, bool>> warned_of_;
 };
 

@@ -17,8 +17,8 @@ if(TARGET fp8opt::mpi)
 endif()
 
 include(../emulation/emulation.cmake)
-set(cuda_sources ${PROJECT_SOURCE_DIR}/layers/cuda/cublaslt_backend.cpp
-  ${PROJECT_SOURCE_DIR}/layers/cuda/scale_kernels.cu)
+set(cuda_sources cublaslt.cpp cublaslt_backend.cpp cublaslt_products.cpp scale_kernels.cu)
+list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/layers/cuda/)
 add_executable(layers_emulated_tests $<TARGET_OBJECTS:fp8opt_layers_core>)
 fp8opt_configure(layers_emulated_tests)
 fp8opt_add_emulated_sources(layers_emulated_tests ../cuda/main.cpp stand_in/cublaslt.cpp

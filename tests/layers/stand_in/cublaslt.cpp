@@ -19,6 +19,8 @@ struct LtLayout {
   std::int64_t rows;
   std::int64_t cols;
   std::int64_t ld;
+  std::int32_t batch_count = 1;
+  std::int64_t batch_offset = 0;
 };
 
 struct LtOperation {
@@ -53,6 +55,7 @@ bool aligned(const void* pointer, std::size_t bytes) {
   return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
 }
 std::int64_t column_bytes(const LtLayout& layout) { return layout.ld * bits_of(layout.type) / 8; }
+std::int64_t batch_bytes(const LtLayout& layout) { return layout.batch_offset * bits_of(layout.type) / 8; }
 std::int64_t groups_of(std::int64_t size, std::int64_t count) { return (count + size - 1) / size; }
 
 // A or B, as M x K or N x K.
@@ -175,6 +178,9 @@ const char* fault_of(const Problem& problem) {
   const bool fits = problem.a.depth() == problem.b.depth() && problem.a.outer() == problem.d.rows &&
                     problem.b.outer() == problem.d.cols;
   if (!fits || problem.a.depth() == 0) return "the shapes do not fit together";
+  if (problem.a.layout.batch_count != problem.d.batch_count ||
+      problem.b.layout.batch_count != problem.d.batch_count)
+    return "the batches differ in size";
   const bool has_bias = problem.operation.epilogue == CUBLASLT_EPILOGUE_BIAS;
   if (has_bias != (problem.operation.bias != nullptr)) return "the bias and the epilogue disagree";
   return problem.narrow() ? narrow_fault(problem) : wide_fault(problem);
@@ -216,6 +222,15 @@ void compute(const Problem& problem, float alpha, float beta, const void* c, voi
       if (problem.operation.bias != nullptr) sum += read_value(problem.operation.bias, m, bias_type);
       write_value(static_cast<float>(sum), d, index, problem.d.type);
     }
+  }
+}
+
+void compute_batch(Problem problem, float alpha, float beta, const void* c, void* d) {
+  for (int matrix = 0; matrix < problem.d.batch_count; ++matrix) {
+    const std::int64_t start = matrix * batch_bytes(problem.d);
+    compute(problem, alpha, beta, static_cast<const char*>(c) + start, static_cast<char*>(d) + start);
+    for (Factor* factor : {&problem.a, &problem.b})
+      factor->data = static_cast<const char*>(factor->data) + batch_bytes(factor->layout);
   }
 }
 
@@ -268,6 +283,13 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
   return ld >= value.rows ? create(layout, value) : CUBLAS_STATUS_INVALID_VALUE;
 }
 
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
+                                                cublasLtMatrixLayoutAttribute_t attribute, const void* value,
+                                                std::size_t bytes) {
+  if (attribute == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT) return assign(layout->batch_count, value, bytes);
+  return assign(layout->batch_offset, value, bytes);
+}
+
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
                                               cublasLtMatmulDescAttributes_t attribute, const void* value,
                                               std::size_t bytes) {
@@ -302,6 +324,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
                                               cublasLtMatmulPreference_t preference, int /*wanted*/,
                                               cublasLtMatmulHeuristicResult_t* results, int* found) {
   *found = 0;
+  ++kernel_searches;
   if (c->type != d->type) return refuse("C and D have different types");
   const Problem problem(*operation, *a, *b, *d);
   if (const char* fault = fault_of(problem)) return refuse(fault);
@@ -333,7 +356,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   const LtLayout* layouts[] = {a_layout, b_layout, c_layout, d_layout};
   for (int i = 0; i < 4; ++i) {
     const std::uint32_t promised = algo->alignments[i];
-    if (!aligned(pointers[i], promised) || column_bytes(*layouts[i]) % promised != 0) {
+    if (!aligned(pointers[i], promised) ||
+        (column_bytes(*layouts[i]) | batch_bytes(*layouts[i])) % promised != 0) {
       return refuse("a matrix is less aligned than the preference promised");
     }
     if (problem.narrow() && !aligned(pointers[i], 16)) return refuse("a matrix is not aligned to 16 bytes");
@@ -344,8 +368,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   const float host_alpha = on_host ? *static_cast<const float*>(alpha) : 0;
   const float host_beta = on_host ? *static_cast<const float*>(beta) : 0;
   const cudaError_t status = enqueue(stream, [=] {
-    compute(problem, on_host ? host_alpha : read<float>(alpha, 0), on_host ? host_beta : read<float>(beta, 0),
-            c, d);
+    compute_batch(problem, on_host ? host_alpha : read<float>(alpha, 0),
+                  on_host ? host_beta : read<float>(beta, 0), c, d);
     return true;
   });
   return status == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;

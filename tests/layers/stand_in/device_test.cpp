@@ -2,8 +2,10 @@
 #include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
+#include "fp8opt/fp8opt.h"
 #include "fp8opt/scaling_tensor.h"
 #include "tests/emulation/emulation.h"
+#include "tests/layers/stand_in/kernel_gaps.h"
 #include "tests/layers/support/harness.h"
 #include "tests/support/errors.h"
 
@@ -94,6 +96,64 @@ TEST(EmulatedLayers, NeitherWaitNorAllocateOnceWarm) {
     EXPECT_EQ(counters.allocations, 0) << recipe;
     EXPECT_EQ(counters.default_stream_uses, 0) << recipe;
   }
+}
+
+class EmulatedMuon {
+ public:
+  void step() { optimizer_.step(); }
+  std::vector<double> weight() const { return weight_.read().values; }
+
+ private:
+  FP8Optimizer start() const {
+    Config config;
+    config.optimizer.type = OptimizerType::muon;
+    Context context = test_context();
+    context.products = matrix_products(context);
+    return {{{"w", {2, 4, 8}, weight_.view(), grad_.view()}}, config, context};
+  }
+
+  DeviceMatrix weight_{Dense(8, 8)};
+  DeviceMatrix grad_{random_matrix(8, 8, 0)};
+  FP8Optimizer optimizer_ = start();
+};
+
+TEST(EmulatedProducts, NeitherWaitNorAllocateNorSearchOnceWarm) {
+  EmulatedMuon muon;
+  muon.step();
+  emulation::take_counters();
+  const int searches = emulation::kernel_searches;
+  muon.step();
+  const emulation::Counters counters = emulation::take_counters();
+  EXPECT_EQ(counters.waits, 0);
+  EXPECT_EQ(counters.allocations, 0);
+  EXPECT_EQ(counters.default_stream_uses, 0);
+  EXPECT_EQ(emulation::kernel_searches, searches);
+}
+
+TEST(EmulatedProducts, ReplayFromAGraph) {
+  EmulatedMuon plain, replayed;
+  const auto stream = static_cast<cudaStream_t>(test_context().stream);
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+  replayed.step();
+  ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+  ASSERT_EQ(cudaGraphInstantiate(&executable, graph), cudaSuccess);
+  for (int step = 0; step < 2; ++step) {
+    plain.step();
+    ASSERT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
+  }
+  EXPECT_NE(plain.weight(), Dense(8, 8).values);
+  EXPECT_EQ(replayed.weight(), plain.weight());
+  cudaGraphExecDestroy(executable);
+  cudaGraphDestroy(graph);
+}
+
+TEST(EmulatedProducts, NameTheProductThatHasNoKernel) {
+  EmulatedMuon muon;
+  emulation::kernel_gap = {[](const emulation::Kernel& /*kernel*/) { return true; }};
+  EXPECT_TRUE(throws_naming<DeviceError>([&] { muon.step(); }, {"Muon's 2 bf16 results of 4 x 4"}));
+  emulation::kernel_gap = {};
 }
 
 }  // namespace

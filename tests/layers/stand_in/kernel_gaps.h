@@ -24,4 +24,7 @@ struct KernelGap {
 
 inline KernelGap kernel_gap;
 
+// Calls of the heuristic so far.
+inline int kernel_searches = 0;
+
 }  // namespace fp8opt::emulation
