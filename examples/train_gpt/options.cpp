@@ -34,6 +34,12 @@ void add_model_options(CLI::App& app, Architecture& model) {
 void add_optimizer_options(CLI::App& app, Options& options) {
   app.option_defaults()->group("Optimizer");
   app.add_option("--config", options.config_file, "A DeepSpeed file, instead of the built-in settings");
+  const auto set_optimizer = [&options](const std::string& name) {
+    options.optimizer = name == "muon" ? fp8opt::OptimizerType::muon : fp8opt::OptimizerType::adamw;
+  };
+  app.add_option_function<std::string>("--optimizer", set_optimizer, "adamw, the default, or muon")
+      ->check(CLI::IsMember({"adamw", "muon"}).description(""))
+      ->excludes("--config");
 
   const auto add_override = [&](const char* flag, const char* key, const std::string& help) {
     const auto set = [&options, key](const std::string& value) { options.overrides[key] = value; };

@@ -17,7 +17,8 @@ struct Options {
   std::vector<std::filesystem::path> text;
   Architecture architecture;
 
-  std::string config_file;  // empty for the built-in settings
+  std::string config_file;                                         // empty for the built-in settings
+  fp8opt::OptimizerType optimizer = fp8opt::OptimizerType::adamw;  // of the built-in settings
   std::map<std::string, fp8opt::ConfigValue> overrides;
 
   std::int64_t steps = 400;  // applied ones

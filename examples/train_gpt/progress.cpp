@@ -45,7 +45,10 @@ void Progress::describe(const Options& options) const {
 }
 
 void Progress::record(const StepResult& result) {
-  if (result.report.skipped) {
+  if (result.report.skip_reason == fp8opt::SkipReason::spike) {
+    print(fmt::format("skipped a step whose norm, {:.3g}, is far above the recent ones",
+                      result.report.grad_norm));
+  } else if (result.report.skipped) {
     last_skip_ = result.report;
     if (++skips_in_a_row_ > kMostSkipsInARow) {
       fail("{} steps in a row were skipped at a loss scale of {}; the last overflow was in '{}'",
@@ -59,7 +62,7 @@ void Progress::record(const StepResult& result) {
     }
     skips_in_a_row_ = 0;
     note_partial_steps(result.report);
-    recent_loss_ += result.loss;
+    recent_loss_ += result.report.loss.value();
     ++recent_steps_;
   }
   if (const auto throughput = meter_.step(result.work, &trainer_.optimizer())) report(*throughput);
@@ -84,7 +87,7 @@ void Progress::report(const fp8opt::Throughput& throughput) {
   tokens_ += throughput.tokens_per_second * throughput.seconds;
   if (recent_steps_ == 0) return;
 
-  const double loss = ranks_.sum(recent_loss_) / static_cast<double>(recent_steps_ * ranks_.size());
+  const double loss = recent_loss_ / static_cast<double>(recent_steps_);
   recent_loss_ = 0;
   recent_steps_ = 0;
   const fp8opt::StepReport step = trainer_.optimizer().last_step();

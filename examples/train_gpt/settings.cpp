@@ -25,7 +25,8 @@ constexpr const char* kBuiltIn = R"({
 
 std::map<std::string, fp8opt::ConfigValue> auto_values(const Options& options) {
   const auto given_lr = options.overrides.find("optimizer.params.lr");
-  const fp8opt::ConfigValue lr = given_lr == options.overrides.end() ? 5e-3 : given_lr->second;
+  const double default_lr = options.optimizer == fp8opt::OptimizerType::muon ? 1e-2 : 5e-3;
+  const fp8opt::ConfigValue lr = given_lr == options.overrides.end() ? default_lr : given_lr->second;
   const std::int64_t warmup_steps = std::max<std::int64_t>(options.steps / 10, 2);
   // Released gradients can neither be added up nor be clipped by their global norm.
   const auto gradients = options.overrides.find("fp8opt.gradients");
@@ -46,6 +47,12 @@ std::map<std::string, fp8opt::ConfigValue> auto_values(const Options& options) {
           {"bf16.enabled", false}};
 }
 
+// A file may have a group of that name itself.
+void add_group(fp8opt::Config& config, const fp8opt::ParameterGroup& group) {
+  if (std::ranges::count(config.groups, group.name, &fp8opt::ParameterGroup::name) == 0)
+    config.groups.push_back(group);
+}
+
 }  // namespace
 
 fp8opt::Config resolve_config(const Options& options, int ranks) {
@@ -54,9 +61,16 @@ fp8opt::Config resolve_config(const Options& options, int ranks) {
                               ? fp8opt::Config::from_json(kBuiltIn, additions)
                               : fp8opt::Config::from_file(options.config_file, additions);
   config.seed += options.seed;
-  const bool has_group =
-      std::ranges::any_of(config.groups, [](const auto& group) { return group.name == kNoDecay; });
-  if (!has_group) config.groups.push_back({.name = kNoDecay, .weight_decay = 0});
+  if (options.optimizer == fp8opt::OptimizerType::muon) {
+    config.optimizer.type = options.optimizer;
+    config.muon.scaling =
+        fp8opt::MuonScaling::match_adamw;  // so that one rate serves the AdamW beside it too
+  }
+  add_group(config, {.name = kNoDecay, .weight_decay = 0});
+  if (config.optimizer.type == fp8opt::OptimizerType::muon) {
+    const std::int64_t width = options.architecture.width;
+    add_group(config, {.name = "qkv", .patterns = {"*.qkv"}, .split = {width, width, width}});
+  }
   if (!config.batch.micro) config.batch.micro = std::max(16 / ranks, 1);
   if (!config.batch.accumulation_steps) config.batch.accumulation_steps = 1;
   return config;

@@ -16,6 +16,7 @@ fp8opt::Context context_for(const Ranks& ranks) {
   fp8opt::Context context;
   context.data_parallel = ranks.world();
   context.reduce_gradients = ranks.world() != nullptr;
+  context.products = fp8opt::matrix_products(context);  // for Muon
   return context;
 }
 
@@ -51,11 +52,13 @@ StepResult Trainer::step() {
     model_.backward(batch.inputs, logits, scale, take);
   }
 
+  optimizer_.report_loss(static_cast<float>(loss / tokens));
   optimizer_.step();
   const fp8opt::StepReport report = optimizer_.last_step();
   // A batch that overflowed is tried again at a lower scale, so that every recipe learns from the same data.
-  if (!report.skipped || !optimizer_.config().loss_scale.dynamic) position_.sequence += sequences_per_step();
-  return {report, loss / tokens, model_.flops().work(tokens)};
+  const bool overflowed = report.skipped && report.skip_reason != fp8opt::SkipReason::spike;
+  if (!overflowed || !optimizer_.config().loss_scale.dynamic) position_.sequence += sequences_per_step();
+  return {report, model_.flops().work(tokens)};
 }
 
 double Trainer::validation_loss(std::int64_t most_bytes) {

@@ -12,8 +12,7 @@
 namespace gpt {
 
 struct StepResult {
-  fp8opt::StepReport report;
-  double loss = 0;  // the mean over this rank's tokens, in nats
+  fp8opt::StepReport report;  // its loss is the mean over all ranks' tokens, in nats
   fp8opt::StepWork work;
 };
 

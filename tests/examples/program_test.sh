@@ -16,13 +16,15 @@ train() {
 
 outcome() { tail -n 1 | grep -o '^{"validation_loss": [0-9.]*, "steps": 8, "skipped": [1-9][0-9]*'; }
 
-for gradients in borrowed held; do
-  settings=(--recipe fp16_with_fp8_delayed_scaling_mixed --zero 2 --batch 8 --gradients "$gradients" --held-dtype e4m3)
+for run in adamw,borrowed adamw,held muon,held; do
+  gradients=${run#*,}
+  settings=(--recipe fp16_with_fp8_delayed_scaling_mixed --zero 2 --batch 8 --gradients "$gradients" --held-dtype e4m3
+    --optimizer "${run%,*}")
   whole=$(train "${settings[@]}" | outcome)
   train "${settings[@]}" --stop-after 3 --save "$folder/run" >/dev/null
   resumed=$(train "${settings[@]}" --resume "$folder/run" | outcome)
   if [[ $resumed != "$whole" ]]; then
-    echo "with $gradients gradients, the resumed run ended with $resumed, and the whole one with $whole"
+    echo "with $run, the resumed run ended with $resumed, and the whole one with $whole"
     exit 1
   fi
 done
@@ -41,6 +43,7 @@ refuses "$folder/absent.txt" --text "$folder/absent.txt"
 ((${#launcher[@]} == 0)) || exit 0
 refuses "unknown recipe" --recipe bf16_mixd
 refuses "$folder/absent" --resume "$folder/absent"
+refuses "not in {adamw,muon}" --optimizer moun
 refuses "is not KEY=VALUE" --set lr
 refuses "when gradients are released" --gradients released --accumulate 2
 

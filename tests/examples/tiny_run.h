@@ -26,6 +26,13 @@ inline Options tiny_options(const std::string& recipe, std::int64_t layers = 3, 
   return options;
 }
 
+// With FP8 weights and experts.
+inline Options tiny_muon_options(std::int64_t experts = 2) {
+  Options options = tiny_options("bf16_with_fp8_current_scaling_mixed", 3, experts);
+  options.optimizer = fp8opt::OptimizerType::muon;
+  return options;
+}
+
 inline Trainer make_trainer(const Options& options, const Ranks& ranks = {}) {
   return {tiny_text(), options.architecture, resolve_config(options, ranks.size()), options.seed, ranks};
 }

@@ -214,6 +214,19 @@ TEST(GptTraining, HeldAndReleasedGradientsGiveTheLossOfBorrowedOnes) {
   EXPECT_EQ(loss_with("released"), expected);
 }
 
+TEST(GptTraining, ReportsTheLossOfItsBatch) {
+  for (const char* gradients : {"borrowed", "held", "released"}) {
+    Options options = tiny_options("bf16_mixed");
+    options.overrides["fp8opt.gradients"] = gradients;
+    const fp8opt::Config config = resolve_config(options, 1);
+    Model model(options.architecture, config.recipe, 0, {}, config.gradients);
+    const fp8opt::FP8Optimizer writes_the_weights(model.weights().parameters(), config);
+    const Batch batch = Corpus(tiny_text(), 8).training({}, 8);
+    const double expected = cross_entropy(model.forward(batch.inputs), batch.targets, 0) / 64;
+    EXPECT_NEAR(make_trainer(options).step().report.loss.value_or(0), expected, 1e-4) << gradients;
+  }
+}
+
 TEST(GptTraining, TakenGradientsNeedRoomForOneBlockAndStillLearn) {
   constexpr std::int64_t kBlock = 2 * 12 * 32 * 32 + 4 * 2 * 32;  // fp16 matrices and fp32 norms
   constexpr std::int64_t kEnds = (4 + 2) * kVocabulary * 32 + 4 * 32;

@@ -47,7 +47,29 @@ def rank_rows() -> list[Row]:
     return [Row("1 rank", experts), Row("4 ranks, sharded state", (*experts, "--zero", "2"), 0.01, ranks=4)]
 
 
-TABLES = {"states": state_rows, "recipes": recipe_rows, "ranks": rank_rows}
+def optimizer_rows() -> list[Row]:
+    return [
+        Row(f"{name}, `{state}`", ("--optimizer", name.lower(), "--state", state), limit)
+        for name, state, limit in [("Muon", "fp32", None), ("Muon", "compact", 0.003), ("AdamW", "compact", None)]
+    ]
+
+
+def rate_rows() -> list[Row]:
+    rates = {"Muon": (0.005, 0.01, 0.02, 0.04), "AdamW": (0.0025, 0.005, 0.01)}
+    return [
+        Row(f"{name} at {rate}", ("--optimizer", name.lower(), "--state", "fp32", "--lr", str(rate)))
+        for name in rates
+        for rate in rates[name]
+    ]
+
+
+TABLES = {
+    "states": state_rows,
+    "recipes": recipe_rows,
+    "ranks": rank_rows,
+    "optimizers": optimizer_rows,
+    "rates": rate_rows,
+}
 
 
 def train(program: Path, row: Row, arguments: list[str]) -> dict[str, float]:

@@ -39,5 +39,25 @@ TEST(GptRanks, SpreadExpertsAndShardedStateFollowOneProcess) {
   }
 }
 
+// In fp32 only the order of sums differs, though the iteration magnifies that.
+TEST(GptRanks, MuonFollowsOneProcess) {
+  const Options options = tiny_muon_options(4);
+  for (const int zero_stage : {0, 2}) {
+    const auto trainer_on = [&](const Ranks& ranks) {
+      fp8opt::Config config = resolve_config(options, ranks.size());
+      config.set_recipe({});
+      config.state = fp8opt::StatePrecision::fp32;
+      config.zero_stage = zero_stage;
+      return Trainer(tiny_text(), options.architecture, config, 0, ranks);
+    };
+    Trainer alone = trainer_on({});
+    Trainer spread = trainer_on(Ranks(fp8opt::test::mpi_world()));
+    for (int step = 0; step < 4; ++step)
+      EXPECT_NEAR(spread.step().report.loss.value_or(0) / alone.step().report.loss.value_or(0), 1, 1e-4);
+    EXPECT_NEAR(spread.validation_loss(40) / alone.validation_loss(40), 1, 1e-4);
+    EXPECT_LT(spread.optimizer().state_bytes(), alone.optimizer().state_bytes());
+  }
+}
+
 }  // namespace
 }  // namespace gpt::test
