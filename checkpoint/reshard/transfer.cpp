@@ -63,6 +63,18 @@ ArrayTransfer::ArrayTransfer(const CheckpointReader& reader, const TensorRecord&
       verbatim_(find_verbatim()),
       kept_scale_inv_(find_kept_scale_inv()) {}
 
+// Whether an element has the same index, and so the same block, in both. Rows at the end change neither.
+bool ArrayTransfer::lines_up(const Cut& saved) const {
+  if (saved.whole_shape() == target_.whole_shape()) return same_cut(saved, target_);
+  if (saved.shape.empty() || target_.shape.empty()) return false;
+  if (has_matrix_blocks(layout_.scaling) && saved.shape.back() != target_.shape.back()) return false;
+  if (saved.placement.width == 0 && target_.placement.width == 0)
+    return saved.placement.base == target_.placement.base;
+  return !saved.place.offsets.empty() && saved.place.offsets == target_.place.offsets &&
+         std::equal(saved.shape.begin() + 1, saved.shape.end(), target_.shape.begin() + 1,
+                    target_.shape.end());
+}
+
 bool ArrayTransfer::same_format(const Piece& piece) const {
   const ArrayFormat& array = piece.cut->arrays.at(role_);
   const ArrayFormat wanted = format_like(layout_);
@@ -74,8 +86,7 @@ bool ArrayTransfer::same_format(const Piece& piece) const {
 std::vector<const Piece*> ArrayTransfer::find_verbatim() const {
   std::vector<const Piece*> found;
   for (const Piece& piece : tensor_.pieces) {
-    if (!overlap(piece.cut->range, target_.range).empty() && same_cut(*piece.cut, target_))
-      found.push_back(&piece);
+    if (!overlap(piece.cut->range, target_.range).empty() && lines_up(*piece.cut)) found.push_back(&piece);
   }
   std::ranges::sort(found, {}, [](const Piece* piece) { return piece->cut->range.begin; });
   std::int64_t reached = target_.range.begin;
@@ -123,18 +134,17 @@ float ArrayTransfer::amax() const {
   return largest;
 }
 
-void ArrayTransfer::copy(const std::function<void(const HostChunk&)>& deliver) const {
+void ArrayTransfer::copy(Range wanted, const Deliver& deliver) const {
   HostChunk chunk;
   for (const Piece* piece : verbatim_) {
-    for (const Range range : chunks_of(overlap(piece->cut->range, target_.range), granule_of(layout_))) {
+    for (const Range range : chunks_of(overlap(piece->cut->range, wanted), granule_of(layout_))) {
       reader_.read_stored(*piece, role_, range, chunk);
       deliver(chunk);
     }
   }
 }
 
-void ArrayTransfer::convert(const Encoding& encoding,
-                            const std::function<void(const HostChunk&)>& deliver) const {
+void ArrayTransfer::convert(const Encoding& encoding, Range wanted, const Deliver& deliver) const {
   // A split master's weight is already a nearest one. Rounding it again would break ties another way.
   const auto decode = [&](const ArrayFormat& array, HostChunk& chunk) {
     const bool wants_weight = array.is_split() && layout_.storage() == plain_storage(array.dtype);
@@ -142,7 +152,7 @@ void ArrayTransfer::convert(const Encoding& encoding,
   };
   HostChunk chunk;
   std::vector<float> values;
-  for (const Range range : chunks_of(target_.range, granule_of(layout_))) {
+  for (const Range range : chunks_of(wanted, granule_of(layout_))) {
     values.resize(range.size());
     gather_values(reader_, tensor_, role_, {target_.placement, range}, values.data(), decode);
     chunk.reset(layout_, range);
@@ -152,11 +162,11 @@ void ArrayTransfer::convert(const Encoding& encoding,
   }
 }
 
-void ArrayTransfer::pack(float root_offset, const std::function<void(const HostChunk&)>& deliver) const {
+void ArrayTransfer::pack(float root_offset, Range wanted, const Deliver& deliver) const {
   HostChunk chunk;
   std::vector<float> m;
   std::vector<float> v;
-  for (const Range range : chunks_of(target_.range)) {
+  for (const Range range : chunks_of(wanted)) {
     m.resize(range.size());
     v.resize(range.size());
     read_floats(reader_, tensor_, kDirectionRole, {target_.placement, range}, m.data());
@@ -167,11 +177,11 @@ void ArrayTransfer::pack(float root_offset, const std::function<void(const HostC
   }
 }
 
-void ArrayTransfer::run(const Encoding& encoding,
-                        const std::function<void(const HostChunk&)>& deliver) const {
-  if (!verbatim_.empty()) return copy(deliver);
-  if (is_among(layout_.kept, kPackedStorages)) return pack(encoding.root_offset, deliver);
-  convert(encoding, deliver);
+void ArrayTransfer::run(const Encoding& encoding, std::int64_t end, const Deliver& deliver) const {
+  const Range wanted{target_.range.begin, end};
+  if (!verbatim_.empty()) return copy(wanted, deliver);
+  if (is_among(layout_.kept, kPackedStorages)) return pack(encoding.root_offset, wanted, deliver);
+  convert(encoding, wanted, deliver);
 }
 
 void read_floats(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,

@@ -15,8 +15,9 @@ namespace fp8opt::detail {
 // the values are rounded once, to nearest.
 class ArrayTransfer {
  public:
-  // `target`, which has to outlive it, gives the elements that are wanted, and `layout` the format. The
-  // layout's memory is not touched; a scale_inv only says that the format has a scale for the whole tensor.
+  // `target`, which has to outlive it, gives the elements that are wanted, and `layout` the format. Its
+  // tensor may have more rows than the saved one. The layout's memory is not touched; a scale_inv only says
+  // that the format has a scale for the whole tensor.
   ArrayTransfer(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
                 const Cut& target, const TensorRef& layout);
 
@@ -36,16 +37,22 @@ class ArrayTransfer {
     float root_offset = 0;         // for packed moments; the kept one if there is one
   };
 
-  // Delivers the range in order.
-  void run(const Encoding& encoding, const std::function<void(const HostChunk&)>& deliver) const;
+  using Deliver = std::function<void(const HostChunk&)>;
+
+  // These deliver in order. The second stops at `end`, which is the range's own or that of a block.
+  void run(const Encoding& encoding, const Deliver& deliver) const {
+    run(encoding, target_.range.end, deliver);
+  }
+  void run(const Encoding& encoding, std::int64_t end, const Deliver& deliver) const;
 
  private:
+  bool lines_up(const Cut& saved) const;
   bool same_format(const Piece& piece) const;
   std::vector<const Piece*> find_verbatim() const;
   std::optional<float> find_kept_scale_inv() const;
-  void copy(const std::function<void(const HostChunk&)>& deliver) const;
-  void convert(const Encoding& encoding, const std::function<void(const HostChunk&)>& deliver) const;
-  void pack(float root_offset, const std::function<void(const HostChunk&)>& deliver) const;
+  void copy(Range wanted, const Deliver& deliver) const;
+  void convert(const Encoding& encoding, Range wanted, const Deliver& deliver) const;
+  void pack(float root_offset, Range wanted, const Deliver& deliver) const;
 
   const CheckpointReader& reader_;
   const TensorRecord& tensor_;

@@ -10,6 +10,7 @@
 #include "runtime/resume/matching.h"
 #include "runtime/resume/resume.h"
 #include "runtime/resume/run_load.h"
+#include "runtime/resume/saved_part.h"
 #include "runtime/resume/tensor_load.h"
 
 namespace fp8opt::detail {
@@ -49,7 +50,7 @@ class Load {
       if (report_.optimizer_state) {
         run_.emplace(target_.state, target_.sharding.weight_types(), manifest(), options_, what());
       }
-      matching_.emplace(target_.table, world_, *reader_, report_);
+      matching_.emplace(target_.table, world_, *reader_, options_.grow_rows, report_);
       if (run_)
         run_->require_same_optimizers(target_.algorithms, target_.state.config(), matching_->pairs(), what());
       if (loads_own_state()) choose_optimizer_data();
@@ -80,6 +81,7 @@ class Load {
 
   // The memory that this takes is set aside first, so that a load which runs out of it changes nothing.
   void overwrite(Start start) {
+    if (options_.grow_rows) keep_new_rows(start);
     std::string failure;
     world_.together([&] {
       if (run_) report_.changed_settings = run_->changes();
@@ -100,7 +102,8 @@ class Load {
   }
 
   bool restores_all() const {
-    return report_.optimizer_state && report_.missing.empty() && report_.reshaped.empty();
+    return report_.optimizer_state && report_.missing.empty() && report_.reshaped.empty() &&
+           report_.grown.empty();
   }
 
   LoadReport finish(std::string still_broken) {
@@ -152,6 +155,20 @@ class Load {
     optimizer_blob_ = ranks[same_ranks ? world_.rank() : 0].optimizer_data;
   }
 
+  void keep_new_rows(Start start) {
+    std::vector<float> amax;
+    world_.together([&] {
+      new_rows_.resize(target_.table.entries().size());
+      for (const Matching::Pair& pair : matching_->pairs()) {
+        if (pair.has_grown())
+          new_rows_[pair.entry->index] = read_new_rows(target_.store, *pair.entry, *pair.record, start);
+      }
+      for (const NewRows& rows : new_rows_) amax.push_back(rows.amax);
+    });
+    amax = target_.sharding.whole_amax(std::move(amax));
+    for (std::size_t index = 0; index < amax.size(); ++index) new_rows_[index].amax = amax[index];
+  }
+
   // What write_state takes on one thread: a chunk as it is read, decoded and encoded, and copies of tables.
   std::size_t working_bytes() const {
     constexpr std::size_t kBytesPerElement = 32;
@@ -201,13 +218,26 @@ class Load {
       const Matching::Pair& pair = matching_->pairs()[index];
       ParameterState unused;
       ParameterState& state = pair.entry->plan < 0 ? unused : states_[pair.entry->plan];
-      state.change = tensor_load(pair).run(state);
+      state.change = tensor_load(pair).run(state, pair.has_grown() ? &new_rows_[pair.entry->index] : nullptr);
       // Other modes do not follow the mean, and a stale one would clip a later released run.
       if (target_.state.config().gradients != GradientMode::released) state.mean_grad_norm = 0;
     });
   }
 
+  // The rank that answers for a tensor's first element speaks for it.
+  void announce_growth() const {
+    for (const Matching::Pair& pair : matching_->pairs()) {
+      const Entry& entry = *pair.entry;
+      if (!pair.has_grown() || !target_.sharding.is_owner(entry)) continue;
+      const Range kept = cut_of(target_.store, entry).range;
+      if (kept.empty() || entry.placement.whole_index(kept.begin) != 0) continue;
+      log_info(fmt::format("{} has grown from {} rows in {} to {}", entry.label, pair.record->shape[0],
+                           what(), entry.whole_shape()[0]));
+    }
+  }
+
   void announce() const {
+    announce_growth();
     const bool left_out_here = !report_.missing.empty() || !report_.reshaped.empty();
     if (left_out_here || (world_.rank() == 0 && !report_.extra.empty())) {
       log_warning(fmt::format("loaded only part of {}. {}", what(), matching_->misfits()));
@@ -240,6 +270,7 @@ class Load {
   std::optional<Blob> optimizer_blob_;
   std::string optimizer_data_;
 
+  std::vector<NewRows> new_rows_;  // by entry
   std::unique_ptr<char[]> reserve_;
   std::vector<ParameterState> states_;
 };

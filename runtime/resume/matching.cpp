@@ -6,18 +6,21 @@
 
 #include "checkpoint/reshard/transfer.h"
 #include "runtime/resume/name_list.h"
+#include "runtime/resume/new_rows.h"
 #include "runtime/resume/saved_part.h"
 
 namespace fp8opt::detail {
 namespace {
 
-Region region_of(const Entry& entry) { return {entry.placement, entry.weight.all()}; }
+Region saved_region(const Entry& entry, const TensorRecord& record) {
+  return {entry.placement, saved_elements(entry, record, entry.weight.all())};
+}
 
 }  // namespace
 
 Matching::Matching(const ParameterTable& table, const HostCollectives& world, const CheckpointReader& reader,
-                   LoadReport& report)
-    : world_(world), reader_(reader), report_(report) {
+                   bool grow_rows, LoadReport& report)
+    : world_(world), reader_(reader), grow_rows_(grow_rows), report_(report) {
   const std::vector<TensorRecord>& records = reader.manifest().tensors;
   std::vector<std::uint64_t> uses(records.size());
   for (const Entry& entry : table.entries()) match(entry, uses);
@@ -45,20 +48,23 @@ std::vector<const TensorRecord*> Matching::records_of(const Entry& entry) const 
 void Matching::match(const Entry& entry, std::vector<std::uint64_t>& uses) {
   const Parameter& parameter = entry.parameter;
   const std::vector<std::int64_t>& shape = entry.whole_shape();
-  const auto fits = [&](const TensorRecord* record) {
-    return record->shape == shape && covers(*record, region_of(entry));
-  };
   const auto label = [&] { return label_of({parameter.name, parameter.expert}); };
 
   const std::vector<const TensorRecord*> records = records_of(entry);
   const TensorRecord* record = records.empty() ? nullptr : records.front();
   if (record != nullptr) uses[index_of(record)] = 1;
-  if (record != nullptr && record->shape != shape) {
+  const auto fits = [&](const TensorRecord* each) {
+    return each->shape == record->shape && covers(*each, saved_region(entry, *each));
+  };
+  const bool has_grown = record != nullptr && has_gained_rows(record->shape, shape);
+  if (record != nullptr && record->shape != shape && !(has_grown && grow_rows_)) {
+    could_grow_ = could_grow_ || has_grown;
     report_.reshaped.push_back(label());
     shape_changes_.push_back(
         fmt::format("{} is {} there and {} here", label(), shape_text(record->shape), shape_text(shape)));
   } else if (record != nullptr && fits(record)) {
     pairs_.push_back({&entry, record});
+    if (has_grown) report_.grown.push_back(label());
     for (const TensorRecord* other : records) {
       if (other == record || !fits(other)) continue;
       uses[index_of(other)] = 1;
@@ -82,7 +88,8 @@ bool Matching::is_equal(const Copy& copy) const {
   const bool has_moments = report_.optimizer_state && copy.loaded.entry->plan >= 0 && !copy.other->frozen;
   if (has_moments && loaded.counts.updates != copy.other->counts.updates) return false;
   for (std::size_t role = 0; role <= (has_moments ? manifest.slots(loaded).size() : 0); ++role) {
-    if (!same_values(reader_, loaded, *copy.other, role, region_of(*copy.loaded.entry))) return false;
+    if (!same_values(reader_, loaded, *copy.other, role, saved_region(*copy.loaded.entry, loaded)))
+      return false;
   }
   return true;
 }
@@ -110,6 +117,7 @@ std::string Matching::misfits() const {
                     name_list(unequal_copies_));
   }
   if (!shape_changes_.empty()) parts.push_back("Reshaped: " + name_list(shape_changes_));
+  if (could_grow_) parts.emplace_back("LoadOptions::grow_rows would load those that have only gained rows");
   return fmt::format("{}", fmt::join(parts, ". "));
 }
 

@@ -16,11 +16,13 @@ class Matching {
   struct Pair {
     const Entry* entry;
     const TensorRecord* record;
+
+    bool has_grown() const { return record->shape != entry->whole_shape(); }
   };
 
-  // Fills in the report's lists of what was left out.
+  // Fills in the report's lists of what was left out, and of what has grown.
   Matching(const ParameterTable& table, const HostCollectives& world, const CheckpointReader& reader,
-           LoadReport& report);
+           bool grow_rows, LoadReport& report);
 
   const std::vector<Pair>& pairs() const { return pairs_; }
 
@@ -47,6 +49,8 @@ class Matching {
 
   const HostCollectives& world_;
   const CheckpointReader& reader_;
+  bool grow_rows_;
+  bool could_grow_ = false;
   LoadReport& report_;
   std::vector<Pair> pairs_;
   std::vector<Copy> copies_;

@@ -46,8 +46,9 @@ bool used_delayed_scaling(const Manifest& manifest) {
 }  // namespace
 
 void require_agreed(const LoadOptions& options, const HostCollectives& world) {
-  const std::string terms = fmt::format("optimizer_state {}, keep_settings {}, stage {}",
-                                        options.optimizer_state, options.keep_settings, options.stage);
+  const std::string terms =
+      fmt::format("optimizer_state {}, keep_settings {}, stage {}{}", options.optimizer_state,
+                  options.keep_settings, options.stage, options.grow_rows ? ", grow_rows" : "");
   const std::string root_terms = world.broadcast(terms);
   world.together([&] {
     if (terms != root_terms) fail("this rank loads with {}, and rank 0 with {}", terms, root_terms);

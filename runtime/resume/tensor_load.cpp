@@ -8,6 +8,24 @@
 #include "runtime/resume/saved_part.h"
 
 namespace fp8opt::detail {
+namespace {
+
+// Halving moves no code but one that underflows.
+float halved_to(float scale, float most) {
+  while (scale > most) scale /= 2;
+  return scale;
+}
+
+// The scales, where they are too large for values up to `amax`, lowered until they are not. The next
+// leaves room for an update.
+WeightScales covering(WeightScales scales, const TensorRef& weight, float amax) {
+  if (amax == 0 || format_of(weight.dtype).bits >= 16 || !takes_tensor_scale(weight.dtype, weight.scaling))
+    return scales;
+  const float most = fitted_scale(amax, default_amax_target(weight.dtype));
+  return {halved_to(scales.current, most), halved_to(scales.next, most / 2)};
+}
+
+}  // namespace
 
 std::optional<WeightScales> choose_weight_scales(const ArrayTransfer& transfer, const TensorRef& master,
                                                  const TensorRecord& record, bool frozen) {
@@ -39,10 +57,12 @@ TensorLoad::TensorLoad(const StateStore& store, const Entry& entry, const Checkp
     : store_(store),
       entry_(entry),
       plan_(store.plan(entry)),
+      kept_(cut_of(store, entry).range),
       cut_(cut_of(store, entry)),
       reader_(reader),
       record_(record),
       optimizer_state_(optimizer_state) {
+  cut_.range = saved_elements(entry, record, kept_);
   // Either side may lack the average, which comes last.
   const std::size_t saved_roles = optimizer_state ? 1 + reader.manifest().slots(record).size() : 1;
   const std::size_t roles = std::min(saved_roles, store_.array_count(entry_));
@@ -59,24 +79,97 @@ void TensorLoad::select(Selection& selection) const {
   }
 }
 
-Change TensorLoad::run(ParameterState& state) const {
-  Device& device = store_.device();
-  const auto scales = choose_weight_scales(transfers_[0], store_.array(entry_, 0), record_, plan_ == nullptr);
-  std::optional<float> scale;
-  if (scales) {
-    scale = state.scale = scales->current;
-    state.next_scale = scales->next;
+// Up to here, saved elements share no byte and no scale with new ones.
+std::int64_t TensorLoad::end_of_saved_blocks(const TensorRef& array) const {
+  const bool stand_alone = !has_blocks(array.scaling) && format_of(array.dtype).bits >= 8;
+  const bool all_saved = cut_.range.end == kept_.end && !has_matrix_blocks(array.scaling);
+  if (stand_alone || all_saved) return cut_.range.end;
+  return kept_.begin + cut_.range.size() / granule_of(array) * granule_of(array);
+}
+
+void TensorLoad::load_array(std::size_t role, std::int64_t end,
+                            const ArrayTransfer::Encoding& encoding) const {
+  transfers_[role].run(encoding, end, [&](const HostChunk& chunk) {
+    chunk.upload(store_.device(), store_.array(entry_, role));
+  });
+}
+
+std::vector<float> TensorLoad::saved_or_zero(std::size_t role, Range range) const {
+  std::vector<float> values(range.size());
+  const Range saved = overlap(range, cut_.range);
+  if (!saved.empty()) read_floats(reader_, record_, role, {cut_.placement, saved}, values.data());
+  return values;
+}
+
+// It also starts the average there, which the saved elements' own then replaces.
+void TensorLoad::write_grown_master(Range range, const NewRows& rows, std::optional<float> scale) const {
+  const TensorRef& master = store_.array(entry_, 0);
+  HostChunk chunk;
+  for (const Range part : chunks_of(range, granule_of(master))) {
+    std::vector<float> values = saved_or_zero(0, part);
+    if (const Range added = overlap(part, {cut_.range.end, kept_.end}); !added.empty()) {
+      std::copy_n(&rows.values[added.begin - cut_.range.end], added.size(),
+                  &values[added.begin - part.begin]);
+    }
+    chunk.reset(master, part);
+    chunk.encode(values.data(), scale);
+    chunk.upload(store_.device(), master);
+    if (plan_ == nullptr || !store_.has_average()) continue;
+    store_.device().upload(plan_->average.codes_at(part.begin), chunk.decode().data(),
+                           code_bytes(DType::f32, part.size()));
   }
+}
+
+void TensorLoad::write_grown_slot(std::size_t role, Range range, float root_offset) const {
+  const TensorRef& slot = store_.array(entry_, role);
+  HostChunk chunk;
+  for (const Range part : chunks_of(range)) {
+    chunk.reset(slot, part);
+    if (is_among(slot.kept, kPackedStorages)) {
+      chunk.encode_packed(saved_or_zero(kDirectionRole, part).data(), saved_or_zero(kRootRole, part).data(),
+                          root_offset);
+    } else {
+      chunk.encode(saved_or_zero(role, part).data());
+    }
+    chunk.upload(store_.device(), slot);
+  }
+}
+
+bool TensorLoad::load_master(ParameterState& state, const NewRows* rows) const {
+  const TensorRef& master = store_.array(entry_, 0);
+  const std::optional<WeightScales> saved =
+      choose_weight_scales(transfers_[0], master, record_, plan_ == nullptr);
+  std::optional<float> scale;
+  float lowered_by = 1;
+  if (saved) {
+    const WeightScales scales = covering(*saved, master, rows != nullptr ? rows->amax : 0);
+    scale = state.scale = scales.current;
+    state.next_scale = scales.next;
+    lowered_by = saved->current / scales.current;
+  }
+  if (rows == nullptr) {
+    load_array(0, kept_.end, {scale});
+  } else {
+    const std::int64_t copied = lowered_by == 1 ? end_of_saved_blocks(master) : kept_.begin;
+    load_array(0, copied, {scale});
+    write_grown_master({copied, kept_.end}, *rows, scale);
+  }
+  if (!saved) return false;
+  const float scale_inv = transfers_[0].kept_scale_inv().value_or(1 / saved->current) * lowered_by;
+  store_.device().upload(master.scale_inv, &scale_inv, sizeof scale_inv);
+  return true;
+}
+
+Change TensorLoad::run(ParameterState& state, const NewRows* rows) const {
+  Device& device = store_.device();
+  const bool has_scale = load_master(state, rows);
   const std::size_t root = std::min<std::size_t>(kRootRole, transfers_.size() - 1);
   const float offset =
       choose_root_offset(transfers_[root], store_.array(entry_, root), reader_.manifest(), record_);
-  for (std::size_t role = 0; role < transfers_.size(); ++role) {
-    transfers_[role].run({role == 0 ? scale : std::nullopt, offset},
-                         [&](const HostChunk& chunk) { chunk.upload(device, store_.array(entry_, role)); });
-  }
-  if (scale) {
-    const float scale_inv = transfers_[0].kept_scale_inv().value_or(1 / *scale);
-    device.upload(store_.array(entry_, 0).scale_inv, &scale_inv, sizeof scale_inv);
+  for (std::size_t role = 1; role < transfers_.size(); ++role) {
+    const std::int64_t copied = end_of_saved_blocks(store_.array(entry_, role));
+    load_array(role, copied, {.root_offset = offset});
+    if (role <= store_.slot_count(entry_)) write_grown_slot(role, {copied, kept_.end}, offset);
   }
   if (plan_ == nullptr) return Change::none;
 
@@ -89,16 +182,18 @@ Change TensorLoad::run(ParameterState& state) const {
     // A parameter that was frozen starts with no moments.
     for (std::size_t role = transfers_.size(); role < store_.array_count(entry_); ++role) {
       const TensorRef& slot = store_.array(entry_, role);
-      const StoredBytes bytes = stored_bytes(slot.storage(), cut_.range.size());
+      const StoredBytes bytes = stored_bytes(slot.storage(), kept_.size());
       if (bytes.codes != 0) device.zero(slot.data, bytes.codes);
       if (bytes.scales != 0) device.zero(slot.block_scales, bytes.scales);
     }
   }
   if (plan_->amax_history != nullptr) load_amax_history();
-  if (scale) return Change::restored;
+  if (has_scale) return Change::restored;
   if (!has_saved_weight_scale()) return Change::replaced;
-  state.scale = *record_.weight_scale;
-  state.next_scale = record_.next_weight_scale;
+  const WeightScales scales = covering({*record_.weight_scale, record_.next_weight_scale}, entry_.weight,
+                                       rows != nullptr ? rows->amax : 0);
+  state.scale = scales.current;
+  state.next_scale = scales.next;
   return Change::restored;
 }
 

@@ -1,6 +1,7 @@
 // Checkpoints over four ranks, and subsets of them.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <thread>
@@ -172,6 +173,102 @@ RANK_TEST_F(ManyRanks, OddSlicesOnTwoThenThreeThenOneAreIdentical) {
       run.optimizer->save(path_);
     });
   }
+}
+
+// Frozen weights with blocks of each kind grow beside it.
+std::vector<Spec> embedding_specs(std::int64_t rows) {
+  return {
+      {.name = "wte", .shape = {rows, 100}, .weight = DType::e4m3},
+      {.name = "mx", .shape = {rows, 96}, .weight = DType::e4m3, .scaling = Scaling::mxfp8, .frozen = true},
+      {.name = "squares",
+       .shape = {rows, 200},
+       .weight = DType::e4m3,
+       .scaling = Scaling::block_128x128,
+       .frozen = true},
+      {.name = "fp4",
+       .shape = {rows, 32},
+       .weight = DType::e2m1,
+       .scaling = Scaling::nvfp4_1x16,
+       .frozen = true}};
+}
+
+RANK_TEST_F(ManyRanks, ShardedStateGrowsAsOnOneRank) {
+  for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::minimal, StatePrecision::compact}) {
+    const Config config{.state = state, .zero_stage = 1, .weight_average = 0.5};
+    on_ranks(3, true, [&](const Context& context) {
+      Trainer small(context, embedding_specs(133), config);
+      small.train_until(2);
+      small.optimizer->save(path_);
+    });
+    const Trainer saved({.threads = 1}, embedding_specs(133), config, path_);
+    Trainer alone({.threads = 1}, embedding_specs(301), config);
+    const Trainer fresh({.threads = 1}, embedding_specs(301), config);
+    alone.optimizer->load(path_, {.grow_rows = true});
+    for (int index = 1; index < 4; ++index) {
+      const std::int64_t columns = alone.specs[index].shape[1];
+      const std::vector<float> weight = alone.model.weight(index);
+      const std::vector<float> first = fresh.model.weight(index);
+      // NVFP4's scale for the whole tensor is halved at most once, which moves no block's.
+      EXPECT_TRUE(
+          std::equal(weight.begin(), weight.begin() + 128 * columns, saved.model.weight(index).begin()));
+      const auto from = 256 * columns;
+      EXPECT_LT(
+          displacement_error(std::vector<float>(weight.size() - from), {weight.begin() + from, weight.end()},
+                             {first.begin() + from, first.end()}),
+          0x1p-4);
+    }
+    alone.train_until(4);
+    on_ranks(4, true, [&](const Context& context) {
+      Trainer large(context, embedding_specs(301), config);
+      EXPECT_EQ(large.optimizer->load(path_, {.grow_rows = true}).grown.size(), 4);
+      large.train_until(4);
+      for (int index = 0; index < 4; ++index) EXPECT_TRUE(large.state_of(index) == alone.state_of(index));
+      EXPECT_TRUE(large.optimizer->read_slot("wte", "weight_average") ==
+                  alone.optimizer->read_slot("wte", "weight_average"));
+    });
+  }
+}
+
+// The new rows are far larger than the old, and by rows the first rank has none of them.
+RANK_TEST_F(ManyRanks, TensorPiecesGrowWithOneScale) {
+  const auto box = [](std::int64_t rows, std::vector<std::int64_t> shape, std::vector<std::int64_t> offsets) {
+    return Spec{"w", std::move(shape), -1, {{rows, 96}, std::move(offsets)}, DType::e4m3};
+  };
+  for (const StatePrecision state : {StatePrecision::fp32, StatePrecision::minimal}) {
+    const Config config{.state = state};
+    on_ranks(2, false, [&](const Context& context) {
+      Trainer small(context, {box(90, {90, 48}, {0, 48 * this_rank()})}, config);
+      small.train_until(2);
+      small.optimizer->save(path_);
+    });
+    const auto grow = [&](const Context& context, const Spec& spec) {
+      RankModel model(context);
+      model.add(spec, spec.piece_of(gaussian(std::int64_t{150} * 96, 3)));
+      const FP8Optimizer optimizer({path_, {.grow_rows = true}}, model.parameters, config, context);
+      return std::vector{model.weight(0), optimizer.read_master("w"), optimizer.read_slot("w", "m")};
+    };
+    const auto whole = grow({.threads = 1}, {.name = "w", .shape = {150, 96}, .weight = DType::e4m3});
+    EXPECT_GT(std::ranges::max(whole[0]), 2);
+    for (const auto& [ranks, spec] : {std::pair{3, box(150, {50, 96}, {50 * this_rank(), 0})},
+                                      {2, box(150, {150, 48}, {0, 48 * this_rank()})}}) {
+      const Spec piece = spec;
+      on_ranks(ranks, false, [&](const Context& context) {
+        const auto own = grow(context, piece);
+        // Compressed moments have other blocks in each cut.
+        for (int role = 0; role < (state == StatePrecision::fp32 ? 3 : 2); ++role)
+          EXPECT_TRUE(own[role] == piece.piece_of(whole[role])) << role;
+      });
+    }
+  }
+}
+
+RANK_TEST_F(ManyRanks, AllHaveToAskForGrowth) {
+  on_ranks(2, true, [&](const Context& context) {
+    Trainer run(context, {{"w", {5}}}, {});
+    run.optimizer->save(path_);
+    EXPECT_TRUE(throws_naming([&] { run.optimizer->load(path_, {.grow_rows = this_rank() == 1}); },
+                              {"grow_rows, and rank 0 with"}));
+  });
 }
 
 RANK_TEST_F(ManyRanks, AnotherTensorSplitIsWithinOneRoundingAndMergesAlike) {
