@@ -1,5 +1,6 @@
 #include "runtime/convert/convert.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/float_mode.h"
@@ -54,6 +55,9 @@ Manifest converted_manifest(Manifest manifest, const ConvertOptions& options) {
   config.state = options.state.value_or(config.state);
   if (options.loss_scale) set_loss_scale(*options.loss_scale, manifest, config.loss_scale);
   manifest.config = config.to_json();
+  std::vector<StatePrecision> states;
+  states.reserve(manifest.groups.size());
+  for (const GroupRecord& group : manifest.groups) states.push_back(saved_settings(config, group).state);
   CutPool cuts;
   for (TensorRecord& tensor : manifest.tensors) {
     if (options.merge && !tensor.pieces.empty() && tensor.stored_size() == tensor.size()) {
@@ -63,7 +67,9 @@ Manifest converted_manifest(Manifest manifest, const ConvertOptions& options) {
     if (!options.state || tensor.frozen) continue;
     for (Piece& piece : tensor.pieces) {
       const Cut& cut = *piece.cut;
-      piece.cut = cuts.share({cut.shape, cut.place, cut.range, arrays_in(config.state, manifest, tensor)});
+      piece.root_offset = 0;
+      piece.cut =
+          cuts.share({cut.shape, cut.place, cut.range, arrays_in(states[tensor.group], manifest, tensor)});
     }
   }
   return manifest;
@@ -111,7 +117,7 @@ class Copier {
       to.weight_scale = scales->current;
       to.next_weight_scale = scales->next;
     }
-    piece.root_offset = choose_root_offset(transfer, layout, reader_.manifest(), from);
+    if (array.is_packed()) piece.root_offset = choose_root_offset(transfer, layout, reader_.manifest(), from);
     const ArrayTransfer::Encoding encoding{scales ? std::optional(scales->current) : std::nullopt,
                                            piece.root_offset};
     transfer.run(encoding, [&](const HostChunk& chunk) {
@@ -131,6 +137,11 @@ class Copier {
 }  // namespace
 
 Config saved_config(const Manifest& manifest) { return ResolvedConfig::from_json(manifest.config).config; }
+
+int group_number(const Config& config, const std::string& name) {
+  const auto group = std::ranges::find(config.groups, name, &ParameterGroup::name);
+  return group == config.groups.end() ? 0 : 1 + static_cast<int>(group - config.groups.begin());
+}
 
 void require_no_checkpoint_at(const std::string& path) {
   if (has_checkpoint(path)) fail<IoError>("{} holds a checkpoint already; choose a new path", quote(path));

@@ -3,18 +3,24 @@
 #pragma once
 
 #include "checkpoint/io/browse.h"
+#include "optimizer/groups.h"
 
 namespace fp8opt::detail {
 
 Config saved_config(const Manifest& manifest);
+// The group's number in a configuration, or 0 if that lacks it.
+int group_number(const Config& config, const std::string& name);
+inline GroupSettings saved_settings(const Config& config, const GroupRecord& group) {
+  return settings_of_group(config, group_number(config, group.name));
+}
 
 // Only new checkpoints are written, which also keeps a conversion off its input.
 void require_no_checkpoint_at(const std::string& path);
 
 struct ConvertOptions {
-  std::optional<StatePrecision> state{};
-  std::optional<double> loss_scale{};  // it also ends an override
-  bool merge = false;                  // join the pieces of each tensor
+  std::optional<StatePrecision> state{};  // a group that has its own keeps it
+  std::optional<double> loss_scale{};     // it also ends an override
+  bool merge = false;                     // join the pieces of each tensor
   StartStage start_stage = ignore_progress;
 };
 
@@ -25,6 +31,7 @@ Manifest convert_checkpoint(const CheckpointReader& input, const std::string& ou
 struct ExportOptions {
   std::string filter{};  // as select_tensors takes it
   bool weights_only = false;
+  bool averaged = false;  // the weights alone, and of trained ones the average
   StartStage start_stage = ignore_progress;
 };
 

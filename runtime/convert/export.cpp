@@ -15,10 +15,27 @@ SafetensorsMetadata metadata_of(const Manifest& manifest, const std::vector<cons
                                {"optimizer", manifest.optimizer()},
                                {"config", manifest.config}};
   for (const TensorRecord* tensor : tensors) {
-    if (tensor->frozen || tensor->counts.updates == manifest.counts.applied) continue;
-    metadata[label_of(tensor->key()) + "/step"] = std::to_string(tensor->counts.updates);
+    if (tensor->frozen) continue;
+    const std::string label = label_of(tensor->key());
+    const GroupRecord& group = manifest.groups[tensor->group];
+    if (tensor->counts.updates != manifest.counts.applied)
+      metadata[label + "/step"] = std::to_string(tensor->counts.updates);
+    if (!group.name.empty()) metadata[label + "/group"] = group.name;
+    if (group.optimizer != manifest.optimizer()) metadata[label + "/optimizer"] = group.optimizer;
   }
   return metadata;
+}
+
+// The array that is written under the tensor's own name.
+std::size_t role_of_weight(const CheckpointReader& reader, const TensorRecord& tensor, bool averaged) {
+  if (!averaged || tensor.frozen) return 0;
+  const GroupRecord& group = reader.manifest().groups[tensor.group];
+  if (!group.averaged) {
+    fail(
+        "{} has no average of the weights, which takes fp8opt.weight_average and a save with optimizer state",
+        quote(reader.path()));
+  }
+  return group.slots.size();
 }
 
 void export_array(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
@@ -45,16 +62,17 @@ ExportResult export_checkpoint(const CheckpointReader& input, const std::string&
       tensors, [](const TensorRecord* tensor) { return tensor->frozen && tensor->size() == 0; });
   std::vector<std::pair<const TensorRecord*, std::size_t>> arrays;  // the tensor and role of each entry
   std::vector<SafetensorsEntry> entries;
+  const bool has_slots = !options.weights_only && !options.averaged;
   for (const TensorRecord* tensor : tensors) {
     const std::vector<std::string> roles = input.manifest().roles(*tensor);
-    for (std::size_t role = 0; role < (options.weights_only ? 1 : roles.size()); ++role) {
-      arrays.emplace_back(tensor, role);
+    for (std::size_t role = 0; role < (has_slots ? roles.size() : 1); ++role) {
+      arrays.emplace_back(tensor, role == 0 ? role_of_weight(input, *tensor, options.averaged) : role);
       entries.push_back(
           {label_of(tensor->key()) + (role == 0 ? "" : "/" + roles[role]), "F32", tensor->shape});
     }
   }
   AtomicFile file(make_posix_file_system(), output);
-  verify_tensors(input, tensors, options.start_stage, options.weights_only ? 1 : kMaxArrays);
+  verify_tensors(input, tensors, options.start_stage, has_slots || options.averaged ? kMaxArrays : 1);
   SafetensorsWriter writer(file.file(), std::move(entries), metadata_of(input.manifest(), tensors));
   const OnProgress on_progress = options.start_stage("exporting", writer.file_bytes());
   for (std::size_t entry = 0; entry < arrays.size(); ++entry)
@@ -62,7 +80,7 @@ ExportResult export_checkpoint(const CheckpointReader& input, const std::string&
   writer.finish();
   file.commit();
   return {tensors.size(), left_out, writer.file_bytes(),
-          !options.weights_only && std::ranges::any_of(tensors, &TensorRecord::feedback_lr)};
+          has_slots && std::ranges::any_of(tensors, &TensorRecord::feedback_lr)};
 }
 
 }  // namespace fp8opt::detail

@@ -7,7 +7,7 @@
 #include "base/spelling.h"
 #include "base/text.h"
 #include "checkpoint/io/data_writer.h"
-#include "optimizer/algorithm.h"
+#include "optimizer/algorithms.h"
 #include "runtime/convert/convert.h"
 
 namespace fp8opt::detail {
@@ -33,42 +33,100 @@ TensorKey key_of(const std::string& label) {
   return expert ? TensorKey{label.substr(0, at), *expert} : TensorKey{label, -1};
 }
 
-// The entries of one parameter: its weight, then all of its moments or none.
-using Source = std::vector<const SafetensorsEntry*>;
-
-bool is_moment(const SafetensorsReader& file, const SafetensorsEntry& entry,
-               const std::vector<std::string>& slots) {
-  const std::size_t slash = entry.name.rfind('/');
-  if (slash == std::string::npos || file.find(entry.name.substr(0, slash)) == nullptr) return false;
-  if (std::ranges::count(slots, entry.name.substr(slash + 1)) == 0) {
-    fail<CheckpointError>("{} is not among the configured optimizer's slots, [{}]", quote(entry.name),
-                          fmt::join(slots, ", "));
-  }
-  return true;
+std::string metadata_or(const SafetensorsReader& file, const std::string& key, const std::string& otherwise) {
+  const auto found = file.metadata().find(key);
+  return found == file.metadata().end() ? otherwise : found->second;
 }
 
-std::vector<Source> find_sources(const SafetensorsReader& file, const std::vector<std::string>& slots) {
+// The entries of one parameter.
+struct Source {
+  int group;
+  std::vector<const SafetensorsEntry*> arrays;  // its weight, then all of its moments or none
+  const SafetensorsEntry* average = nullptr;
+};
+
+// Null unless the entry is one of that weight's slots.
+const SafetensorsEntry* weight_of(const SafetensorsReader& file, const SafetensorsEntry& entry) {
+  const std::size_t slash = entry.name.rfind('/');
+  return slash == std::string::npos ? nullptr : file.find(entry.name.substr(0, slash));
+}
+
+// The one that an export names, or else the one that a parameter of this name and shape would join.
+int group_of(const SafetensorsReader& file, const Config& config, const SafetensorsEntry& weight) {
+  const int named = group_number(config, metadata_or(file, weight.name + "/group", ""));
+  return choose_group(config, named, {key_of(weight.name).first}, weight.shape);
+}
+
+const SafetensorsEntry* find_slot(const SafetensorsReader& file, const SafetensorsEntry& weight,
+                                  const std::string& slot) {
+  const SafetensorsEntry* entry = file.find(weight.name + "/" + slot);
+  if (entry != nullptr && entry->shape != weight.shape)
+    fail<CheckpointError>("{} has another shape than its weight", quote(entry->name));
+  return entry;
+}
+
+Source source_of(const SafetensorsReader& file, const SafetensorsEntry& weight, int group,
+                 const Algorithm& algorithm) {
+  Source source{group, {&weight}, find_slot(file, weight, kAverageSlot)};
+  const std::vector<std::string>& slots = algorithm.slot_names();
+  for (const std::string& slot : slots) {
+    if (const SafetensorsEntry* moment = find_slot(file, weight, slot)) source.arrays.push_back(moment);
+  }
+  const std::string theirs =
+      metadata_or(file, weight.name + "/optimizer", metadata_or(file, "optimizer", algorithm.name()));
+  if (source.arrays.size() != 1 && theirs != algorithm.name()) {
+    fail<CheckpointError>("{} has the moments of {}, and the settings are for {}", quote(weight.name),
+                          quote(theirs), quote(algorithm.name()));
+  }
+  if (source.arrays.size() != 1 + slots.size() && (source.arrays.size() != 1 || source.average != nullptr)) {
+    fail<CheckpointError>("{} has only some of the moments [{}]", quote(weight.name), fmt::join(slots, ", "));
+  }
+  return source;
+}
+
+std::vector<Source> find_sources(const SafetensorsReader& file, const Config& config,
+                                 const Algorithms& algorithms) {
   std::vector<Source> sources;
   for (const SafetensorsEntry& entry : file.entries()) {
     if (entry.dtype != "F32" && entry.dtype != "F16" && entry.dtype != "BF16") {
       fail<CheckpointError>("{} is {}; only F32, F16 and BF16 can be imported", quote(entry.name),
                             entry.dtype);
     }
-    if (is_moment(file, entry, slots)) continue;
-    Source& source = sources.emplace_back(1, &entry);
-    for (const std::string& slot : slots) {
-      const SafetensorsEntry* moment = file.find(entry.name + "/" + slot);
-      if (moment != nullptr && moment->shape == entry.shape) source.push_back(moment);
-      if (moment != nullptr && moment->shape != entry.shape) {
-        fail<CheckpointError>("{} has another shape than its weight", quote(moment->name));
-      }
+    const SafetensorsEntry* weight = weight_of(file, entry);
+    const int group = group_of(file, config, weight != nullptr ? *weight : entry);
+    if (weight == nullptr) {
+      sources.push_back(source_of(file, entry, group, algorithms.of(group)));
+      continue;
     }
-    if (source.size() != 1 && source.size() != 1 + slots.size()) {
-      fail<CheckpointError>("{} has only some of the moments [{}]", quote(entry.name),
+    const std::vector<std::string>& slots = algorithms.of(group).slot_names();
+    const std::string slot = entry.name.substr(weight->name.size() + 1);
+    if (slot != kAverageSlot && std::ranges::count(slots, slot) == 0) {
+      fail<CheckpointError>("{} is not among the configured optimizer's slots, [{}]", quote(entry.name),
                             fmt::join(slots, ", "));
     }
   }
   return sources;
+}
+
+// If the file has any average, one that it lacks starts at the weight.
+std::vector<GroupRecord> describe_groups(const Config& config, const Algorithms& algorithms,
+                                         std::vector<Source>& sources) {
+  const bool averaged =
+      std::ranges::any_of(sources, [](const Source& each) { return each.average != nullptr; });
+  std::vector<GroupRecord> groups;
+  for (int index = 0; index < algorithms.group_count(); ++index) {
+    const GroupSettings settings = settings_of_group(config, index);
+    const Algorithm& algorithm = algorithms.of(index);
+    groups.push_back({settings.name, hyperparameters_of(settings.optimizer), algorithm.name()});
+    for (const Slot& slot : algorithm.slots()) groups.back().slots.push_back({slot.name, slot.kind});
+    groups.back().averaged = averaged;
+    if (averaged) groups.back().slots.push_back({kAverageSlot, SlotKind::exact});
+  }
+  for (Source& source : sources) {
+    if (averaged && source.arrays.size() > groups[source.group].own_slot_count())
+      source.arrays.push_back(source.average != nullptr ? source.average : source.arrays.front());
+  }
+  return groups;
 }
 
 void copy_entry(const SafetensorsReader& file, const SafetensorsEntry& entry, bool is_variance,
@@ -100,22 +158,19 @@ Manifest describe_run(const SafetensorsReader& file, const std::string& path, co
   Config config = options.config_path.empty() ? ResolvedConfig::from_json(file.metadata().at("config")).config
                                               : Config::from_file(options.config_path);
   config.state = StatePrecision::fp32;
-  const Algorithm algorithm(config.optimizer);
-  Manifest manifest{.config = config.to_json(),
-                    .groups = {{"", algorithm.hyperparameters(), algorithm.name()}}};
-  for (const Slot& slot : algorithm.slots()) manifest.groups[0].slots.push_back({slot.name, slot.kind});
-  sources = find_sources(file, algorithm.slot_names());
+  for (ParameterGroup& group : config.groups) group.state.reset();
+  const Algorithms algorithms(config, {});
+  sources = find_sources(file, config, algorithms);
+  Manifest manifest{.config = config.to_json(), .groups = describe_groups(config, algorithms, sources)};
   const std::optional<std::int64_t> step = options.step ? options.step : count_at(file, "step");
   const bool has_moments = sources.size() != file.entries().size();
   if (has_moments && !step)
     fail("{} has moments but no step count, which they need; give it with --step", quote(path));
-  if (const auto named = file.metadata().find("optimizer");
-      has_moments && named != file.metadata().end() && named->second != algorithm.name()) {
-    fail<CheckpointError>("{} has the moments of {}, and the settings are for {}", quote(path),
-                          quote(named->second), quote(algorithm.name()));
+  const auto needs_none = [&](const Source& source) { return algorithms.of(source.group).slots().empty(); };
+  manifest.optimizer_state = has_moments || (step && std::ranges::all_of(sources, needs_none));
+  for (GroupRecord& group : manifest.groups) {
+    if (!manifest.optimizer_state) group.slots.clear();
   }
-  manifest.optimizer_state = has_moments || (algorithm.slots().empty() && step);
-  if (!manifest.optimizer_state) manifest.groups[0].slots.clear();
   manifest.counts.applied = step.value_or(0);
   manifest.scaler = {.scale = static_cast<float>(config.loss_scale.initial),
                      .overflows_left = config.loss_scale.hysteresis};
@@ -125,17 +180,18 @@ Manifest describe_run(const SafetensorsReader& file, const std::string& path, co
 
 TensorRecord describe_tensor(const SafetensorsReader& file, const Manifest& manifest, const Source& source,
                              CutPool& cuts) {
-  const SafetensorsEntry& weight = *source.front();
+  const SafetensorsEntry& weight = *source.arrays.front();
   const auto [name, expert] = key_of(weight.name);
   TensorRecord tensor{.name = name,
                       .expert = expert,
                       .shape = weight.shape,
-                      .frozen = source.size() <= manifest.groups[0].slots.size()};
+                      .group = source.group,
+                      .frozen = source.arrays.size() <= manifest.groups[source.group].slots.size()};
   if (!tensor.frozen)
     tensor.counts.updates = count_at(file, weight.name + "/step").value_or(manifest.counts.applied);
   if (tensor.size() != 0) {
     tensor.pieces.push_back(
-        {cuts.share({weight.shape, {}, {0, tensor.size()}, std::vector<ArrayFormat>(source.size())})});
+        {cuts.share({weight.shape, {}, {0, tensor.size()}, std::vector<ArrayFormat>(source.arrays.size())})});
   }
   return tensor;
 }
@@ -162,8 +218,9 @@ Manifest import_checkpoint(const std::string& input, const std::string& output,
     for (std::size_t index = 0; index < sources.size(); ++index) {
       for (Piece& piece : manifest.tensors[index].pieces) {
         for (std::size_t role = 0; role < piece.cut->arrays.size(); ++role) {
-          const bool is_variance = role != 0 && manifest.groups[0].slots[role - 1].kind == SlotKind::variance;
-          copy_entry(file, *sources[index][role], is_variance, writer, piece, role, on_progress);
+          const bool is_variance =
+              role != 0 && manifest.groups[sources[index].group].slots[role - 1].kind == SlotKind::variance;
+          copy_entry(file, *sources[index].arrays[role], is_variance, writer, piece, role, on_progress);
         }
       }
     }

@@ -1,5 +1,6 @@
 #include "runtime/throughput/metrics_file.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cmath>
 #include <system_error>
@@ -14,6 +15,24 @@ namespace {
 
 // JSON has no infinity.
 Value finite_or_null(double number) { return std::isfinite(number) ? to_value(number) : Value{}; }
+
+// A model may have a million tensors, and then the largest norms tell the most.
+constexpr std::size_t kMostNormsInLine = 1024;
+
+void put_tensor_norms(Value& line, std::vector<std::pair<std::string, double>> norms) {
+  const std::size_t left_out = norms.size() - std::min(norms.size(), kMostNormsInLine);
+  if (left_out != 0) {
+    std::ranges::stable_sort(norms, std::greater<>(), [](const std::pair<std::string, double>& each) {
+      return std::isnan(each.second) ? HUGE_VAL : each.second;
+    });
+    norms.resize(kMostNormsInLine);
+  }
+  Value object{Value::Kind::object};
+  for (const auto& [name, norm] : norms)
+    object.items.emplace_back(finite_or_null(norm)).key = printable(name);
+  line.put("tensor_norms", std::move(object));
+  if (left_out != 0) line.put("tensor_norms_left_out", to_value(left_out));
+}
 
 std::string line_of(const StepReport& report) {
   Value line;
@@ -31,6 +50,8 @@ std::string line_of(const StepReport& report) {
     line.put("overflow_parameter", to_value(printable(report.overflow_parameter)));
     line.put("overflow_rank", to_value(report.overflow_rank));
   }
+  if (report.loss) line.put("loss", finite_or_null(*report.loss));
+  if (!report.tensor_norms.empty()) put_tensor_norms(line, report.tensor_norms);
   return json_text(line);
 }
 

@@ -208,7 +208,7 @@ RANK_TEST_F(ManyRanks, ShardedStateGrowsAsOnOneRank) {
       const std::int64_t columns = alone.specs[index].shape[1];
       const std::vector<float> weight = alone.model.weight(index);
       const std::vector<float> first = fresh.model.weight(index);
-      // NVFP4's scale for the whole tensor is halved at most once, which moves no block's.
+      // The first 128 rows share no block with new ones, nor the last ones with old ones.
       EXPECT_TRUE(
           std::equal(weight.begin(), weight.begin() + 128 * columns, saved.model.weight(index).begin()));
       const auto from = 256 * columns;

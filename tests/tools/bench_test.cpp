@@ -19,6 +19,12 @@ TEST(BenchCommand, CountsTheBytesThatAStepKeepsAndMoves) {
   EXPECT_EQ(report["moved_bytes_per_parameter"], 32);
 }
 
+TEST(BenchCommand, SaysWhyItCannotTimeMuon) {
+  const CliResult result = run_cli({"bench", "--optimizer", "muon"});
+  EXPECT_EQ(result.status, 2);
+  EXPECT_THAT(result.err, testing::HasSubstr("links no BLAS"));
+}
+
 TEST(BenchCommand, RefusesACountOfStepsOutOfRange) {
   const CliResult result = run_cli({"bench", "--steps", "0"});
   EXPECT_EQ(result.status, 2);

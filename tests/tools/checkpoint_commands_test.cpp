@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "checkpoint/format/checksum.h"
 #include "checkpoint/format/safetensors.h"
@@ -10,27 +9,15 @@
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/resume/training.h"
 #include "tests/support/data.h"
-#include "tests/tools/run_cli.h"
+#include "tests/tools/run_json.h"
 
 namespace fp8opt::test {
 namespace {
 
-using Json = nlohmann::json;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
-
-Json run_json(std::vector<std::string> arguments, int status = 0) {
-  arguments.emplace_back("--json");
-  const CliResult result = run_cli(arguments);
-  EXPECT_EQ(result.status, status) << result.err;
-  return Json::parse(result.out);
-}
-
-void expect_error(const std::vector<std::string>& arguments, int status, const std::string& cause) {
-  EXPECT_THAT(run_json(arguments, status).value("error", ""), HasSubstr(cause));
-}
 
 // One step of SGD with momentum at a rate of 1, so that every figure can be worked out by hand.
 class CheckpointCommands : public testing::Test {

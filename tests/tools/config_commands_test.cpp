@@ -9,6 +9,7 @@
 #include "runtime/config/document/hjson.h"
 #include "tests/runtime/config/support.h"
 #include "tests/support/data.h"
+#include "tests/support/products.h"
 #include "tests/tools/run_cli.h"
 #include "tools/cli/config/model_description.h"
 
@@ -161,6 +162,34 @@ TEST(PlanCommand, BytesAreWhatTheOptimizerAllocates) {
       EXPECT_EQ(integer(row, "weights"), model.weight_bytes);
     }
   }
+}
+
+TEST(PlanCommand, CountsEachTensorWithItsGroupAndTheAverage) {
+  const ScratchFile file(kSmallMoe);
+  const ScratchFile settings(R"(optimizer: {type: "Muon"}, fp8opt: {recipe: "bf16_mixed", weight_average: 0.9,
+      groups: [{name: "experts", patterns: ["*.experts.*"], state: "lean", optimizer: {type: "lion"}}]})");
+  const Value plan = json_of({"plan", file.path(), "--config", settings.path()});
+  Config config = ResolvedConfig::from_file(settings.path()).config;
+  const AllocatedModel model(cli::read_model_description(file.path()), config.recipe);
+  for (std::size_t row = 1; row <= detail::kStateNames.names.size(); ++row) {
+    const Value& memory = member(plan, "memory").items.at(row);
+    config.state = detail::kStateNames.find(member(memory, "state").text).value();
+    const FP8Optimizer optimizer(model.parameters, config, with_products());
+    EXPECT_EQ(integer(memory, "optimizer_state"), optimizer.state_bytes()) << row;
+  }
+  // Two layers have three experts of three matrices each.
+  const Value& experts = member(plan, "groups").items.at(1);
+  EXPECT_EQ(member(experts, "optimizer").text, "lion");
+  EXPECT_EQ(integer(experts, "parameters"), 18 * 80 * 144);
+}
+
+// GPT-2's twelve layers have four matrices each, of 12 x 768 x 768 weights in all.
+TEST(PlanCommand, MuonLeavesEmbeddingsAndVectorsToAdamW) {
+  const ScratchFile file(R"({"model_type": "gpt2"})");
+  const Value groups = member(json_of({"plan", file.path(), "--optimizer", "muon"}), "groups");
+  ASSERT_EQ(groups.items.size(), 2);
+  EXPECT_EQ(integer(groups.items[0], "parameters"), 12 * 12 * 768 * 768);
+  EXPECT_EQ(member(groups.items[1], "optimizer").text, "adamw");
 }
 
 TEST(PlanCommand, GradientBytesAreWhatTheOptimizerHolds) {

@@ -1,16 +1,15 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "tests/checkpoint/scratch.h"
 #include "tests/support/model.h"
-#include "tests/tools/run_cli.h"
+#include "tests/support/products.h"
+#include "tests/tools/run_json.h"
 
 namespace fp8opt::test {
 namespace {
 
-using Json = nlohmann::json;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -21,7 +20,7 @@ class Doctor : public testing::Test {
 
   std::vector<std::string> findings_after(int steps, const Size& size) {
     Model model({{"first", gaussian(4096, 1, 0.02), weight_}, {"second", gaussian(4096, 2, 0.02), weight_}},
-                {.threads = 1});
+                with_products({.threads = 1}));
     model[0].parameter.shape = model[1].parameter.shape = {64, 64};
     FP8Optimizer optimizer = model.optimizer(config_);
     const std::vector<float> noise = gaussian(4096 + 400 * 13, 3);
@@ -110,6 +109,28 @@ TEST_F(Doctor, FindsUpdatesBelowTheMastersResolutionAndItsAdviceHelps) {
   EXPECT_THAT(report_[0]["try"].get<std::string>(), HasSubstr("\"fp32\""));
   config_.state = StatePrecision::fp32;
   EXPECT_THAT(findings_after(60, steady), ElementsAre());
+}
+
+// Muon moves a weight of a 64 x 64 matrix by an eighth of the rate, and FP16 has a spacing near 2^-16 there.
+TEST_F(Doctor, KnowsTheSizeOfMuonsUpdates) {
+  config_.optimizer = {{.lr = 1e-5}, OptimizerType::muon};
+  config_.loss_scale = {};
+  EXPECT_THAT(findings_after(3, steady), ElementsAre());
+  config_.state = StatePrecision::fp32;
+  config_.groups = {{.name = "all", .lr = 5e-7, .state = StatePrecision::fp8, .patterns = {"*"}}};
+  EXPECT_THAT(findings_after(3, steady), ElementsAre("lost_updates"));
+  EXPECT_THAT(report_[0]["try"].get<std::string>(), HasSubstr("the state of group 'all'"));
+}
+
+TEST_F(Doctor, FindsFrequentSpikesAndTheirTensor) {
+  config_ = {.spike_threshold = 3, .tensor_norm_history = 20};
+  const auto every = [](int period) {
+    return [period](int step, int tensor) { return tensor == 1 && step % period == 0 ? 0.5 : 0.005; };
+  };
+  EXPECT_THAT(findings_after(200, every(50)), ElementsAre());
+  EXPECT_THAT(findings_after(200, every(15)), ElementsAre("frequent_spikes"));
+  EXPECT_THAT(report_[0]["evidence"].get<std::string>(),
+              HasSubstr("step 195 the largest gradient was that of 'second'"));
 }
 
 // An update is about 0.23 of the rate. The largest weight of a block is near 0.05, so an integer master has a

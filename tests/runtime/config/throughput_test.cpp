@@ -201,6 +201,25 @@ TEST_F(Meter, PassesOnEachOfTheOptimizersStepsOnce) {
   EXPECT_THAT(lines, HasSubstr(R"("skip_reason": "overflow", "overflow_parameter": "a \"b\"", )"));
 }
 
+TEST_F(Meter, WritesTheLossAndTheLargestNormsOfTensors) {
+  const auto line_for = [&](int tensors) {
+    std::vector<TensorSpec> specs;
+    for (int index = 1; index <= tensors; ++index) specs.push_back({"w." + std::to_string(index), {0}});
+    Model model(specs);
+    for (int index = 1; index <= tensors; ++index) model[index - 1].grad.write({static_cast<float>(-index)});
+    FP8Optimizer optimizer = model.optimizer({.tensor_norm_history = 1});
+    optimizer.report_loss(2.5F);
+    optimizer.step();
+    const ScratchFile file("");
+    make({.every = 1, .jsonl_path = file.path()}).step({}, &optimizer);
+    return read_file(file.path());
+  };
+  EXPECT_THAT(line_for(2), HasSubstr(R"("loss": 2.5, "tensor_norms": {"w.1": 1, "w.2": 2}})"));
+  const std::string many = line_for(1030);
+  EXPECT_THAT(many, HasSubstr(R"("tensor_norms": {"w.1030": 1030, )"));
+  EXPECT_THAT(many, HasSubstr(R"("w.7": 7}, "tensor_norms_left_out": 6})"));
+}
+
 TEST_F(Meter, AFullDiskDoesNotEndTheRun) {
   ThroughputMeter meter = make({.every = 1, .jsonl_path = "/dev/full"});
   step(meter, 1, {});

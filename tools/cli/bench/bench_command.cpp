@@ -54,7 +54,11 @@ class BenchCommand final : public Command {
          {"--wide-embeddings", &wide_embeddings_, "Keep the embeddings in 16 bits, as recipes do"},
          {"--grads", &grads_, "The format of the gradients", false, names_of({f32, f16, bf16, e4m3, e5m2})},
          {"--state", &state_, "The precision of the state", false, {states.begin(), states.end()}},
-         {"--optimizer", &optimizer_, "The update rule", false, {optimizers.begin(), optimizers.end()}},
+         {"--optimizer",
+          &optimizer_,
+          "The update rule; muon is refused",
+          false,
+          {optimizers.begin(), optimizers.end()}},
          {"--threads", &threads_, "0 takes OpenMP's default"},
          {"--isa",
           &isa_,
@@ -70,6 +74,11 @@ class BenchCommand final : public Command {
 
   ExitCode run(Report& report) override {
     if (steps_ < 1 || steps_ > 100000) detail::fail("--steps is {}; it must be from 1 to 100000", steps_);
+    if (optimizer_ == "muon") {
+      detail::fail(
+          "--optimizer is muon, whose time is that of its matrix products, and this program links no BLAS; "
+          "docs/muon.md names the benchmark for it");
+    }
     const detail::IeeeMode ieee;
     const Context context{.threads = static_cast<int>(std::clamp<std::int64_t>(threads_, -1, INT32_MAX)),
                           .instruction_set = detail::kInstructionSetNames.find(isa_).value()};

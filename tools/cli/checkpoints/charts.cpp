@@ -1,6 +1,7 @@
 #include "tools/cli/checkpoints/charts.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <functional>
 #include <optional>
@@ -40,7 +41,9 @@ class Series {
   }
 
  private:
-  bool shows(double value) const { return std::isfinite(value) && (logarithmic_ ? value > 0 : value >= 0); }
+  bool shows(double value) const {
+    return std::isfinite(value) && (logarithmic_ ? value > 0 : value >= -FLT_MAX);
+  }
   double along(double value) const { return logarithmic_ ? std::log2(value) : value; }
 
   std::string title_;
@@ -51,9 +54,13 @@ class Series {
 };
 
 std::vector<Series> series_of(const std::vector<StepReport>& steps) {
-  return {{"gradient norm", steps, &StepReport::grad_norm, true},
-          {"loss scale", steps, &StepReport::loss_scale, true},
-          {"learning rate", steps, &StepReport::lr, false}};
+  std::vector<Series> all{{"gradient norm", steps, &StepReport::grad_norm, true},
+                          {"loss scale", steps, &StepReport::loss_scale, true},
+                          {"learning rate", steps, &StepReport::lr, false}};
+  if (has_losses(steps))
+    all.insert(all.begin(),
+               {"loss", steps, [](const StepReport& step) { return step.loss.value_or(NAN); }, false});
+  return all;
 }
 
 bool is_partial(const StepReport& step) { return !step.skipped && overflowed(step); }
@@ -134,6 +141,7 @@ std::vector<std::string> terminal_chart(const std::vector<StepReport>& steps, in
   std::vector<std::string> lines;
   for (const Series& series : series_of(steps)) draw_rows(series, steps.size(), columns, lines);
   lines.push_back(marks_row("skipped", steps, columns, &StepReport::skipped));
+  if (std::ranges::any_of(steps, is_spike)) lines.push_back(marks_row("spike", steps, columns, is_spike));
   if (std::ranges::any_of(steps, is_partial))
     lines.push_back(marks_row("partial", steps, columns, is_partial));
   const std::string first = fmt::format("{} ", steps.front().step);

@@ -29,10 +29,17 @@ class ConvertCommand final : public Command {
         *reader, out_, {detail::kStateNames.find(state_), parse_scale(), merge_, show_progress});
     name_input(*reader, report);
     report.field("output", out_);
-    report.field("state", detail::name_of(saved_config(converted).state));
+    const Config config = saved_config(converted);
+    report.field("state", detail::name_of(config.state));
     report.field("loss_scale", converted.scaler.override_scale.value_or(converted.scaler.scale));
     report.field("input_bytes", bytes_cell(reader->manifest().data_bytes()));
     report.field("output_bytes", bytes_cell(converted.data_bytes()));
+    for (const ParameterGroup& group : config.groups) {
+      const StatePrecision state = group.state.value_or(config.state);
+      if (state_.empty() || state == config.state) continue;
+      report.notice(
+          fmt::format("group {} keeps its own state, {}", detail::quote(group.name), detail::name_of(state)));
+    }
     return flag_nonfinite(*reader, report);
   }
 

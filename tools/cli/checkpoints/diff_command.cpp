@@ -147,7 +147,16 @@ class DiffCommand final : public Command {
       }
       const std::vector<std::string> roles = a.manifest().roles(*tensor);
       const std::vector<std::string> other_roles = b.manifest().roles(*other);
+      // Muon's m has the name of Adam's, but another momentum.
+      const detail::GroupRecord& group = a.manifest().groups[tensor->group];
+      const detail::GroupRecord& other_group = b.manifest().groups[other->group];
+      const bool alike = tensor->frozen || other->frozen || is_muon(group) == is_muon(other_group);
+      if (!alike) {
+        unmatched.rows.push_back({label_of(tensor->key()),
+                                  fmt::format("{} in A, {} in B", group.optimizer, other_group.optimizer)});
+      }
       for (std::size_t role = 0; role < roles.size(); ++role) {
+        if (!alike && role != 0 && role <= group.own_slot_count()) continue;
         const std::size_t other_role = std::ranges::find(other_roles, roles[role]) - other_roles.begin();
         if (other_role == other_roles.size()) continue;
         changes.push_back({{&a, tensor, role}, {&b, other, other_role}, roles[role]});

@@ -17,9 +17,10 @@ class DoctorCommand final : public Command {
         "Look for the reasons that a run diverged or stalled",
         {path_option(path_)},
         "It ranks what it finds, each with its evidence and a setting to try, and exits with 1 if it finds\n"
-        "anything. It looks for a collapsing loss scale, one tensor behind most overflows, frequent skips,\n"
-        "a runaway norm, constant clipping, drifted replicas, values that are not finite, updates below the\n"
-        "master's resolution, and v at zero beside a live m."};
+        "anything. It looks for a collapsing loss scale, one tensor behind most overflows, frequent skips "
+        "or\n"
+        "spikes, a runaway norm, constant clipping, drifted replicas, values that are not finite, updates\n"
+        "below the master's resolution, and v at zero beside a live m."};
   }
 
   ExitCode run(Report& report) override {

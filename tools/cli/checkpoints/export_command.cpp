@@ -7,14 +7,16 @@ namespace {
 class ExportCommand final : public Command {
  public:
   Usage usage() override {
-    return {
-        "Write a checkpoint's weights and moments as plain fp32 safetensors",
-        {path_option(in_, "IN"),
-         {"OUT", &out_, "The new safetensors file", true},
-         filter_option(options_.filter),
-         {"--weights-only", &options_.weights_only, "Leave out the moments"}},
-        "Each whole master is NAME and its moments NAME/m and NAME/v. The metadata's \"step\" counts the\n"
-        "applied steps. docs/checkpoints.md shows how to load the file into PyTorch."};
+    return {"Write a checkpoint's weights and moments as plain fp32 safetensors",
+            {path_option(in_, "IN"),
+             {"OUT", &out_, "The new safetensors file", true},
+             filter_option(options_.filter),
+             {"--weights-only", &options_.weights_only, "Leave out the moments"},
+             {"--averaged", &options_.averaged,
+              "Write only the weights, and their running average in place of the masters"}},
+            "Each whole master is NAME and its moments NAME/m and NAME/v, or NAME/m alone under Muon.\n"
+            "The metadata's \"step\" counts the applied steps.\n"
+            "docs/checkpoints.md shows how to load the file into PyTorch."};
   }
 
   ExitCode run(Report& report) override {
@@ -22,6 +24,7 @@ class ExportCommand final : public Command {
     const detail::ExportResult result = export_checkpoint(*reader, out_, options_);
     name_input(*reader, report);
     report.field("output", out_);
+    if (options_.averaged) report.field("averaged", true);
     report.field("tensor_count", result.tensors);
     report.field("output_bytes", bytes_cell(result.bytes));
     if (result.left_out != 0)

@@ -1,5 +1,7 @@
+#include <cmath>
 
 #include "base/text.h"
+#include "runtime/config/conversions.h"
 #include "tools/cli/checkpoints/charts.h"
 #include "tools/cli/checkpoints/input.h"
 
@@ -14,27 +16,60 @@ std::string csv_text(const std::string& text) {
   return field + '"';
 }
 
+bool has_tensor_norms(const std::vector<StepReport>& steps) {
+  return std::ranges::any_of(steps, [](const StepReport& step) { return !step.tensor_norms.empty(); });
+}
+
 std::vector<std::string> csv_lines(const std::vector<StepReport>& steps) {
+  const bool losses = has_losses(steps);
+  const bool tensors = has_tensor_norms(steps);
   std::vector<std::string> lines{
       "step,grad_norm,dense_norm,expert_norm,clip_factor,loss_scale,lr,"
       "skip_reason,overflow_parameter,overflow_rank"};
+  if (losses) lines.back() += ",loss";
+  if (tensors) lines.back() += ",largest_tensor,largest_norm";
   for (const StepReport& step : steps) {
     lines.push_back(fmt::format("{},{},{},{},{},{},{},{},{},{}", step.step, step.grad_norm, step.dense_norm,
                                 step.expert_norm, step.clip_factor, double{step.loss_scale}, step.lr,
                                 detail::name_of(step.skip_reason), csv_text(step.overflow_parameter),
                                 step.overflow_rank));
+    if (losses) lines.back() += step.loss ? fmt::format(",{}", *step.loss) : ",";
+    if (!tensors) continue;
+    const auto* largest = largest_tensor(step);
+    lines.back() +=
+        largest != nullptr ? fmt::format(",{},{}", csv_text(largest->first), largest->second) : ",,";
   }
   return lines;
 }
 
+Cell tensor_norms_cell(const StepReport& step) {
+  if (step.tensor_norms.empty()) return {};
+  detail::Value object{detail::Value::Kind::object};
+  for (const auto& [name, norm] : step.tensor_norms) {
+    const char* word = std::isnan(norm) ? "nan" : norm > 0 ? "inf" : "-inf";
+    object.items.emplace_back(std::isfinite(norm) ? detail::to_value(norm) : detail::to_value(word)).key =
+        name;
+  }
+  return {RawJson{json_text(object)}, ""};
+}
+
 Table steps_table(const std::vector<StepReport>& steps) {
   Table table{{"step", "grad_norm", "dense_norm", "expert_norm", "clip_factor", "loss_scale", "lr",
-               "skip_reason", "overflow_parameter", "overflow_rank"}};
+               "skip_reason", "overflow_parameter", "overflow_rank", "loss", "largest_tensor", "largest_norm",
+               "tensor_norms"}};
+  table.json_only = {"tensor_norms"};
+  if (!has_losses(steps)) table.json_only.emplace_back("loss");
+  if (!has_tensor_norms(steps))
+    table.json_only.insert(table.json_only.end(), {"largest_tensor", "largest_norm"});
   for (const StepReport& step : steps) {
+    const auto* largest = largest_tensor(step);
     table.rows.push_back({step.step, step.grad_norm, step.dense_norm, step.expert_norm, step.clip_factor,
                           step.loss_scale, step.lr, detail::name_of(step.skip_reason),
                           overflowed(step) ? Cell(step.overflow_parameter) : Cell(),
-                          overflowed(step) ? Cell(step.overflow_rank) : Cell()});
+                          overflowed(step) ? Cell(step.overflow_rank) : Cell(),
+                          step.loss ? Cell(*step.loss) : Cell(),
+                          largest != nullptr ? Cell(largest->first) : Cell(),
+                          largest != nullptr ? Cell(largest->second) : Cell(), tensor_norms_cell(step)});
   }
   return table;
 }
@@ -42,7 +77,7 @@ Table steps_table(const std::vector<StepReport>& steps) {
 class HistoryCommand final : public Command {
  public:
   Usage usage() override {
-    return {"Chart the norm, loss scale, rate and skips that led to a checkpoint",
+    return {"Chart the loss, norm, loss scale, rate and skips that led to a checkpoint",
             {path_option(path_),
              {"--format", &format_, "What to print", false, {"chart", "table", "csv", "svg"}},
              {"--last", &last_, "Only this many steps"},

@@ -92,6 +92,22 @@ std::optional<Finding> frequent_skips(const Manifest& manifest, const Config& co
                                            : "set loss_scale.dynamic, or lower loss_scale.initial"};
 }
 
+std::optional<Finding> frequent_spikes(const Manifest& manifest, const Config& config) {
+  constexpr std::int64_t kFewest = 10;
+  const std::vector<StepReport>& steps = manifest.history;
+  const std::int64_t spikes = std::ranges::count_if(steps, is_spike);
+  if (spikes < kFewest || spikes * 20 < std::ssize(steps)) return std::nullopt;
+  std::string evidence = fmt::format("{} of the last {} steps had a norm above {} times the recent ones",
+                                     spikes, steps.size(), config.spike_threshold);
+  const StepReport& last = *std::find_if(steps.rbegin(), steps.rend(), is_spike);
+  if (const auto* largest = largest_tensor(last))
+    evidence +=
+        fmt::format("; in step {} the largest gradient was that of {}", last.step, quote(largest->first));
+  return Finding{
+      Severity::warning, "frequent_spikes", "Many steps are skipped as spikes", evidence,
+      "examine their batches, lower optimizer.lr, or raise spike_threshold if such norms are usual"};
+}
+
 // The history names only the first tensor of a step, so the lifetime counts tell one tensor from all.
 std::optional<Finding> overflow_source(const Manifest& manifest, const Config& config) {
   constexpr std::int64_t kFewest = 5;
@@ -179,7 +195,7 @@ std::optional<Finding> drifted_replicas(const Manifest& manifest, const Config& 
 std::vector<Finding> history_findings(const Manifest& manifest, const Config& config) {
   std::vector<Finding> findings;
   for (const auto check : {collapsing_scale, overflow_source, growing_norm, drifted_replicas, frequent_skips,
-                           constant_clipping}) {
+                           frequent_spikes, constant_clipping}) {
     if (const std::optional<Finding> finding = check(manifest, config)) findings.push_back(*finding);
   }
   return findings;

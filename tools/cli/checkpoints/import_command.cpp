@@ -14,7 +14,7 @@ class ImportCommand final : public Command {
          {"OUT", &out_, "The new checkpoint's directory", true},
          {"--config", &config_path_, "The settings to go on with; by default those in the file's metadata"},
          {"--step", &step_, "The number of steps applied so far; by default the metadata's"}},
-        "Weights are NAME, and Adam's moments NAME/m and NAME/v. "
+        "Weights are NAME, Adam's moments NAME/m and NAME/v, and Muon's NAME/m.\n"
         "A weight without moments starts them at zero.\n"
         "The checkpoint has fp32 state, which a load converts to the configured precision.\n\n"
         "Example:\n  fp8opt import adamw.safetensors run/last --config ds_config.json"};

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/text.h"
 
@@ -29,6 +30,13 @@ ExitCode flag_nonfinite(const CheckpointReader& reader, Report& report) {
   report.notice(
       "the checkpoint holds values that are not finite; `fp8opt verify` names a run's newest good one");
   return ExitCode::problem;
+}
+
+const std::pair<std::string, double>* largest_tensor(const StepReport& step) {
+  const auto largest = std::ranges::max_element(step.tensor_norms, {}, [](const auto& each) {
+    return std::isnan(each.second) ? HUGE_VAL : each.second;
+  });
+  return largest == step.tensor_norms.end() ? nullptr : &*largest;
 }
 
 ArrayChoice choose_array(const Manifest& manifest, const std::string& label, const std::string& role) {

@@ -1,6 +1,8 @@
 // What the checkpoint commands share in naming their input and choosing from it.
 #pragma once
 
+#include <algorithm>
+
 #include "runtime/convert/convert.h"
 #include "tools/cli/command.h"
 #include "tools/cli/progress.h"
@@ -26,6 +28,16 @@ struct ArrayChoice {
   std::size_t role;
 };
 ArrayChoice choose_array(const Manifest& manifest, const std::string& label, const std::string& role);
+
+inline bool is_muon(const detail::GroupRecord& group) { return !group.custom && group.optimizer == "muon"; }
+
+inline bool is_spike(const StepReport& step) { return step.skip_reason == SkipReason::spike; }
+inline bool has_losses(const std::vector<StepReport>& steps) {
+  return std::ranges::any_of(steps, [](const StepReport& step) { return step.loss.has_value(); });
+}
+
+// The name and the norm of the step's largest gradient, where a NaN is the largest; null if none was kept.
+const std::pair<std::string, double>* largest_tensor(const StepReport& step);
 
 // A step with released gradients may have overflowed in some tensors, and still have updated the others.
 inline bool overflowed(const StepReport& step) {

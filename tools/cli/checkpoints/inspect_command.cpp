@@ -26,9 +26,8 @@ Cell scaler_cell(const Config& config, const detail::ScalerRecord& scaler) {
           text};
 }
 
-void add_summary(const CheckpointReader& reader, Report& report) {
+void add_summary(const CheckpointReader& reader, const Config& config, Report& report) {
   const Manifest& manifest = reader.manifest();
-  const Config config = saved_config(manifest);
   std::int64_t parameters = 0;
   std::int64_t frozen = 0;
   std::int64_t bytes = 0;
@@ -49,6 +48,12 @@ void add_summary(const CheckpointReader& reader, Report& report) {
   if (!manifest.history.empty()) {
     report.field("last_lr", manifest.history.back().lr);
     report.field("last_grad_norm", manifest.history.back().grad_norm);
+    if (const std::optional<double> loss = manifest.history.back().loss) report.field("last_loss", *loss);
+  }
+  if (manifest.groups.front().averaged) report.field("weight_average", config.weight_average);
+  if (manifest.spike_guard) {
+    report.field("spike_threshold", config.spike_threshold);
+    report.field("mean_recent_norm", manifest.spike_guard->mean_norm);
   }
   report.field("ranks", manifest.ranks.size());
   report.field("parameters", parameters);
@@ -59,13 +64,17 @@ void add_summary(const CheckpointReader& reader, Report& report) {
   report.json_only("config", Cell(RawJson{manifest.config}, ""));
 }
 
-Table groups_table(const Manifest& manifest) {
-  Table table{{"group", "lr", "weight_decay", "beta1", "beta2", "eps"}};
+Table groups_table(const Manifest& manifest, const Config& config) {
+  std::vector<std::int64_t> tensors(manifest.groups.size());
+  for (const TensorRecord& tensor : manifest.tensors) tensors[tensor.group] += tensor.frozen ? 0 : 1;
+  Table table{{"group", "lr", "weight_decay", "beta1", "beta2", "eps", "optimizer", "state", "tensor_count"}};
   for (const detail::GroupRecord& group : manifest.groups) {
     const std::string& name = group.name;
     const Hyperparameters& rates = group.hyperparameters;
+    const auto unless_muon = [&](double value) { return is_muon(group) ? Cell(value, "-") : Cell(value); };
     table.rows.push_back({Cell(name, name.empty() ? "(default)" : name), rates.lr, rates.weight_decay,
-                          rates.beta1, rates.beta2, rates.eps});
+                          rates.beta1, unless_muon(rates.beta2), unless_muon(rates.eps), group.optimizer,
+                          detail::name_of(saved_settings(config, group).state), tensors[table.rows.size()]});
   }
   return table;
 }
@@ -130,13 +139,14 @@ std::vector<Cell> tensor_row(const Manifest& manifest, const TensorRecord& tenso
           group,
           list_cell(tensor.aliases),
           tensor.drifted,
-          tensor.stored_size()};
+          tensor.stored_size(),
+          tensor.frozen ? Cell() : Cell(manifest.groups[tensor.group].optimizer)};
 }
 
 Table tensors_table(const std::shared_ptr<const CheckpointReader>& reader, const std::string& filter) {
   Table table{{"name", "shape", "weight", "master", "pieces", "updates", "overflows", "bytes", "notes"}};
   table.text_only = {"notes"};
-  table.json_only = {"frozen", "group", "aliases", "drifted", "saved_elements"};
+  table.json_only = {"frozen", "group", "aliases", "drifted", "saved_elements", "optimizer"};
   table.columns.insert(table.columns.end(), table.json_only.begin(), table.json_only.end());
   const std::vector<const TensorRecord*> tensors = select_tensors(reader->manifest(), filter);
   table.made_rows = tensors.size();
@@ -166,8 +176,9 @@ class InspectCommand final : public Command {
       add_values(*reader, report);
       return ExitCode::fine;
     }
-    add_summary(*reader, report);
-    report.table("groups", groups_table(reader->manifest()));
+    const Config config = saved_config(reader->manifest());
+    add_summary(*reader, config, report);
+    report.table("groups", groups_table(reader->manifest(), config));
     report.table("formats", formats_table(reader->manifest()));
     report.table("tensors", tensors_table(reader, filter_));
     return ExitCode::fine;

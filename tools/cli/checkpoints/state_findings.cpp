@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "checkpoint/io/parallel.h"
 #include "checkpoint/reshard/transfer.h"
+#include "optimizer/muon/iteration.h"
 #include "tools/cli/checkpoints/array_stats.h"
 #include "tools/cli/checkpoints/findings.h"
 
@@ -71,22 +72,26 @@ struct Outlook {
 // For the tensors of one group.
 class Forecaster {
  public:
-  Forecaster(const CheckpointReader& reader, const detail::GroupRecord& group)
+  Forecaster(const CheckpointReader& reader, const detail::GroupRecord& group, const Config& config)
       : reader_(reader),
         optimizer_(group.optimizer),
         rates_(peak_rates(reader.manifest(), group)),
-        m_role_(role_of(group, SlotKind::momentum)),
-        v_role_(role_of(group, SlotKind::variance)) {}
+        m_role_(role_of(group, is_muon(group) ? SlotKind::fine : SlotKind::momentum)),
+        v_role_(role_of(group, SlotKind::variance)) {
+    if (is_muon(group)) muon_ = saved_settings(config, group).muon;
+  }
 
   // Other rules' slots do not tell how large their updates are.
-  bool understands() const { return m_role_ && (v_role_ || optimizer_ == "sgd" || optimizer_ == "lion"); }
+  bool understands() const {
+    return m_role_ && (v_role_ || muon_ || optimizer_ == "sgd" || optimizer_ == "lion");
+  }
 
   void run(Outlook& outlook, const Advance& advance) const {
     const TensorRecord& tensor = *outlook.tensor;
     const auto t = static_cast<double>(std::max<std::int64_t>(tensor.counts.updates, 1));
     const double bias1 = 1 - std::pow(rates_.beta1, t);
     const double bias2 = 1 - std::pow(rates_.beta2, t);
-    const bool by_sign = optimizer_ == "lion";
+    const std::optional<double> fixed = fixed_direction(tensor);
     std::vector<float> m;
     std::vector<float> v;
     reader_.scan(tensor, 0, [&](const detail::Piece& piece, detail::HostChunk& chunk) {
@@ -99,7 +104,7 @@ class Forecaster {
       for (std::size_t i = 0; i < master.size(); ++i) {
         if (is_packed && i % detail::kStateBlock == 0) zero_is_live = block_has_momentum(m, i);
         if ((m[i] == 0 && !zero_is_live) || !std::isfinite(m[i]) || !std::isfinite(master[i])) continue;
-        double direction = by_sign ? 1 : m[i];
+        double direction = fixed.value_or(m[i]);
         if (v_role_) direction = m[i] / bias1 / (std::sqrt(v[i] / bias2) + rates_.eps);
         const double spacing = spacing_at(piece.cut->arrays[0], chunk, i, master[i]);
         const double fp32_spacing = float_spacing(master[i], detail::format_of(DType::f32).mantissa_bits);
@@ -114,6 +119,14 @@ class Forecaster {
   }
 
  private:
+  // The RMS of an update whose size does not follow m's. Muon's singular values are all near 1.
+  std::optional<double> fixed_direction(const TensorRecord& tensor) const {
+    if (optimizer_ == "lion") return 1;
+    const std::optional<detail::MatrixShape> matrix = detail::matrices_in(tensor.shape);
+    if (!muon_ || !matrix) return std::nullopt;
+    return scale_of(*muon_, *matrix) / std::sqrt(std::max(matrix->rows, matrix->cols));
+  }
+
   void read(const TensorRecord& tensor, std::optional<std::size_t> role, const detail::Region& region,
             std::vector<float>& values) const {
     values.resize(region.range.size());
@@ -125,11 +138,13 @@ class Forecaster {
   Hyperparameters rates_;
   std::optional<std::size_t> m_role_;
   std::optional<std::size_t> v_role_;
+  std::optional<MuonConfig> muon_;
 };
 
-std::vector<Outlook> forecast(const CheckpointReader& reader) {
+std::vector<Outlook> forecast(const CheckpointReader& reader, const Config& config) {
   std::vector<Forecaster> by_group;
-  for (const detail::GroupRecord& group : reader.manifest().groups) by_group.emplace_back(reader, group);
+  for (const detail::GroupRecord& group : reader.manifest().groups)
+    by_group.emplace_back(reader, group, config);
   std::vector<Outlook> outlooks;
   std::int64_t elements = 0;
   for (const TensorRecord& tensor : reader.manifest().tensors) {
@@ -176,14 +191,18 @@ bool drowned(const Outlook& outlook) {
   return outlook.update_squares > 0 && outlook.ratio() < least;
 }
 
-std::string advice_for_lost_updates(const Outlook& worst, const Config& config) {
+std::string advice_for_lost_updates(const Outlook& worst, const Manifest& manifest, const Config& config) {
   if (worst.fp32_ratio() < kLeastNearestRatio) return "raise optimizer.lr";
-  const bool lean_is_wider = config.state == StatePrecision::minimal || worst.master().is_split();
-  return fmt::format(R"(set fp8opt.state to "{}", or raise optimizer.lr)", lean_is_wider ? "lean" : "fp32");
+  const detail::GroupSettings group = saved_settings(config, manifest.groups[worst.tensor->group]);
+  const bool lean_is_wider = group.state == StatePrecision::minimal || worst.master().is_split();
+  return fmt::format(R"(set {} to "{}", or raise optimizer.lr)",
+                     group.state == config.state ? "fp8opt.state" : "the state of group " + quote(group.name),
+                     lean_is_wider ? "lean" : "fp32");
 }
 
 // A few idle tensors are usual, so it takes a tenth of the parameters.
-std::optional<Finding> lost_updates(std::vector<Outlook> outlooks, const Config& config) {
+std::optional<Finding> lost_updates(std::vector<Outlook> outlooks, const Manifest& manifest,
+                                    const Config& config) {
   const auto live_elements = [&] {
     std::int64_t total = 0;
     for (const Outlook& outlook : outlooks) total += outlook.live;
@@ -198,16 +217,16 @@ std::optional<Finding> lost_updates(std::vector<Outlook> outlooks, const Config&
       fmt::format("in {:.0f}% of the parameters; those of {} are {:.2g} of the spacing of its {} master",
                   100.0 * live_elements() / all, quote(label_of(worst.tensor->key())), worst.ratio(),
                   format_text(*worst.tensor, 0)),
-      advice_for_lost_updates(worst, config)};
+      advice_for_lost_updates(worst, manifest, config)};
 }
 
 }  // namespace
 
 std::vector<Finding> state_findings(const CheckpointReader& reader, const Config& config) {
-  const std::vector<Outlook> outlooks = forecast(reader);
+  const std::vector<Outlook> outlooks = forecast(reader, config);
   std::vector<Finding> findings;
-  for (const auto& finding :
-       {nonfinite_state(reader), dead_variance(outlooks), lost_updates(outlooks, config)}) {
+  for (const auto& finding : {nonfinite_state(reader), dead_variance(outlooks),
+                              lost_updates(outlooks, reader.manifest(), config)}) {
     if (finding) findings.push_back(*finding);
   }
   return findings;

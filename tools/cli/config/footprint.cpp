@@ -4,7 +4,8 @@
 
 #include "comm/reduce/jobs.h"
 #include "fp8opt/detail/tensor/format.h"
-#include "optimizer/algorithm.h"
+#include "optimizer/algorithms.h"
+#include "optimizer/groups.h"
 #include "optimizer/state_layout.h"
 
 namespace fp8opt::cli {
@@ -27,14 +28,30 @@ std::int64_t kept_gradient_bytes(const WeightDescription& weight, const Recipe& 
 
 }  // namespace
 
+std::vector<GroupShare> group_shares(const ModelDescription& model, Config config) {
+  const detail::Algorithms algorithms(config, {});
+  std::vector<GroupShare> shares{{"", algorithms.of(0).name(), std::nullopt}};
+  for (const ParameterGroup& group : config.groups)
+    shares.push_back({group.name, algorithms.of(static_cast<int>(shares.size())).name(), group.state});
+  for (const WeightDescription& weight : model.weights) {
+    GroupShare& share = shares[detail::choose_group(config, 0, {weight.name}, weight.shape)];
+    share.tensors += weight.copies;
+    share.parameters += weight.copies * weight.size();
+  }
+  return shares;
+}
+
 std::optional<Footprint> footprint_of(const ModelDescription& model, const LayerPolicy& policy,
-                                      const Config& config) {
-  const detail::Algorithm algorithm(config.optimizer);
+                                      Config config) {
+  const detail::Algorithms algorithms(config, {});
   Footprint total;
   for (const WeightDescription& weight : model.weights) {
     const TensorFormat format = policy.choose(weight.name, weight.shape).stored;
-    const detail::StateLayout layout = detail::state_layout(config.state, format.dtype, weight.shape,
-                                                            algorithm.slots(), algorithm.is_adam());
+    const int group = detail::choose_group(config, 0, {weight.name}, weight.shape);
+    const detail::Algorithm& algorithm = algorithms.of(group);
+    detail::StateLayout layout = detail::state_layout(algorithms.state_of(group), format.dtype, weight.shape,
+                                                      algorithm.slots(), algorithm.is_adam());
+    layout.has_average = config.weight_average != 0;
     if (layout.weight_is_master && detail::has_blocks(format.scaling)) return std::nullopt;
     total.weights += weight.copies * stored_bytes(weight, format);
     total.gradients += weight.copies * kept_gradient_bytes(weight, policy.recipe, config);

@@ -71,6 +71,20 @@ void report_weights(Report& report, const ModelDescription& model, const LayerPo
   report.table("weights", std::move(table));
 }
 
+void report_groups(Report& report, const ModelDescription& model, const Config& config) {
+  Table table{{"group", "optimizer", "own_state", "tensor_count", "parameters"}};
+  bool has_muon = false;
+  for (const GroupShare& share : group_shares(model, config)) {
+    table.rows.push_back({Cell(share.name, share.name.empty() ? "(default)" : share.name), share.optimizer,
+                          share.own_state ? Cell(detail::name_of(*share.own_state)) : Cell(), share.tensors,
+                          count_cell(share.parameters)});
+    has_muon = has_muon || (share.optimizer == "muon" && share.tensors != 0);
+  }
+  if (table.rows.size() == 1) return report.json_only("groups", std::move(table));
+  report.table("groups", std::move(table));
+  if (has_muon) report.line("Muon's scratch, for one batch of matrices, and its FLOPs are left out below.");
+}
+
 Gpu gpu_named(const std::string& name) {
   if (const std::optional<Gpu> gpu = Gpu::named(name)) return *gpu;
   const std::vector<Gpu> gpus = Gpu::built_in();
@@ -152,12 +166,14 @@ class PlanCommand : public Command {
     report.field("gpu", gpu ? gpu->name : Cell());
     report.field("ranks", ranks_);
     report_weights(report, model, policy);
+    report_groups(report, model, config);
     report_memory(report, model, policy, config);
     report_flops(report, model, gpu ? gpu->peak(policy.recipe.weight_format().dtype) : std::nullopt);
     report.json_only("gradient_mode", Cell(detail::kGradientModeNames.name(config.gradients)));
     report.json_only("held_dtype", config.gradients == GradientMode::held
                                        ? Cell(detail::name_of(config.held_dtype))
                                        : Cell());
+    report.json_only("weight_average", Cell(config.weight_average));
     report.json_only("offload", Cell(config.offload));
     report.json_only("largest_gradient", bytes_cell(largest_gradient_bytes(model, policy.recipe)));
     return ExitCode::fine;
@@ -197,7 +213,8 @@ class PlanCommand : public Command {
     Config& config = resolved.config;
     if (const std::optional<OptimizerType> type = detail::kOptimizerNames.find(optimizer_)) {
       config.optimizer.type = *type;
-      config.optimizer.momentum = 0.9;  // so that SGD counts its slot
+      config.optimizer.momentum = *type == OptimizerType::sgd ? 0.9 : 0;  // so that SGD counts its slot
+      config.optimizer.nesterov = false;
     }
     if (config.gradients == GradientMode::released && config.zero_stage != 0 && ranks_ != model_parallel_) {
       detail::fail<ConfigError>(
@@ -263,6 +280,7 @@ class PlanCommand : public Command {
     }
     report.line("Memory per rank, without activations and communication buffers, and the whole checkpoint:");
     report.table("memory", std::move(table));
+    if (config.weight_average != 0) report.line("The states include the average of the weights.");
     if (lacks_minimal) report.line("The minimal state does not take block-scaled weights.");
     if (config.gradients != GradientMode::borrowed) {
       report.line(fmt::format(
