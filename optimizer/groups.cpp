@@ -82,6 +82,13 @@ GroupSettings settings_of_group(const Config& config, int group) {
           muon_of(config, group), own.split};
 }
 
+bool uses_muon(const Config& config) {
+  for (int group = 0; group < group_count(config); ++group) {
+    if (optimizer_of_group(config, group).type == OptimizerType::muon) return true;
+  }
+  return false;
+}
+
 int group_index(const Config& config, const std::string& name, std::string_view what) {
   if (name.empty()) return 0;
   const auto group = std::ranges::find(config.groups, name, &ParameterGroup::name);

@@ -25,6 +25,8 @@ GroupSettings settings_of_group(const Config& config, int group);
 // Its `optimizer` alone, which allocates nothing.
 OptimizerConfig optimizer_of_group(const Config& config, int group);
 
+bool uses_muon(const Config& config);
+
 // Throws ArgumentError, starting with `what`.
 int group_index(const Config& config, const std::string& name, std::string_view what);
 

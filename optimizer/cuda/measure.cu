@@ -5,33 +5,34 @@ namespace fp8opt::detail {
 namespace gpu {
 namespace {
 
+FP8OPT_DEVICE ExactSum* total_of(const StepPlan& plan, bool experts) {
+  Tally& tally = *reinterpret_cast<Tally*>(plan.tally);
+  return experts ? &tally.expert : &tally.dense;
+}
+
 // Each block of threads takes an equal share of consecutive chunks, and here those of one kind of parameter.
 FP8OPT_DEVICE void add_share(const PassArguments& pass, bool experts, TeamSums& sums) {
   const StepPlan& plan = pass.plan;
-  Tally& tally = *reinterpret_cast<Tally*>(plan.tally);
-  ExactSum* const total = experts ? &tally.expert : &tally.dense;
   const Range all = pass.chunks.numbers;
   const std::int64_t last = all.begin + all.size() * (blockIdx.x + 1) / gridDim.x;
   for (std::int64_t chunk = all.begin + all.size() * blockIdx.x / gridDim.x; chunk < last;) {
     const int index = pass.chunks.owners[chunk];
     const ParameterPlan& parameter = plan.parameters[index];
     if (parameter.is_expert == experts && !parameter.grad.empty()) {
-      const bool is_finite =
-          add_squares(parameter.grad, elements_of(pass, index, chunk, last), plan.counts(parameter), sums);
-      if (!is_finite) {
+      if (!add_squares(parameter.grad, elements_of(pass, index, chunk, last), plan.counts(parameter), sums)) {
         plan.states[index].nonfinite = 1;
         atomicMax(reinterpret_cast<Word*>(plan.tally + kTallyHeaderWords + plan.rank), Word{~parameter.id});
+        if (plan.tensor_sums != nullptr) plan.tensor_sums[parameter.id].is_nonfinite = 1;
       }
       if (plan.tensor_sums != nullptr) {
         TensorSum& own = plan.tensor_sums[parameter.id];
-        if (!is_finite) own.is_nonfinite = 1;
         if (threadIdx.x == 0) own.is_measured = 1;
-        hand_in(sums, total, parameter.counts_in_norm ? &own.squares : nullptr);
+        hand_in(sums, total_of(plan, experts), parameter.counts_in_norm ? &own.squares : nullptr);
       }
     }
     chunk = pass.chunks.first[index + 1];
   }
-  hand_in(sums, total);
+  hand_in(sums, total_of(plan, experts));
 }
 
 __global__ void __launch_bounds__(kNormThreads, kResidentNormBlocks)

@@ -101,7 +101,7 @@ void plan_decay(ScheduleConfig& saved, const ScheduleConfig& configured, std::in
 
 Config with_trajectory_of(Config configured, const Config& saved) {
   configured.optimizer = with_rates_of(configured.optimizer, saved.optimizer);
-  configured.muon = with_update_of(configured.muon, saved.muon);
+  if (uses_muon(saved)) configured.muon = with_update_of(configured.muon, saved.muon);
   for (ParameterGroup& group : configured.groups) {
     const auto found = std::ranges::find(saved.groups, group.name, &ParameterGroup::name);
     if (found != saved.groups.end()) take_trajectory(group, configured.muon, *found, saved);

@@ -47,8 +47,7 @@ StateStore::StateStore(std::shared_ptr<Device> device, const ParameterTable& tab
     layouts.push_back(state_layout(algorithms.state_of(entry->group), plan.weight.dtype, entry->whole_shape(),
                                    algorithm.slots(), algorithm.is_adam()));
     layouts.back().has_average = has_average_;
-    if (masters_in_weights && algorithm.reach() != Algorithm::Reach::all)
-      layouts.back() = with_master_in_weight(layouts.back(), plan.weight.dtype);
+    if (masters_in_weights) layouts.back() = with_master_in_weight(layouts.back(), plan.weight.dtype);
     if (layouts.back().weight_is_master) {
       require_own_master(plan.weight.dtype, plan.weight.scaling, entry->label);
     }
