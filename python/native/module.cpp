@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "checkpoint/format/cut.h"
 #include "fp8opt/version.h"
+#include "optimizer/matrices.h"
 #include "python/native/communicator.h"
 #include "python/native/core.h"
 #include "runtime/config/names.h"
@@ -81,17 +82,9 @@ nb::dict resolve_config(nb::handle source, const std::map<std::string, std::stri
   for (const ResolvedConfig::Setting& setting : resolved.settings) {
     if (setting.name == "state" && setting.origin == "default") config.state = StatePrecision::compact;
   }
-  std::vector<std::tuple<std::string, std::optional<double>, std::optional<double>>> groups;
-  groups.reserve(config.groups.size());
-  for (const ParameterGroup& group : config.groups)
-    groups.emplace_back(group.name, group.lr, group.weight_decay);
-
   nb::dict result;
   result["settings"] = config.to_json();
-  result["optimizer"] = std::string(detail::kOptimizerNames.name(config.optimizer.type));
-  result["values"] = values_of(detail::hyperparameters_of(config.optimizer));
-  result["nesterov"] = config.optimizer.nesterov;
-  result["groups"] = groups;
+  result["groups"] = describe_groups(config);
   result["shards"] = config.zero_stage != 0;
   result["gradients"] = std::string(detail::kGradientModeNames.name(config.gradients));
   result["notices"] = resolved.notices;
@@ -108,34 +101,44 @@ void decode(const std::string& storage, const HostArray<const std::uint8_t>& cod
                        span_of(values));
 }
 
+std::optional<std::pair<std::int64_t, std::int64_t>> matrices_in(const Shape& shape) {
+  const std::optional<detail::MatrixShape> matrix = detail::matrices_in(shape);
+  return matrix ? std::optional(std::pair(matrix->rows, matrix->cols)) : std::nullopt;
+}
+
 void construct(Core* core, const std::vector<Weight>& weights, const std::vector<Group>& groups,
                const std::string& settings, int device, std::uintptr_t stream, nb::object transport,
-               bool shards, std::uintptr_t gomp_parallel) {
+               bool shards, nb::object lender, std::uintptr_t gomp_parallel) {
   Context context{.backend = device == kCpu ? Backend::cpu : Backend::cuda,
                   .device = std::max(device, 0),
                   .stream = pointer_at<void>(stream)};
   if (!transport.is_none()) context.world = communicator_over(std::move(transport), context.backend);
   if (shards) context.data_parallel = context.world;
+  const auto products = lender.is_none() ? nullptr : std::make_shared<PythonProducts>(std::move(lender));
   const nb::gil_scoped_release released;
-  new (core) Core(weights, groups, settings, context, gomp_parallel);
+  new (core) Core(weights, groups, settings, context, products, gomp_parallel);
 }
 
 auto last_step(const Core& core) {
-  constexpr const char* kReasons[] = {"", "overflow", "norm_too_large", "vetoed"};
+  constexpr const char* kReasons[] = {"", "overflow", "norm_too_large", "vetoed", "spike"};
   const auto call = core.enter();
   const StepReport report = call->state.last_step(call->stepper.read_scalars());
   return std::tuple(report.step, report.skipped, std::string(kReasons[static_cast<int>(report.skip_reason)]),
                     report.grad_norm, report.clip_factor, report.loss_scale, report.lr,
-                    report.overflow_parameter);
+                    report.overflow_parameter, report.loss, report.tensor_norms);
 }
 
-void read_master(const Core& core, std::size_t parameter, const HostArray<float>& values) {
+// The master, or else its average.
+void read_whole(const Core& core, std::size_t parameter, bool average, const HostArray<float>& values) {
   const auto call = core.enter();
+  const detail::StateStore& store = call->store;
   const detail::Entry& entry = call->table.entries().at(parameter);
-  if (call->sharding.is_sharded(entry)) call->stepper.require_nothing_taken("master");
-  const std::vector<float> master = call->sharding.gather_whole(entry, call->store.read_master(entry));
-  if (master.size() != values.size()) detail::fail("{} has {} elements", entry.label, master.size());
-  std::ranges::copy(master, values.data());
+  if (call->sharding.is_sharded(entry))
+    call->stepper.require_nothing_taken(average ? "weight_average" : "master");
+  const std::vector<float> whole = call->sharding.gather_whole(
+      entry, average ? store.read_slot(entry, store.slot_count(entry), 0) : store.read_master(entry));
+  if (whole.size() != values.size()) detail::fail("{} has {} elements", entry.label, whole.size());
+  std::ranges::copy(whole, values.data());
 }
 
 void write_slots(Core& core, std::size_t parameter, const std::vector<HostArray<const float>>& slots) {
@@ -151,29 +154,29 @@ void save(const Core& core, const Path& path, const nb::bytes& user_data, int ke
   core.enter()->save(path, options);
 }
 
-auto load(const Core& core, const Path& path, bool optimizer_state, bool keep_settings, bool partial) {
+auto load(const Core& core, const Path& path, bool optimizer_state, bool keep_settings, bool partial,
+          bool grow_rows) {
   LoadReport report;
   {
     const nb::gil_scoped_release released;
-    report = core.enter()->load(path, {optimizer_state, keep_settings, partial}, detail::Start::from_weights);
+    report = core.enter()->load(path,
+                                {.optimizer_state = optimizer_state,
+                                 .keep_settings = keep_settings,
+                                 .partial = partial,
+                                 .grow_rows = grow_rows},
+                                detail::Start::from_weights);
   }
   return std::tuple(Path(report.path), report.step,
                     nb::bytes(report.user_data.data(), report.user_data.size()), report.missing,
-                    report.reshaped, report.extra);
+                    report.reshaped, report.extra, report.grown);
 }
 
 void bind_steps(nb::class_<Core>& core) {
   core.def("set_threads", &Core::set_threads)
       .def("move_weights", &Core::move_weights)
       .def("set_grad_type", &Core::set_grad_type)
-      .def("set_group",
-           [](const Core& self, std::size_t group, const Values& values) {
-             self.enter()->state.set_hyperparameters(group, hyperparameters_from(values));
-           })
-      .def("group_memory",
-           [](const Core& self, std::size_t group) {
-             return Memory(address_of(&self.enter()->state.plan().groups[group].base), sizeof(Values));
-           })
+      .def("set_group", &Core::set_group)
+      .def("group_memory", &Core::group_memory)
       .def("scales_loss",
            [](const Core& self) {
              const LossScaleConfig& scale = self.enter()->state.config().loss_scale;
@@ -186,6 +189,11 @@ void bind_steps(nb::class_<Core>& core) {
       .def("follow_scaler",
            [](const Core& self, std::uintptr_t scale, std::uintptr_t overflow) {
              self.enter()->state.follow_scaler(pointer_at<float>(scale), pointer_at<float>(overflow));
+           })
+      .def("report_loss", [](const Core& self, float loss) { self.enter()->state.report_loss(loss); })
+      .def("report_loss_at",
+           [](const Core& self, std::uintptr_t loss) {
+             self.enter()->state.report_loss(pointer_at<const float>(loss));
            })
       .def("step", &Core::step, WithoutGil())
       .def("last_step", last_step, WithoutGil());
@@ -201,8 +209,7 @@ void bind_taking(nb::class_<Core>& core) {
            [](const Core& self, const std::string& call) {
              self.enter()->stepper.require_nothing_taken(call);
            })
-      .def(
-          "step_with_taken", [](const Core& self) { self.enter()->stepper.step(); }, WithoutGil())
+      .def("step_with_taken", &Core::step_with_taken, WithoutGil())
       .def(
           "discard_taken", [](const Core& self) { self.enter()->stepper.zero_grad(); }, WithoutGil())
       .def("gradient_bytes", [](const Core& self) { return self.enter()->stepper.gradient_bytes(); })
@@ -212,11 +219,14 @@ void bind_taking(nb::class_<Core>& core) {
 
 void bind_state(nb::class_<Core>& core) {
   core.def("arrays", &Core::arrays)
+      .def("average", &Core::average)
+      .def("restart_average", &Core::restart_average)
+      .def("has_average", [](const Core& self) { return self.enter()->store.has_average(); })
       .def("number", &Core::number)
       .def("feeds_back", &Core::feeds_back)
       .def("owned", &Core::owned)
       .def("state_bytes", [](const Core& self) { return self.enter()->store.bytes(); })
-      .def("read_master", read_master, nb::arg(), nb::arg().noconvert(), WithoutGil())
+      .def("read_whole", read_whole, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil())
       .def("write_master",
            [](Core& self, std::size_t parameter, const HostArray<const float>& values) {
              self.write_master(parameter, span_of(values));
@@ -225,13 +235,7 @@ void bind_state(nb::class_<Core>& core) {
       .def("progress", &Core::progress, WithoutGil())
       .def("restore", &Core::restore)
       .def("settings", [](const Core& self) { return self.enter()->state.config().to_json(); })
-      .def("groups",
-           [](const Core& self) {
-             std::vector<Values> all;
-             for (const detail::GroupState& group : self.enter()->state.groups())
-               all.push_back(values_of(group.base));
-             return all;
-           })
+      .def("groups", &Core::groups)
       .def("save", save)
       .def("load", load)
       .def(
@@ -249,7 +253,7 @@ void bind_storages(nb::module_& module) {
   for (int index = 0; index < static_cast<int>(detail::Storage::none); ++index) {
     const auto storage = static_cast<detail::Storage>(index);
     const detail::StorageTraits traits = traits_of(storage);
-    if (is_among(storage, detail::kMomentStorages | detail::kPackedStorages)) {
+    if (is_among(storage, (detail::kSlotStorages & ~detail::kPlainStorages) | detail::kPackedStorages)) {
       moment_bytes.emplace(name_of(storage), stored_bytes(storage, 1).codes);
     } else if (traits.remainder_bytes != 0) {
       remainders.emplace(name_of(storage), std::pair(traits.remainder_bytes, detail::name_of(traits.code)));
@@ -270,9 +274,10 @@ void bind_all(nb::module_& module) {
   module.def("run_command", run_command);
   module.def("has_checkpoint", [](const Path& path) { return has_checkpoint(path); });
   module.def("resolve_config", resolve_config);
-  module.def("check_group", [](std::size_t group, const Values& values) {
-    detail::check_hyperparameters(hyperparameters_from(values), group);
-  });
+  module.def("choose_groups", choose_groups);
+  module.def("check_group", check_group);
+  module.def("matrices_in", matrices_in);
+  module.attr("adamw_patterns") = MuonConfig{}.adamw_patterns;
   module.def("check_progress", check_progress);
   module.def("view_bytes", view_bytes);
   module.def("decode", decode, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
@@ -280,7 +285,7 @@ void bind_all(nb::module_& module) {
 
   nb::class_<Core> core(module, "Core");
   core.def("__init__", construct, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg(), nb::arg());
+           nb::arg(), nb::arg().none(), nb::arg());
   bind_steps(core);
   bind_taking(core);
   bind_state(core);

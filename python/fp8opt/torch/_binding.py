@@ -6,7 +6,7 @@ import functools
 import json
 import weakref
 from collections.abc import Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
+from .._native import ArgumentError
 from ._entries import Entry, check, portable
-from ._layout import WEIGHT_TYPES
+from ._layout import WEIGHT_TYPES, local_of
 from ._live_state import LiveState, Published, view_of
+from ._products import Products
 from ._ranks import Transport, group_of_meshes
-from ._reports import pass_on_log
+from ._reports import StepReport, pass_on_log
 from ._roster import Group, Member, Roster
-from ._settings import Rule, on_gpu
+from ._rules import ROLES, Rule, on_gpu
+from ._state_dict import read_progress
 
 State = MutableMapping[Tensor, Any]
 
@@ -35,8 +38,22 @@ def pytorchs_threads() -> int:
     return 0 if entry_point is None else ctypes.cast(entry_point, ctypes.c_void_p).value or 0
 
 
+def shape_for_muon(member: Member) -> Sequence[int]:
+    """Muon does not mind the order of a matrix's columns, so a filter may be in any memory format."""
+    layout = member.layout
+    matrix = _native.matrices_in(layout.whole_shape)
+    if matrix is None:
+        raise ArgumentError(f"{member.name} is {layout.whole_shape}, but Muon takes only matrices")
+    if not layout.is_permuted:
+        return layout.shape
+    if layout.order[0] != 0 or matrix != (layout.shape[0], layout.size // layout.shape[0]):
+        strides = member.parameter.stride()
+        raise ArgumentError(f"{member.name} has the strides {strides}; make it contiguous for Muon")
+    return matrix
+
+
 def weight_of(
-    member: Member, address: int
+    member: Member, address: int, kind: str
 ) -> tuple[str, str, Sequence[int], Sequence[int], Sequence[int], int, int]:
     layout = member.layout
     whole_shape, offsets = (
@@ -45,7 +62,7 @@ def weight_of(
     return (
         member.name_in_memory,
         WEIGHT_TYPES[layout.dtype],
-        layout.shape_in_memory,
+        shape_for_muon(member) if kind == "muon" else layout.shape_in_memory,
         whole_shape,
         offsets,
         address,
@@ -70,7 +87,6 @@ class Binding:
         self,
         groups: list[Group],
         rules: list[Rule],
-        roles: Sequence[str],
         state: State,
         progress: str,
         settings: str,
@@ -78,8 +94,9 @@ class Binding:
     ) -> None:
         self.roster = Roster(groups, state)
         members = self.roster.members
-        for member in members:
-            check(state.get(member.parameter, {}), roles, member.layout.whole_shape, member.name)
+        kinds = [rules[member.group].kind for member in members]
+        for member, kind in zip(members, kinds, strict=True):
+            check(state.get(member.parameter, {}), ROLES[kind], member.layout.whole_shape, member.name)
         self.device = members[0].layout.device if members else torch.device("cpu")
         is_replicated = all(member.layout.mesh is None for member in members)
         ranks = process_group or group_of_meshes(members)
@@ -88,27 +105,29 @@ class Binding:
         is_cuda = self.device.type == "cuda"
         self._stream = torch.cuda.Stream(self.device) if is_cuda else None  # type: ignore[no-untyped-call]
         self._was_captured = False
-        self._rule_names = [rule.name for rule in rules]
+        self._products = Products(self.device) if any(rule.kind == "muon" for rule in rules) else None
+        self._forms = [rule.form for rule in rules]
         self._sent_values: list[list[float] | None] = [None] * len(rules)
 
         if self._stream is not None:
             torch.cuda.empty_cache()  # the state does not come from PyTorch's pool
         with self.ordered():
             self.core = _native.Core(
-                list(map(weight_of, members, self.roster.addresses())),
-                [(rule.name, rule.on_host()) for rule in rules],
+                list(map(weight_of, members, self.roster.addresses(), kinds)),
+                [rule.native() for rule in rules],
                 settings,
                 -1 if self._stream is None else self.device.index,
                 0 if self._stream is None else self._stream.cuda_stream,
                 self._transport,
                 self.shards,
+                self._products,
                 pytorchs_threads(),
             )
             self.send(rules)
             if progress:
-                self.core.restore(json.loads(progress))
+                self.core.restore(read_progress(progress))
             self._live = [
-                LiveState(self.core, index, member, roles, self.shards)
+                LiveState(self.core, index, member, ROLES[kinds[index]], self.shards)
                 for index, member in enumerate(members)
             ]
             for live in self._live:
@@ -151,9 +170,15 @@ class Binding:
         finally:
             pass_on_log()
 
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """As `ordered`, for a call in which Muon may multiply."""
+        with self.ordered(), self._products.in_full_precision() if self._products else nullcontext():
+            yield
+
     def follow(self, groups: list[Group], rules: list[Rule], state: State) -> bool:
         """Returns whether it still fits. It does not once somebody has replaced a part of `state`."""
-        if [rule.name for rule in rules] != self._rule_names or not self._is_untouched(state):
+        if [rule.form for rule in rules] != self._forms or not self._is_untouched(state):
             return False
         with self.ordered():
             self.core.set_threads(torch.get_num_threads())
@@ -170,20 +195,38 @@ class Binding:
             for place, value in enumerate(rule.values):
                 if on_gpu(value):
                     self._sent_values[group] = None
-                    self.view(self.core.group_memory(group)).view(torch.float64)[place] = value
+                    for memory in self.core.group_memory(group):
+                        self.view(memory).view(torch.float64)[place] = value
 
     def forget_sent_values(self) -> None:
         self._sent_values = [None] * len(self._sent_values)
 
-    def step(self, rules: list[Rule], scale: Tensor | None, overflow: Tensor | None) -> None:
+    def report_loss(self, loss: Tensor | float | None) -> None:
+        """Within `ordered`, just before a step."""
+        if isinstance(loss, Tensor) and loss.is_cuda and self._stream is not None:
+            on_device = local_of(loss).to(self.device, torch.float32)
+            self.core.report_loss_at(on_device.data_ptr())
+        elif loss is not None:
+            self.core.report_loss(float(local_of(loss) if isinstance(loss, Tensor) else loss))
+
+    def last_step(self) -> StepReport:
+        with self.ordered():
+            report = self.core.last_step()
+        names = {member.name_in_memory: member.name for member in self.roster.members} if report[-1] else {}
+        return StepReport(*report[:-1], {names.get(name, name): norm for name, norm in report[-1]})
+
+    def step(
+        self, rules: list[Rule], loss: Tensor | float | None, scale: Tensor | None, overflow: Tensor | None
+    ) -> None:
         """The last two are a GradScaler's."""
         addresses, stepped, _copies = self.roster.gradients(self.core)
         of_scaler = [
             None if value is None else torch.as_tensor(value).to(self.device, torch.float32)
             for value in (scale, overflow)
         ]
-        with self.ordered():
+        with self.updating():
             self.send(rules)
+            self.report_loss(loss)
             if overflow is not None:
                 self.core.follow_scaler(*(0 if value is None else value.data_ptr() for value in of_scaler))
             self.core.step(addresses, self._was_captured)

@@ -19,6 +19,7 @@ from ._layout import Layout, local_of
 Entry = dict[str, Any]
 
 MASTER = "master"
+AVERAGE = "weight_average"
 SCALES = ":scales"
 NUMBERS = {
     "step": torch.int64,
@@ -64,9 +65,8 @@ def check(entry: object, roles: Sequence[str], shape: tuple[int, ...], name: str
     if not isinstance(entry, dict) or not all(isinstance(key, str) for key in entry):
         raise ArgumentError(f"{what} is not a dictionary with strings for keys")
     storages = storages_in(entry)
-    shapes = expected_shapes(
-        {role: storage for role, storage in storages.items() if role in (MASTER, *roles)}, shape
-    )
+    known = {role: storage for role, storage in storages.items() if role in (MASTER, *roles)}
+    shapes = expected_shapes({**known, AVERAGE: ""} if AVERAGE in entry else known, shape)
     if unknown := sorted(entry.keys() - shapes.keys() - NUMBERS.keys()):
         role = unknown[0].split(":")[0]
         is_double = role in roles and storages[role] in ("", *CODES)

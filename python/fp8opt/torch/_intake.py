@@ -8,7 +8,7 @@ from torch import Tensor
 from .._native import ArgumentError
 from ._binding import Binding
 from ._ddp import refuse_wrapped, refuse_written_back
-from ._settings import Rule, on_gpu
+from ._rules import Rule, on_gpu
 
 
 def snapshot(rules: list[Rule]) -> list[object]:
@@ -17,7 +17,7 @@ def snapshot(rules: list[Rule]) -> list[object]:
     def of(value: float | Tensor) -> object:
         return (id(value), value._version) if isinstance(value, Tensor) and on_gpu(value) else float(value)
 
-    return [(rule.name, *map(of, rule.values)) for rule in rules]
+    return [(rule.form, *map(of, rule.values)) for rule in rules]
 
 
 class Intake:
@@ -69,12 +69,13 @@ class Intake:
         if self._has_had_pass:
             refuse_written_back(self._binding.index)
 
-    def step(self, rules: list[Rule]) -> None:
+    def step(self, rules: list[Rule], loss: Tensor | float | None) -> None:
         self._has_had_pass = False
-        with self._binding.ordered():
+        with self._binding.updating():
             self._core.fill_in_missing()
             if not self.releases:
                 self._binding.send(rules)
+            self._binding.report_loss(loss)
             self._core.step_with_taken()
         if not self.releases:
             # Which of them had a gradient on another rank is known only to the backend.
@@ -112,7 +113,7 @@ class Intake:
             raise self._dropping(
                 index, "is for a weight that has moved in this step", "Move it between steps"
             )
-        with self._binding.ordered():
+        with self._binding.updating():
             self._core.take_grad(index, address)
         for weight in weights:
             weight.grad = None

@@ -9,7 +9,19 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from ._entries import CODES, DIRECTIONS, EXTENDED, MASTER, NUMBERS, REMAINDERS, SCALES, Entry, Saved, key_of
+from ._entries import (
+    AVERAGE,
+    CODES,
+    DIRECTIONS,
+    EXTENDED,
+    MASTER,
+    NUMBERS,
+    REMAINDERS,
+    SCALES,
+    Entry,
+    Saved,
+    key_of,
+)
 from ._layout import WEIGHT_TYPES
 from ._roster import Member
 
@@ -38,6 +50,7 @@ class LiveState:
         self._shards = shards
         self._arrays = dict(zip((MASTER, *roles), core.arrays(index), strict=False))  # SGD may have no slot
         self._storages = {role: storage for role, (storage, _, _) in self._arrays.items()}
+        self._average = core.average(index)
         self._numbers = ["step", *["root_offset"] * (DIRECTIONS in self._storages.values())]
         if core.feeds_back(index):
             self._numbers.append("feedback_lr")
@@ -72,6 +85,7 @@ class LiveState:
         if self.owned.start < self.owned.stop:
             self._take_master(saved, views)
             self._take_slots(saved, views)
+            self._take_average(saved, views)
 
     def _take_master(self, saved: Saved, views: Entry) -> None:
         ours, theirs = self._storages[MASTER], saved.storages.get(MASTER, "")
@@ -95,6 +109,12 @@ class LiveState:
                 return
         self._core.write_slots(self._index, [saved.slot(role) for role in slots])
 
+    def _take_average(self, saved: Saved, views: Entry) -> None:
+        if AVERAGE in views and AVERAGE in saved.entry:
+            views[AVERAGE].copy_(saved.run(AVERAGE))
+        elif AVERAGE in views:
+            self._core.restart_average(self._index)
+
     def _views(self) -> Entry:
         def view(memory: tuple[int, int]) -> Tensor:
             return view_of(memory, self.member.layout.device, self._core)
@@ -110,6 +130,8 @@ class LiveState:
                 views[key] = view(codes).view(torch.float32)
             if storage in CODES:
                 views[key + SCALES] = view(scales)
+        if self._average is not None:
+            views[AVERAGE] = view(self._average).view(torch.float32)
         return views
 
 

@@ -5,6 +5,7 @@ whenever a binding no longer fits, `state` holds plain entries, and the next bin
 """
 
 import dataclasses
+import numbers
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -23,10 +24,24 @@ from ._hooks import Hooks, refuse_hooked
 from ._intake import Intake
 from ._reports import LoadReport, StepReport
 from ._roster import Group
-from ._settings import Options, Rule, gradient_mode, on_gpu, set_values, settings_from, values_of
-from ._state_dict import PROGRESS, Sealed, StateDict, checked_progress, keyed, sealed_entries, widened
+from ._rules import KEYS, Rule, on_gpu, rules_of, set_values
+from ._settings import Options, gradient_mode, settings_from
+from ._state_dict import (
+    PROGRESS,
+    Sealed,
+    StateDict,
+    checked_progress,
+    keyed,
+    merged_group,
+    sealed_entries,
+    widened,
+)
 
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+def is_number(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)
 
 
 @dataclasses.dataclass
@@ -40,6 +55,7 @@ class Own:
     state: State = dataclasses.field(default_factory=dict)
     was_read: bool = False  # then somebody may hold `state`, and it has to stay whole
     has_scaled: bool = False
+    loss: Tensor | float | None = None  # for the next step
     binding: Binding | None = None
     consolidated: dict[Tensor, Entry] | None = None
     gradients: str = "borrowed"  # as `settings` says
@@ -53,7 +69,6 @@ class Own:
 class Optimizer(torch.optim.Optimizer):
     """The base of fp8opt's optimizers."""
 
-    _ROLES: ClassVar[tuple[str, ...]]  # PyTorch's names of the slots
     # Arguments of PyTorch's that have to keep these values.
     _LACKING: ClassVar[dict[str, Any]] = {"maximize": False, "differentiable": False}
 
@@ -78,10 +93,11 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         self._require_between_steps("add_param_group")
         if isinstance(param_group, dict):
-            if misplaced := sorted(param_group.keys() & Options.__annotations__.keys()):
+            if misplaced := sorted(param_group.keys() & Options.__annotations__.keys() - {"state"}):
                 raise ArgumentError(
                     f"{misplaced[0]} is an argument of the whole optimizer, and not of a group"
                 )
+            param_group.update({**self._own_defaults(param_group), **param_group})
             group = {**self.defaults, **param_group}
             self._check_group(group, len(self.param_groups))
             if not on_gpu(group["lr"]) and group["lr"] < 0:
@@ -94,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        self._update(loss)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -110,24 +126,25 @@ class Optimizer(torch.optim.Optimizer):
         self._own.has_scaled = True
         return loss.float() * binding.view(binding.core.loss_scale_memory()).view(torch.float32)[0].clone()
 
+    def report_loss(self, loss: Tensor | float) -> None:
+        """Puts the loss into the next step's report, without a wait for the GPU."""
+        if not is_number(loss):
+            raise ArgumentError(f"the loss is {loss!r}, but must be one number")
+        self._own.loss = loss.detach().clone() if isinstance(loss, Tensor) else loss
+
     def last_step(self) -> StepReport:
         """On a GPU this waits for the step, as do the other calls that return numbers."""
-        binding = self._own.binding or self._bound()
-        with binding.ordered():
-            return StepReport(*binding.core.last_step())
+        return (self._own.binding or self._bound()).last_step()
 
     def master(self, parameter: Tensor) -> Tensor:
         """An fp32 copy of the parameter, with the precision that the optimizer keeps of it."""
-        binding = self._bound()
-        if parameter not in binding.index:
-            if not any(parameter is other for other in self._parameters()):
-                raise ArgumentError("that tensor is not one of this optimizer's parameters")
-            return parameter.detach().to(torch.float32, copy=True)
-        layout = binding.roster.members[binding.index[parameter]].layout
-        values = torch.empty(layout.size, dtype=torch.float32, device="cpu")
-        with binding.ordered():
-            binding.core.read_master(binding.index[parameter], values)
-        return layout.shaped(values.to(layout.device))
+        return self._read(parameter, average=False)
+
+    def weight_average(self, parameter: Tensor) -> Tensor:
+        """An fp32 copy of the running average of the parameter's master."""
+        if not self._bound().core.has_average():
+            raise ArgumentError("this optimizer keeps no average; give it one such as weight_average=0.999")
+        return self._read(parameter, average=True)
 
     def state_bytes(self) -> int:
         """What the masters and moments take on this rank, besides the weights."""
@@ -148,10 +165,13 @@ class Optimizer(torch.optim.Optimizer):
             self._own.binding.withdraw(self._own.state)
         return state_dict
 
-    def load_state_dict(self, state_dict: StateDict) -> None:
-        """Takes this optimizer's in any state, or that of PyTorch's optimizer of the same name."""
+    def load_state_dict(self, state_dict: StateDict, *, grow_rows: bool = False) -> None:
+        """Takes this optimizer's in any state, or that of PyTorch's optimizer of the same name.
+
+        With `grow_rows`, a parameter may have more rows than were saved. They start with no moments.
+        """
         self._require_between_steps("load_state_dict")
-        with self.register_load_state_dict_pre_hook(lambda _, given: self._check_and_seal(given)):
+        with self.register_load_state_dict_pre_hook(lambda _, given: self._check_and_seal(given, grow_rows)):
             super().load_state_dict(state_dict)
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
@@ -166,7 +186,7 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def torch_state_dict(self) -> StateDict:
         """A state dict with fp32 moments, for PyTorch's optimizer of the same name."""
-        return widened(self.state_dict(), self.param_groups, self._ROLES)
+        return widened(self.state_dict(), self.param_groups, self._kinds(self.param_groups))
 
     def save(
         self,
@@ -192,6 +212,7 @@ class Optimizer(torch.optim.Optimizer):
         optimizer_state: bool = True,
         keep_settings: bool = False,
         partial: bool = False,
+        grow_rows: bool = False,
     ) -> LoadReport:
         """Reads one of fp8opt's own checkpoints, into the weights too. All ranks call it together."""
         self._require_between_steps("load")
@@ -199,10 +220,13 @@ class Optimizer(torch.optim.Optimizer):
         with binding.ordered():
             binding.send(self._rules())
             before = binding.core.groups()
-            report = LoadReport(*binding.core.load(Path(path), optimizer_state, keep_settings, partial))
-            for group, old, new in zip(self.param_groups, before, binding.core.groups(), strict=True):
+            report = LoadReport(
+                *binding.core.load(Path(path), optimizer_state, keep_settings, partial, grow_rows)
+            )
+            kinds, after = self._kinds(self.param_groups), binding.core.groups()
+            for group, kind, old, new in zip(self.param_groups, kinds, before, after, strict=True):
                 if new != old:
-                    set_values(group, self.defaults, new)
+                    set_values(group, kind, new)
         self._own.settings = binding.core.settings()
         self._own.consolidated = None
         binding.forget_sent_values()
@@ -268,43 +292,71 @@ class Optimizer(torch.optim.Optimizer):
         if self._own.binding is not None:
             self._own.binding.core.require_nothing_taken(call)
 
-    def _rule_names(self) -> list[str]:
+    def _read(self, parameter: Tensor, average: bool) -> Tensor:
+        binding = self._bound()
+        if parameter not in binding.index:
+            if not any(parameter is other for other in self._parameters()):
+                raise ArgumentError("that tensor is not one of this optimizer's parameters")
+            return parameter.detach().to(torch.float32, copy=True)
+        layout = binding.roster.members[binding.index[parameter]].layout
+        values = torch.empty(layout.size, dtype=torch.float32, device="cpu")
+        with binding.ordered():
+            binding.core.read_whole(binding.index[parameter], average, values)
+        return layout.shaped(values.to(layout.device))
+
+    def _usual_kind(self, group: Mapping[str, Any]) -> str:
+        """That of a group which names no optimizer of its own."""
         raise NotImplementedError
+
+    def _kinds(self, groups: list[Group]) -> list[str]:
+        return [group.get("optimizer") or self._usual_kind(group) for group in groups]
 
     def _refuse_lacking(self, group: Mapping[str, Any]) -> None:
         for key, only in self._LACKING.items():
             if group.get(key, only) != only:
                 raise ArgumentError(f"fp8opt's {type(self).__name__} does not have {key}={group[key]!r}")
 
+    def _own_defaults(self, group: Group) -> Group:
+        """A group with another optimizer takes only the rate and the decay from this one."""
+        kind = group.get("optimizer")
+        if kind is None:
+            return {}
+        if kind not in KEYS:
+            raise ArgumentError(f"optimizer is {kind!r}, but must be one of {', '.join(KEYS)}")
+        return {} if kind == self._usual_kind({**self.defaults, **group}) else KEYS[kind]
+
     def _check_group(self, group: Group, number: int) -> None:
         self._refuse_lacking(group)
-        _native.check_group(number, Rule("", values_of(group, self.defaults)).on_host())
+        (rule,) = rules_of([group], self._kinds([group]))
+        _native.check_group(number, rule.native())
 
     def _rules(self) -> list[Rule]:
         for group in self.param_groups:
             self._refuse_lacking(group)
-        values = (values_of(group, self.defaults) for group in self.param_groups)
-        return list(map(Rule, self._rule_names(), values))
+        return rules_of(self.param_groups, self._kinds(self.param_groups))
 
     @torch.compiler.disable
-    def _update(self) -> None:
+    def _update(self, of_closure: Any) -> None:
+        loss, self._own.loss = self._own.loss, None
+        if loss is None and is_number(of_closure):
+            loss = of_closure.detach() if isinstance(of_closure, Tensor) else of_closure
         # Under a default device, each look at a tensor would otherwise go through Python.
         with torch.no_grad(), torch._C.DisableTorchFunction():
             if self._own.hooks is None:
-                self._step_now()
+                self._step_now(loss)
             else:
-                self._step_with_taken()
+                self._step_with_taken(loss)
 
-    def _step_now(self) -> None:
+    def _step_now(self, loss: Tensor | float | None) -> None:
         rules = self._rules()
         self._own.consolidated = None
         binding = self._bound(rules)
         overflow = getattr(self, "found_inf", None)
         self._check_scaling(binding, rules, overflow is not None)
         refuse_hooked(self)
-        binding.step(rules, getattr(self, "grad_scale", None), overflow)
+        binding.step(rules, loss, getattr(self, "grad_scale", None), overflow)
 
-    def _step_with_taken(self) -> None:
+    def _step_with_taken(self, loss: Tensor | float | None) -> None:
         if self.__dict__.pop("found_inf", None) is not None:
             self.__dict__.pop("grad_scale", None)  # a scaler takes both back only from a step that returns
             harm = ", which have been applied with its scale on" if self._own.gradients == "released" else ""
@@ -319,7 +371,7 @@ class Optimizer(torch.optim.Optimizer):
         intake = self._open_step()
         if not intake.releases:
             self._check_scaling(self._bound(rules), rules, False)
-        intake.step(rules)
+        intake.step(rules, loss)
 
     def _take(self, parameter: Tensor) -> None:
         self._open_step().take(parameter)
@@ -377,7 +429,6 @@ class Optimizer(torch.optim.Optimizer):
             self._own.binding = Binding(
                 self.param_groups,
                 rules,
-                self._ROLES,
                 self._own.state,
                 progress,
                 self._own.settings,
@@ -404,20 +455,24 @@ class Optimizer(torch.optim.Optimizer):
                 "the state is sharded, and has not been gathered on this rank since the last step; "
                 "first call consolidate_state_dict() on all ranks, with to=None if more than rank 0 need it"
             )
-        for key, _, parameter in keyed(state_dict, self.param_groups):
+        for key, _, parameter, _ in keyed(state_dict, self.param_groups):
             if parameter in entries:
                 state_dict["state"][key] = dict(entries[parameter])
         state_dict["param_groups"][0][PROGRESS] = self._own.binding.progress()
 
     @torch.no_grad()
-    def _check_and_seal(self, state_dict: StateDict) -> StateDict:
-        groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
-        sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
+    def _check_and_seal(self, state_dict: StateDict, grow_rows: bool) -> StateDict:
+        saved = state_dict["param_groups"]
+        sizes = [[len(group["params"]) for group in each] for each in (saved, self.param_groups)]
         if sizes[0] != sizes[1]:
             return state_dict  # which PyTorch refuses
+        groups = [
+            merged_group(saved[number], own, self.defaults, number)
+            for number, own in enumerate(self.param_groups)
+        ]
         for number, group in enumerate(groups):
             self._check_group(group, number)
-        entries = sealed_entries(state_dict, self.param_groups, self._ROLES)
+        entries = sealed_entries(state_dict, self.param_groups, self._kinds(groups), grow_rows)
         groups[0][PROGRESS] = checked_progress(groups[0][PROGRESS], entries)
         self.wait_for_save()
         return {**state_dict, "state": entries, "param_groups": groups}

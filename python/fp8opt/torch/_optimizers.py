@@ -1,6 +1,7 @@
 """The optimizers, with PyTorch's arguments and defaults."""
 
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
 
@@ -17,7 +18,6 @@ Rate: TypeAlias = float | Tensor
 class Adam(Optimizer):
     """As `torch.optim.Adam`."""
 
-    _ROLES = ("exp_avg", "exp_avg_sq")
     _LACKING = {**Optimizer._LACKING, "amsgrad": False}
 
     def __init__(
@@ -52,8 +52,8 @@ class Adam(Optimizer):
         }
         super().__init__(params, defaults, options)
 
-    def _rule_names(self) -> list[str]:
-        return ["adamw" if group["decoupled_weight_decay"] else "adam" for group in self.param_groups]
+    def _usual_kind(self, group: Mapping[str, Any]) -> str:
+        return "adamw" if group["decoupled_weight_decay"] else "adam"
 
 
 class AdamW(Adam):
@@ -91,14 +91,13 @@ class AdamW(Adam):
             **options,
         )
 
-    def _rule_names(self) -> list[str]:
-        return ["adamw"] * len(self.param_groups)
+    def _usual_kind(self, group: Mapping[str, Any]) -> str:
+        return "adamw"
 
 
 class SGD(Optimizer):
     """As `torch.optim.SGD`."""
 
-    _ROLES = ("momentum_buffer",)
     _LACKING = {**Optimizer._LACKING, "dampening": 0}
 
     def __init__(
@@ -131,16 +130,13 @@ class SGD(Optimizer):
         }
         super().__init__(params, defaults, options)
 
-    def _rule_names(self) -> list[str]:
-        if not any(group["momentum"] for group in self.param_groups):
-            return ["sgd"] * len(self.param_groups)
-        return ["nesterov" if group["nesterov"] else "momentum" for group in self.param_groups]
+    def _usual_kind(self, group: Mapping[str, Any]) -> str:
+        return "sgd"
 
 
 class Adagrad(Optimizer):
     """As `torch.optim.Adagrad`."""
 
-    _ROLES = ("sum",)
     _LACKING = {**Optimizer._LACKING, "lr_decay": 0, "initial_accumulator_value": 0}
 
     def __init__(
@@ -171,14 +167,12 @@ class Adagrad(Optimizer):
         }
         super().__init__(params, defaults, options)
 
-    def _rule_names(self) -> list[str]:
-        return ["adagrad"] * len(self.param_groups)
+    def _usual_kind(self, group: Mapping[str, Any]) -> str:
+        return "adagrad"
 
 
 class Lion(Optimizer):
     """Lion (arXiv 2302.06675), with decoupled decay."""
-
-    _ROLES = ("exp_avg",)
 
     def __init__(
         self,
@@ -194,5 +188,5 @@ class Lion(Optimizer):
             params, {"lr": lr, "betas": betas, "weight_decay": weight_decay, "fused": fused}, options
         )
 
-    def _rule_names(self) -> list[str]:
-        return ["lion"] * len(self.param_groups)
+    def _usual_kind(self, group: Mapping[str, Any]) -> str:
+        return "lion"

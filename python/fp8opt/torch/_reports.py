@@ -1,7 +1,7 @@
 """What an optimizer says about its steps and its loads."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import _native
@@ -13,12 +13,14 @@ logger = logging.getLogger("fp8opt")
 class StepReport:
     step: int  # counts from 1, skipped steps included; 0 if there has been none since the last load
     skipped: bool
-    skip_reason: str  # empty, "overflow" or "norm_too_large"
+    skip_reason: str  # empty, "overflow", "norm_too_large" or "spike"
     grad_norm: float  # unscaled, and before clipping
     clip_factor: float
     loss_scale: float  # the one that these gradients were made with
     lr: float  # of the first group
     overflow_parameter: str  # the first whose gradient is not finite
+    loss: float | None = None  # the mean over the ranks that reported one
+    tensor_norms: dict[str, float] = field(default_factory=dict, hash=False)  # like grad_norm, by name
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class LoadReport:
     missing: list[str]
     reshaped: list[str]
     extra: list[str]
+
+    grown: list[str] = field(default_factory=list)  # those that had fewer rows
 
 
 def pass_on_log() -> None:

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import chain, compress, repeat
 from typing import Any
 
 import torch
@@ -32,6 +32,26 @@ def named_parameters(groups: list[Group]) -> Iterator[tuple[str, Tensor, int]]:
         for index, parameter in enumerate(group["params"]):
             yield (names[index] if index < len(names) else f"params.{first + index}"), parameter, number
         first += len(group["params"])
+
+
+def listed(group: Group) -> list[tuple[str, Tensor]] | None:
+    """Of a group that no optimizer has taken yet, with any names. None if PyTorch will refuse them."""
+    given = group["params"]
+    if isinstance(given, set):
+        return None
+    group["params"] = [given] if isinstance(given, Tensor) else list(given)
+    names = chain(group.get("param_names", ()), repeat(""))
+    pairs = [
+        item if isinstance(item, tuple) else (name, item)
+        for item, name in zip(group["params"], names, strict=False)
+    ]
+    return pairs if all(isinstance(pair[-1], Tensor) for pair in pairs) else None
+
+
+def part_of(group: Group, places: Sequence[int]) -> Group:
+    """A copy of a group that has been `listed`, with some of its parameters."""
+    lists = (key for key in ("params", "param_names") if key in group)
+    return {**group, **{key: [group[key][place] for place in places] for key in lists}}
 
 
 @dataclass

@@ -1,18 +1,16 @@
-"""Between PyTorch's arguments and groups, and the library's settings."""
+"""Between PyTorch's arguments and the library's settings."""
 
 import json
 import math
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from .. import _native
 from .._native import ArgumentError
-from ._roster import GRAD_TYPES, Group
+from ._roster import GRAD_TYPES
 
 
 class Options(TypedDict, total=False):
@@ -27,6 +25,9 @@ class Options(TypedDict, total=False):
     held_dtype: torch.dtype | Literal["f32", "f16", "bf16", "e4m3"] | None
     tensor_clipping: float | None
     offload: float
+    weight_average: float | None
+    spike_threshold: float | None
+    tensor_norms: bool
 
 
 def settings_from(options: Options) -> str:
@@ -43,6 +44,11 @@ def settings_from(options: Options) -> str:
     section: dict[str, Any] = {"state": options.get("state", "compact"), "seed": seed, "loss_scale": scaler}
     limit = 0 if math.isinf(limit) else limit
     section.update(gradient_settings(options, limit), offload=float(options.get("offload") or 0))
+    section.update(
+        weight_average=float(options.get("weight_average") or 0),
+        spike_threshold=float(options.get("spike_threshold") or 0),
+        tensor_norm_history=int(bool(options.get("tensor_norms"))),
+    )
     document = {"gradient_clipping": limit, "fp8opt": section}
     return _native.resolve_config(json.dumps(document, default=float), {}, {})["settings"]
 
@@ -64,33 +70,3 @@ def gradient_settings(options: Options, max_grad_norm: float) -> dict[str, Any]:
 
 def gradient_mode(settings: str) -> str:
     return _native.resolve_config(settings, {}, {})["gradients"]
-
-
-def on_gpu(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_cuda
-
-
-class Rule(NamedTuple):
-    name: str
-    values: Sequence[float | Tensor]  # the rate, the decay, both betas and eps
-
-    def on_host(self) -> list[float]:
-        """Reading a tensor on a GPU would wait, so a valid number holds its place until it is copied."""
-        lr, *others = (0.5 if on_gpu(value) else float(value) for value in self.values)
-        return [max(lr, 0.0), *others]  # PyTorch's linear schedules end a little below zero
-
-
-def values_of(group: Mapping[str, Any], defaults: Group) -> list[float | Tensor]:
-    """Those that an optimizer does not use get any valid number."""
-    beta1 = group["momentum"] if "momentum" in defaults else 0.9
-    betas = group["betas"] if "betas" in defaults else (beta1, 0.999)
-    if len(betas) != 2:
-        raise ArgumentError(f"betas is {betas}, but must be two numbers")
-    return [group["lr"], group["weight_decay"], *betas, group["eps"] if "eps" in defaults else 1e-8]
-
-
-def set_values(group: Group, defaults: Group, values: Sequence[float]) -> None:
-    lr, weight_decay, beta1, beta2, eps = values
-    named = {"weight_decay": weight_decay, "betas": (beta1, beta2), "momentum": beta1, "eps": eps}
-    group.update({key: value for key, value in named.items() if key in defaults})
-    group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
