@@ -62,6 +62,29 @@ TEST(Manifest, EachGroupHasItsOwnOptimizerAndSlots) {
   EXPECT_EQ(parsed.groups[1].optimizer, "adamw");
 }
 
+TEST(Manifest, KeepsAnAverageTheSpikeGuardLossesAndTensorNorms) {
+  Manifest manifest = sample_manifest(2);
+  manifest.groups.push_back(
+      {"matrices", {}, "muon", {{"m", SlotKind::fine}, {"weight_average", SlotKind::exact}}, false, true});
+  manifest.spike_guard = {0.1, 7, 2};
+  manifest.history = {
+      {.step = 1}, {.step = 2, .skip_reason = SkipReason::spike, .loss = -0.3, .tensor_norms = {{"w", 0.7}}}};
+  const Manifest parsed = written_and_read(manifest);
+  EXPECT_EQ(parsed.groups[1].own_slot_count(), 1U);
+  EXPECT_EQ(parsed.groups[1].slots[0].kind, SlotKind::fine);
+  const detail::SpikeGuardRecord guard = parsed.spike_guard.value_or(detail::SpikeGuardRecord{});
+  EXPECT_EQ(std::tuple(guard.mean_norm, guard.steps, guard.skipped_in_a_row), std::tuple(0.1, 7, 2));
+  EXPECT_TRUE(!parsed.history[0].loss && parsed.history[0].tensor_norms.empty());
+  EXPECT_EQ(parsed.history[1].skip_reason, SkipReason::spike);
+  EXPECT_EQ(parsed.history[1].loss, -0.3);
+  EXPECT_EQ(parsed.history[1].tensor_norms, manifest.history[1].tensor_norms);
+
+  manifest.groups[1].slots.pop_back();
+  EXPECT_THAT([&] { validate_manifest(manifest, "it"); }, is_refused_for("lacks the slot of its average"));
+  manifest.spike_guard = {NAN, 7, 2};
+  EXPECT_THAT([&] { validate_manifest(manifest, "it"); }, is_refused_for("the mean of recent norms is nan"));
+}
+
 // A piece is a cut, a file and a count of 4 bytes each, an offset of 8, and 8 for each checksum.
 TEST(Manifest, GrowsOnlyInItsIndexAndBy44BytesForAPieceOfAdam) {
   const auto split = [](std::int64_t ways) {

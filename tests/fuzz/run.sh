@@ -33,6 +33,12 @@ fp16: {enabled: true, loss_scale: 0}, train_batch_size: 8, zero_optimization: {s
 fp8opt: {seed: 1, loss_scale: {factor: 4}, groups: [{name: '''a''', lr: 1}], schedule: {type: "warmup", stage: 2, stage_start: 3},
          recipe: {base: "fp16_with_mxfp8_mixed", fp8_margin: 1}}
 SAMPLE
+cat >$build/corpus/config/muon <<'SAMPLE'
+optimizer: {type: "Muon", params: {muon_lr: 0.02, adam_lr: 1e-3, per_head_muon: true}}
+fp8opt: {weight_average: 0.9, muon: {own_coefficients: [[2, -1.5, 0.5]]}, schedule: {type: "warmup_stable_decay"},
+         groups: [{name: "a", patterns: ["*.qkv"], split: [64], betas: [0.9, 0.95], muon: {steps: 3}},
+                  {name: "b", max_dims: 1, optimizer: {type: "Lion", params: {lr: 1}}}]}
+SAMPLE
 
 for reader in "${readers[@]}"; do
   timeout=20

@@ -61,6 +61,14 @@ TEST(ConfigCommand, ShowsValuesOriginsAndNotices) {
   EXPECT_EQ(resolve(detail::json_text(member(json, "config"))).optimizer.lr, 2);
 }
 
+TEST(ConfigCommand, GivesALongValueBelowTheTable) {
+  const ScratchFile file("optimizer: {type: 'Muon'}");
+  const std::string text = run_cli({"config", file.path()}).out;
+  EXPECT_THAT(text, ContainsRegex("muon.adamw_lr +0.0003 +DeepSpeed's default"));
+  EXPECT_THAT(text, ContainsRegex("muon.adamw_patterns +.below. +default"));
+  EXPECT_THAT(text, HasSubstr(R"(muon.adamw_patterns is ["*[eE]mbed*", )"));
+}
+
 TEST(ConfigCommand, TellsABadFileFromABadCall) {
   const ScratchFile file("gradient_clipping: auto");
   expect_failure({"config", file.path()}, 1, "needs a value for gradient_clipping");

@@ -19,6 +19,8 @@ from deepspeed.ops.adam import FusedAdam
 from deepspeed.ops.lion import FusedLion
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
 
 Settings = dict[str, Any]
 
@@ -85,7 +87,25 @@ def deepspeed_config(document: Settings, ranks: int) -> Any:
     return OnRanks(document)
 
 
+def muon_settings(given: Settings) -> Settings:
+    matrix, vector = (torch.zeros(shape, requires_grad=True) for shape in [(2, 2), (2,)])
+    matrix.use_muon, vector.use_muon = True, False
+    muon, adam = MuonWithAuxAdam(DeepSpeedEngine._muon_param_groups([matrix, vector], given)).param_groups
+    return {
+        "optimizer.type": "muon",
+        "optimizer.lr": muon["lr"],
+        "optimizer.weight_decay": muon["weight_decay"],
+        "optimizer.beta1": adam["betas"][0],
+        "optimizer.beta2": adam["betas"][1],
+        "optimizer.eps": adam["eps"],
+        "muon.momentum": muon["momentum"],
+        "muon.adamw_lr": adam["lr"],
+    }
+
+
 def optimizer_settings(name: str, given: Settings) -> Settings:
+    if name == "muon":
+        return muon_settings(given)
     classes = {"adam": FusedAdam, "adamw": FusedAdam, "lion": FusedLion, "adagrad": torch.optim.Adagrad}
     chosen = classes.get(name) or getattr(torch.optim, name)
     decoupled = name == "adamw" or (name == "adam" and given.get("adam_w_mode", True))
@@ -99,8 +119,10 @@ def optimizer_settings(name: str, given: Settings) -> Settings:
     return {f"optimizer.{key}": params[key] for key in keys if key in params}
 
 
-def schedule_settings(name: str, params: Settings, lr: float) -> Settings:
+def schedule_settings(name: str, params: Settings, lr: float, is_muon: bool) -> Settings:
     optimizer = torch.optim.Adam([torch.zeros(1)], lr=lr)
+    if is_muon:
+        optimizer = MuonWithAuxAdam([{"params": [torch.zeros(2, 2)], "use_muon": True, "lr": lr}])
     scheduler = getattr(lr_schedules, name)(optimizer, **params)
     settings: Settings = {"schedule.type": SCHEDULES[name]}
     for attribute, key in SCHEDULE_ATTRIBUTES.items():
@@ -147,7 +169,8 @@ def theirs(document: Settings, ranks: int) -> Settings | None:
         settings |= optimizer_settings(config.optimizer_name, config.optimizer_params or {})
     if config.scheduler_name:
         lr = settings.get("optimizer.lr", 1e-3)
-        settings |= schedule_settings(config.scheduler_name, config.scheduler_params or {}, lr)
+        is_muon = config.optimizer_name == "muon"
+        settings |= schedule_settings(config.scheduler_name, config.scheduler_params or {}, lr, is_muon)
     return settings
 
 
@@ -160,6 +183,7 @@ def ours(program: Path, path: Path, filled: Settings, ranks: int) -> Settings | 
     result.check_returncode()
     settings = {row["setting"]: row["value"] for row in json.loads(result.stdout)["settings"]}
     settings.setdefault("schedule.max_lr", settings["optimizer.lr"])
+    settings.setdefault("muon.adamw_lr", settings["optimizer.lr"])
     return settings
 
 

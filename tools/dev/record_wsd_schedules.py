@@ -42,7 +42,9 @@ def record(shape: str, warmup: int, decay: int, total: int, floor: float) -> dic
 
 def main() -> None:
     cases = ",\n".join(json.dumps(record(shape, *plan)) for shape in SHAPES for plan in PLANS)
-    Path(sys.argv[1]).write_text(f'{{"transformers": "{transformers.__version__}", "cases": [\n{cases}\n]}}\n')
+    Path(sys.argv[1]).write_text(
+        f'{{"transformers": "{transformers.__version__}", "cases": [\n{cases}\n]}}\n'
+    )
 
 
 if __name__ == "__main__":

@@ -147,7 +147,7 @@ class DiffCommand final : public Command {
       }
       const std::vector<std::string> roles = a.manifest().roles(*tensor);
       const std::vector<std::string> other_roles = b.manifest().roles(*other);
-      // Muon's m has the name of Adam's, but another momentum.
+      // Muon's m shares only its name with another optimizer's.
       const detail::GroupRecord& group = a.manifest().groups[tensor->group];
       const detail::GroupRecord& other_group = b.manifest().groups[other->group];
       const bool alike = tensor->frozen || other->frozen || is_muon(group) == is_muon(other_group);

@@ -1,4 +1,5 @@
 #include <climits>
+#include <utility>
 
 #include "base/text.h"
 #include "fp8opt/config.h"
@@ -24,10 +25,15 @@ class ConfigCommand : public Command {
   ExitCode run(Report& report) override {
     const ResolvedConfig resolved = ResolvedConfig::from_file(path_, options());
     Table settings{{"setting", "value", "origin"}};
+    std::vector<std::string> long_values;
     for (const ResolvedConfig::Setting& setting : resolved.settings) {
-      settings.rows.push_back({setting.name, setting_cell(setting.value), setting.origin});
+      Cell value = setting_cell(setting.value);
+      if (value.text.size() > kWidestValue)
+        long_values.push_back(setting.name + " is " + std::exchange(value.text, "(below)"));
+      settings.rows.push_back({setting.name, value, setting.origin});
     }
     report.table("settings", std::move(settings));
+    for (const std::string& line : long_values) report.line(line);
 
     for (const std::string& notice : resolved.notices) report.notice(notice);
     report.json_only("config", Cell(RawJson{resolved.config.to_json()}, ""));
@@ -35,6 +41,9 @@ class ConfigCommand : public Command {
   }
 
  private:
+  // A list of groups or patterns would push every origin off the screen.
+  static constexpr std::size_t kWidestValue = 60;
+
   ConfigOptions options() const {
     if (ranks_ < 0 || ranks_ > INT_MAX)
       detail::fail("--ranks is {}, but must be from 0 to {}", ranks_, INT_MAX);
