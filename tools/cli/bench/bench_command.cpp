@@ -76,8 +76,7 @@ class BenchCommand final : public Command {
     if (steps_ < 1 || steps_ > 100000) detail::fail("--steps is {}; it must be from 1 to 100000", steps_);
     if (optimizer_ == "muon") {
       detail::fail(
-          "--optimizer is muon, whose time is that of its matrix products, and this program links no BLAS; "
-          "docs/muon.md names the benchmark for it");
+          "--optimizer is muon, whose time is that of its matrix products, and this program links no BLAS");
     }
     const detail::IeeeMode ieee;
     const Context context{.threads = static_cast<int>(std::clamp<std::int64_t>(threads_, -1, INT32_MAX)),
