@@ -8,6 +8,10 @@ fp8opt_add_benchmark(cast_bench fp8opt cast_bench.cpp)
 fp8opt_add_benchmark(checkpoint_bench fp8opt checkpoint_bench.cpp)
 fp8opt_add_benchmark(gradient_bench fp8opt gradient_bench.cpp)
 
+if(TARGET fp8opt::layers)
+  fp8opt_add_benchmark(muon_bench fp8opt::layers muon_bench.cpp)
+endif()
+
 # As a user builds a rule, with none of the project's flags.
 add_executable(rule_bench EXCLUDE_FROM_ALL rule_bench.cpp)
 target_compile_features(rule_bench PRIVATE cxx_std_20)
