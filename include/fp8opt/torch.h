@@ -15,6 +15,7 @@
 #include "fp8opt/communicator.h"
 #include "fp8opt/detail/torch/buffers.h"
 #include "fp8opt/detail/torch/hooks.h"
+#include "fp8opt/detail/torch/products.h"
 #include "fp8opt/detail/torch/stream.h"
 #include "fp8opt/detail/torch/tensors.h"
 #include "fp8opt/detail/torch/threads.h"
@@ -27,13 +28,15 @@ using NamedTensors = torch::OrderedDict<std::string, torch::Tensor>;
 
 struct TorchOptions {
   // Makes your own optimizer over the fp32 masters, in place of config.optimizer. The masters get their
-  // memory after this call. That of an f32 weight is the weight's own, and moves with it.
+  // memory after this call. That of an f32 weight is the weight's own, and moves with it. Those in a group
+  // that has an optimizer of its own are then taken out of yours.
   std::function<std::shared_ptr<torch::optim::Optimizer>(const NamedTensors& masters)> optimizer{};
 
   // May set a parameter's name, group, expert, place or save_frozen.
   std::function<void(Parameter& parameter)> describe{};
 
   // For ranks and threads. The backend and the device are the parameters', and the stream is libtorch's.
+  // So are Muon's products, unless these are set.
   Context context{};
 
   // What checkpoints call your own optimizer. The default is its class's name.
@@ -90,6 +93,22 @@ class TorchOptimizer : private FP8Optimizer {
     if (config().gradients == GradientMode::held) {
       stream_.run([&] { parameters_.end_pass(writable(), stream_.is_capturing()); });
     }
+  }
+
+  // For the report of the coming step. A tensor has one element, and is not waited for.
+  void report_loss(float loss) {
+    stream_.run([&] { FP8Optimizer::report_loss(loss); });
+  }
+  void report_loss(const torch::Tensor& loss) {
+    if (!loss.defined() || loss.numel() != 1) {
+      throw ArgumentError("report_loss takes a tensor of one element, not " +
+                          (loss.defined() ? "one of " + detail::sizes_text(loss) : "an undefined one"));
+    }
+    if (loss.is_cpu()) return report_loss(loss.item<float>());
+    stream_.run([&] {
+      const torch::Tensor value = loss.detach().to(parameters_.device(), torch::kFloat32);
+      FP8Optimizer::report_loss(static_cast<const float*>(value.data_ptr()));
+    });
   }
 
   void step() {
@@ -279,6 +298,7 @@ class TorchOptimizer : private FP8Optimizer {
       context.run_on_threads = detail::run_on_torch_threads;
     }
     stream.describe(context);
+    if (!context.products) context.products = std::make_shared<detail::TorchProducts>(stream.get());
     std::vector<Parameter> described = parameters.described();
     buffers.add_stand_ins(described);
     if (!options.optimizer) return {described, config, context};

@@ -9,8 +9,8 @@ function(fp8opt_add_torch_tests name)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
 endfunction()
 
-fp8opt_add_torch_tests(torch_tests torch_test.cpp stream_test.cpp taken_gradients_test.cpp written_weights_test.cpp
-  ../comm/threads/thread_communicator.cpp)
+fp8opt_add_torch_tests(torch_tests torch_test.cpp muon_test.cpp stream_test.cpp taken_gradients_test.cpp
+  written_weights_test.cpp ../comm/threads/thread_communicator.cpp)
 
 if(FP8OPT_CUDA AND TARGET torch_cuda)
   fp8opt_add_torch_tests(torch_gpu_tests cuda_test.cpp)

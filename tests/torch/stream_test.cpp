@@ -56,6 +56,8 @@ TEST_F(Streams, CallsThatQueueWorkAreOrderedBothWays) {
   TorchOptimizer optimizer = make_optimizer();
   const std::vector<std::pair<const char*, std::function<void()>>> calls{
       {"backward", [&] { optimizer.backward(parameters_["w"].sum()); }},
+      {"report_loss", [&] { optimizer.report_loss(1); }},
+      {"report_loss of a tensor", [&] { optimizer.report_loss(parameters_["w"].sum()); }},
       {"measure", [&] { optimizer.measure(); }},
       {"skip", [&] { optimizer.skip(); }},
       {"a refused apply", [&] { EXPECT_THROW(optimizer.apply(), ArgumentError); }},

@@ -24,6 +24,8 @@ class TorchStream {
   explicit TorchStream(c10::Device device)
       : stream_(c10::impl::VirtualGuardImpl(device.type()).getNewStream(device)) {}
 
+  c10::Stream get() const { return stream_; }
+
   void describe(Context& context) const {
     context.backend = stream_.device().is_cuda() ? Backend::cuda : Backend::cpu;
     if (context.backend == Backend::cpu) return;

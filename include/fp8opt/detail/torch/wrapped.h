@@ -9,6 +9,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <sstream>
 #include <string>
 #include <utility>
@@ -51,17 +52,18 @@ class WrappedTorchOptimizer final : public Optimizer {
         name_(std::move(name)),
         masters_(std::move(masters)),
         inner_(std::move(inner)),
-        first_lr_(hyperparameters.lr),
-        layout_(checked_layout()) {}
+        first_lr_(hyperparameters.lr) {}
 
   std::string name() const override { return name_; }
 
   void attach(const std::vector<OptimizerTensor>& tensors, const Context& /*context*/) override {
+    keep_only(tensors);
     grads_.clear();
     for (const OptimizerTensor& tensor : tensors) {
       if (!tensor.group.empty()) {
-        throw ArgumentError("parameter '" + tensor.name + "' is in the group '" + tensor.group +
-                            "'; give a torch::optim optimizer groups of its own instead");
+        throw ArgumentError(
+            "parameter '" + tensor.name + "' is in the group '" + tensor.group +
+            "', which has no optimizer of its own; give a torch::optim optimizer its own groups instead");
       }
       const torch::Tensor& master = masters_[tensor.name];
       master.set_data(torch::from_blob(tensor.master, tensor.shape, master.options()));
@@ -114,30 +116,40 @@ class WrappedTorchOptimizer final : public Optimizer {
   }
 
  private:
-  // The names and shapes in each group.
-  std::string checked_layout() const {
+  // The other masters belong to groups with optimizers of their own, and never get memory.
+  void keep_only(const std::vector<OptimizerTensor>& tensors) {
     std::map<const c10::TensorImpl*, std::string> unclaimed;
     for (const auto& master : masters_) unclaimed[master->unsafeGetTensorImpl()] = master.key();
-    std::string layout;
-    for (const auto& group : inner_->param_groups()) {
+    std::set<std::string> wanted;
+    for (const OptimizerTensor& tensor : tensors) wanted.insert(tensor.name);
+
+    layout_.clear();
+    for (auto& group : inner_->param_groups()) {
+      std::vector<torch::Tensor> kept;
       for (const torch::Tensor& tensor : group.params()) {
         const auto claimed = unclaimed.extract(tensor.unsafeGetTensorImpl());
         if (!claimed)
           throw ArgumentError("TorchOptions::optimizer must optimize each master once, and nothing else");
-        layout += claimed.mapped() + sizes_text(tensor);
+        if (wanted.erase(claimed.mapped()) == 0) {
+          inner_->state().erase(tensor.unsafeGetTensorImpl());
+          continue;
+        }
+        kept.push_back(tensor);
+        layout_ += claimed.mapped() + sizes_text(tensor);
       }
-      layout += '\n';
+      group.params() = std::move(kept);
+      layout_ += '\n';
     }
-    if (unclaimed.empty()) return layout;
-    throw ArgumentError("TorchOptions::optimizer leaves out parameter '" + unclaimed.begin()->second + "'");
+    if (!wanted.empty())
+      throw ArgumentError("TorchOptions::optimizer leaves out parameter '" + *wanted.begin() + "'");
   }
 
   std::string name_;
   NamedTensors masters_;
   std::vector<torch::Tensor> grads_;
   std::shared_ptr<torch::optim::Optimizer> inner_;
-  double first_lr_;  // the library's rate at which the optimizer's own rates hold
-  std::string layout_;
+  double first_lr_;     // the library's rate at which the optimizer's own rates hold
+  std::string layout_;  // the names and shapes in each group
 };
 
 }  // namespace fp8opt::detail
