@@ -47,6 +47,15 @@ std::map<std::string, fp8opt::ConfigValue> auto_values(const Options& options) {
           {"bf16.enabled", false}};
 }
 
+std::map<std::string, fp8opt::ConfigValue> overrides_of(const Options& options) {
+  std::map<std::string, fp8opt::ConfigValue> overrides = options.overrides;
+  if (options.optimizer == fp8opt::OptimizerType::muon) {
+    overrides.try_emplace("optimizer.type", "Muon");
+    overrides.try_emplace("fp8opt.muon.scaling", "match_adamw");  // so that one rate serves AdamW too
+  }
+  return overrides;
+}
+
 // A file may have a group of that name itself.
 void add_group(fp8opt::Config& config, const fp8opt::ParameterGroup& group) {
   if (std::ranges::count(config.groups, group.name, &fp8opt::ParameterGroup::name) == 0)
@@ -56,16 +65,11 @@ void add_group(fp8opt::Config& config, const fp8opt::ParameterGroup& group) {
 }  // namespace
 
 fp8opt::Config resolve_config(const Options& options, int ranks) {
-  const fp8opt::ConfigOptions additions{auto_values(options), options.overrides, ranks};
+  const fp8opt::ConfigOptions additions{auto_values(options), overrides_of(options), ranks};
   fp8opt::Config config = options.config_file.empty()
                               ? fp8opt::Config::from_json(kBuiltIn, additions)
                               : fp8opt::Config::from_file(options.config_file, additions);
   config.seed += options.seed;
-  if (options.optimizer == fp8opt::OptimizerType::muon) {
-    config.optimizer.type = options.optimizer;
-    config.muon.scaling =
-        fp8opt::MuonScaling::match_adamw;  // so that one rate serves the AdamW beside it too
-  }
   add_group(config, {.name = kNoDecay, .weight_decay = 0});
   if (config.optimizer.type == fp8opt::OptimizerType::muon) {
     const std::int64_t width = options.architecture.width;

@@ -38,6 +38,26 @@ TEST(GptMuon, LeavesTheEndsAndTheNormsToAdamW) {
   }
 }
 
+TEST(GptMuon, TakesItsSettingsFromTheCommandLineOrADeepSpeedFile) {
+  Options options = tiny_muon_options();
+  options.overrides["optimizer.params.momentum"] = 0.8;
+  const fp8opt::Config built_in = resolve_config(options, 1);
+  EXPECT_EQ(built_in.muon.momentum, 0.8);
+  EXPECT_EQ(built_in.muon.scaling, fp8opt::MuonScaling::match_adamw);
+
+  const fp8opt::test::Scratch scratch;
+  options = tiny_options("bf16_mixed");
+  options.config_file = scratch / "ds_config.json";
+  fp8opt::test::write_file(
+      options.config_file,
+      R"({"optimizer": {"type": "Muon", "params": {"muon_lr": 0.04, "adam_lr": 0.01}}})");
+  Trainer trainer = make_trainer(options);
+  EXPECT_EQ(trainer.optimizer().config().muon.scaling, fp8opt::MuonScaling::shape);
+  EXPECT_DOUBLE_EQ(trainer.optimizer().lr("qkv"), 0.04);
+  EXPECT_DOUBLE_EQ(trainer.optimizer().lr("no_decay.adamw"), 0.01);
+  EXPECT_LT(train_to(trainer, 12), std::log(17));
+}
+
 // Enough steps of 1.5 x - 0.5 x^3 take every singular value to 1. So each of Q, K and V moves by an
 // orthogonal matrix, of norm sqrt(width), where the three together would share that norm.
 TEST(GptMuon, OrthogonalizesQueriesKeysAndValuesApart) {
