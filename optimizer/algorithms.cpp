@@ -28,10 +28,7 @@ Algorithms::Algorithms(Config& config, const OptimizerChoice& choice) {
 
   for (int group = 0; group < detail::group_count(config); ++group) {
     const GroupSettings settings = settings_of_group(config, group);
-    const bool has_own =
-        group != 0 && !std::holds_alternative<std::monostate>(config.groups[group - 1].optimizer);
-    Algorithm algorithm =
-        algorithm_for(has_own ? config.groups[group - 1].optimizer : choice, settings.optimizer);
+    Algorithm algorithm = algorithm_for(choice_of_group(config, group, choice), settings.optimizer);
     states_.push_back(algorithm.state(settings.state));
     if (config.weight_average != 0 && std::ranges::count(algorithm.slot_names(), kAverageSlot) != 0) {
       fail("optimizer {} has a slot named {}, which Config::weight_average needs", quote(algorithm.name()),

@@ -41,34 +41,72 @@ bool selects(const ParameterGroup& group, const std::vector<std::string>& names,
          (group.patterns.empty() || any_match(group.patterns, names));
 }
 
-// A group of that name which the configuration already has keeps what it sets.
-void add_adamw_group(Config& config, int group) {
-  const GroupSettings settings = settings_of_group(config, group);
-  OptimizerConfig adamw{settings.optimizer, OptimizerType::adamw, settings.optimizer.bias_correction};
-  if (!group_at(config, group).lr) adamw.lr = settings.muon.adamw_lr.value_or(adamw.lr);
+bool has_optimizer(const ParameterGroup& group) {
+  return !std::holds_alternative<std::monostate>(group.optimizer);
+}
 
-  const std::string name = adamw_group_name(settings.name);
-  auto twin = std::ranges::find(config.groups, name, &ParameterGroup::name);
-  if (twin == config.groups.end()) {
-    const std::optional<StatePrecision> state = group_at(config, group).state;
-    twin = config.groups.insert(twin, {.name = name, .state = state});
-  }
-  if (std::holds_alternative<std::monostate>(twin->optimizer)) twin->optimizer = adamw;
-  if (chosen_or(twin->optimizer, adamw).type == OptimizerType::muon) {
-    fail<ConfigError>("group {} takes what Muon leaves, so it needs another optimizer", quote(name));
-  }
+// The group under Muon whose rest this one takes, with settings that follow from that one's.
+std::optional<int> muon_group_behind(const Config& config, int group) {
+  constexpr std::string_view kSuffix = ".adamw";
+  const ParameterGroup& own = group_at(config, group);
+  const std::string_view name = own.name;
+  if (has_optimizer(own) || (name != kSuffix.substr(1) && (name == kSuffix || !name.ends_with(kSuffix))))
+    return std::nullopt;
+  const std::optional<int> behind =
+      find_group(config, name.substr(0, name.size() - std::min(name.size(), kSuffix.size())));
+  if (!behind || muon_group_behind(config, *behind)) return std::nullopt;
+  const bool is_muon =
+      chosen_or(group_at(config, *behind).optimizer, config.optimizer).type == OptimizerType::muon;
+  return is_muon ? behind : std::nullopt;
+}
+
+// A named group that only inherits Muon also inherits what the unnamed one leaves its rest to.
+std::optional<int> model_of_rest(const Config& config, int muon_group) {
+  if (muon_group == 0 || has_optimizer(group_at(config, muon_group))) return std::nullopt;
+  return find_group(config, "adamw");
+}
+
+OptimizerConfig overridden(OptimizerConfig optimizer, const ParameterGroup& group) {
+  optimizer.lr = group.lr.value_or(optimizer.lr);
+  optimizer.weight_decay = group.weight_decay.value_or(optimizer.weight_decay);
+  optimizer.beta1 = group.beta1.value_or(optimizer.beta1);
+  optimizer.beta2 = group.beta2.value_or(optimizer.beta2);
+  optimizer.eps = group.eps.value_or(optimizer.eps);
+  return optimizer;
+}
+
+OptimizerConfig optimizer_of_rest(const Config& config, int muon_group) {
+  const ParameterGroup& behind = group_at(config, muon_group);
+  const OptimizerConfig muon = chosen_or(behind.optimizer, config.optimizer);
+  const std::optional<int> model = model_of_rest(config, muon_group);
+  OptimizerConfig rest = model ? optimizer_of_group(config, *model)
+                               : OptimizerConfig{muon, OptimizerType::adamw, muon.bias_correction};
+  const std::optional<double> adamw_lr = muon_of(config, muon_group).adamw_lr;
+  if (adamw_lr && (!model || adamw_lr != config.muon.adamw_lr)) rest.lr = *adamw_lr;
+  return overridden(rest, behind);
+}
+
+StatePrecision state_of_group(const Config& config, int group) {
+  if (const std::optional<StatePrecision> own = group_at(config, group).state) return *own;
+  const std::optional<int> behind = muon_group_behind(config, group);
+  if (!behind) return config.state;
+  const std::optional<int> model = model_of_rest(config, *behind);
+  return group_at(config, *behind).state.value_or(model ? state_of_group(config, *model) : config.state);
 }
 
 }  // namespace
 
+const OptimizerChoice& choice_of_group(const Config& config, int group, const OptimizerChoice& given) {
+  if (const std::optional<int> behind = muon_group_behind(config, group))
+    return group_at(config, model_of_rest(config, *behind).value_or(group)).optimizer;
+  return has_optimizer(group_at(config, group)) ? group_at(config, group).optimizer : given;
+}
+
 OptimizerConfig optimizer_of_group(const Config& config, int group) {
   const ParameterGroup& own = group_at(config, group);
-  OptimizerConfig optimizer = chosen_or(own.optimizer, config.optimizer);
-  optimizer.lr = own.lr.value_or(optimizer.lr);
-  optimizer.weight_decay = own.weight_decay.value_or(optimizer.weight_decay);
-  optimizer.beta1 = own.beta1.value_or(optimizer.beta1);
-  optimizer.beta2 = own.beta2.value_or(optimizer.beta2);
-  optimizer.eps = own.eps.value_or(optimizer.eps);
+  const std::optional<int> behind = muon_group_behind(config, group);
+  OptimizerConfig optimizer = overridden(
+      behind ? optimizer_of_rest(config, *behind) : chosen_or(own.optimizer, config.optimizer), own);
   if (optimizer.type == OptimizerType::muon) {
     optimizer.momentum = muon_of(config, group).momentum;
     optimizer.nesterov = muon_of(config, group).nesterov;
@@ -78,8 +116,8 @@ OptimizerConfig optimizer_of_group(const Config& config, int group) {
 
 GroupSettings settings_of_group(const Config& config, int group) {
   const ParameterGroup& own = group_at(config, group);
-  return {own.name, optimizer_of_group(config, group), own.state.value_or(config.state),
-          muon_of(config, group), own.split};
+  return {own.name, optimizer_of_group(config, group), state_of_group(config, group), muon_of(config, group),
+          own.split};
 }
 
 bool uses_muon(const Config& config) {
@@ -89,11 +127,17 @@ bool uses_muon(const Config& config) {
   return false;
 }
 
-int group_index(const Config& config, const std::string& name, std::string_view what) {
+std::optional<int> find_group(const Config& config, std::string_view name) {
   if (name.empty()) return 0;
   const auto group = std::ranges::find(config.groups, name, &ParameterGroup::name);
-  if (group == config.groups.end()) fail("{}: Config::groups has no group {}", what, quote(name));
+  if (group == config.groups.end()) return std::nullopt;
   return 1 + static_cast<int>(group - config.groups.begin());
+}
+
+int group_index(const Config& config, const std::string& name, std::string_view what) {
+  const std::optional<int> group = find_group(config, name);
+  if (!group) fail("{}: Config::groups has no group {}", what, quote(name));
+  return *group;
 }
 
 std::string adamw_group_name(const std::string& muon_group) {
@@ -101,24 +145,22 @@ std::string adamw_group_name(const std::string& muon_group) {
 }
 
 void complete_groups(Config& config) {
-  // Shorter names first, so that the group which takes another's rest is not itself taken for one of Muon's.
-  std::vector<int> groups(group_count(config));
-  for (int group = 0; group < std::ssize(groups); ++group) groups[group] = group;
-  std::ranges::stable_sort(groups, {}, [&](int group) { return group_at(config, group).name.size(); });
-  for (const int group : groups) {
-    const GroupSettings settings = settings_of_group(config, group);
-    if (settings.is_muon()) add_adamw_group(config, group);
-    if (group == 0) continue;
-    ParameterGroup& own = config.groups[group - 1];
-    if (std::holds_alternative<std::monostate>(own.optimizer) ||
-        std::holds_alternative<OptimizerConfig>(own.optimizer)) {
-      continue;
+  for (int group = 0; group < group_count(config); ++group) {
+    const OptimizerConfig optimizer = optimizer_of_group(config, group);
+    if (optimizer.type == OptimizerType::muon) {
+      const std::string name = adamw_group_name(group_at(config, group).name);
+      if (!find_group(config, name)) config.groups.push_back({name});
+      if (optimizer_of_group(config, group_index(config, name, "Muon")).type != OptimizerType::muon) continue;
+      fail<ConfigError>("group {} takes what Muon leaves, so it needs another optimizer", quote(name));
     }
-    own.lr = settings.optimizer.lr;
-    own.weight_decay = settings.optimizer.weight_decay;
-    own.beta1 = settings.optimizer.beta1;
-    own.beta2 = settings.optimizer.beta2;
-    own.eps = settings.optimizer.eps;
+    const ParameterGroup& given = group_at(config, group);
+    if (!has_optimizer(given) || std::holds_alternative<OptimizerConfig>(given.optimizer)) continue;
+    ParameterGroup& own = config.groups[group - 1];
+    own.lr = optimizer.lr;
+    own.weight_decay = optimizer.weight_decay;
+    own.beta1 = optimizer.beta1;
+    own.beta2 = optimizer.beta2;
+    own.eps = optimizer.eps;
   }
 }
 

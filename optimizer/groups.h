@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,16 +26,19 @@ GroupSettings settings_of_group(const Config& config, int group);
 // Its `optimizer` alone, which allocates nothing.
 OptimizerConfig optimizer_of_group(const Config& config, int group);
 
+// The rule or subclass that it has, if any. `given` stands for Config::optimizer.
+const OptimizerChoice& choice_of_group(const Config& config, int group, const OptimizerChoice& given);
 bool uses_muon(const Config& config);
 
-// Throws ArgumentError, starting with `what`.
+std::optional<int> find_group(const Config& config, std::string_view name);
+// Throws ArgumentError, starting with `what`, if there is none.
 int group_index(const Config& config, const std::string& name, std::string_view what);
 
 // The group that has what a group under Muon leaves to AdamW.
 std::string adamw_group_name(const std::string& muon_group);
 
-// Adds those groups, and writes out the hyperparameters that rules and subclasses bring, so that to_json has
-// them. Doing it again changes nothing.
+// Adds those groups, with only their names, and writes out the hyperparameters that rules and subclasses
+// bring, so that to_json has them. Doing it again changes nothing.
 void complete_groups(Config& config);
 
 // The group of a parameter with these names, which has asked for `named`, or for none with 0. The groups are

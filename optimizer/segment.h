@@ -18,6 +18,8 @@ class Updater {
 
   // Follows the masters' first values, and any move of one.
   virtual void attach() {}
+
+  virtual std::int64_t scratch_bytes() const { return 0; }
 };
 
 struct Segment {

@@ -130,6 +130,7 @@ std::string Runtime::summary() {
     line("gradients", fmt::format("held in {}: {}", name_of(config.held_dtype),
                                   bytes_text(static_cast<double>(stepper.gradient_bytes()))));
   }
+  if (stepper.scratch_bytes() != 0) line("scratch", bytes_text(static_cast<double>(stepper.scratch_bytes())));
   if (store.offloaded_bytes() != 0) {
     line("offloaded",
          bytes_text(static_cast<double>(store.offloaded_bytes())) + " of the state, to pinned host memory");

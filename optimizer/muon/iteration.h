@@ -39,6 +39,8 @@ class Iteration {
   Iteration(const Context& context, std::shared_ptr<Device> device, MatrixPasses& passes,
             std::int64_t scratch_bytes);
 
+  std::int64_t bytes() const { return std::ssize(scratch_); }
+
   // Replaces each of the first `filled` matrices, which lie end to end, with the scaled result.
   void run(const Batch& batch, float* matrices, std::int64_t filled);
 

@@ -109,7 +109,8 @@ nb::list describe_groups(Config config) {
     group["values"] = values_of(detail::hyperparameters_of(settings.optimizer));
     group["nesterov"] = settings.optimizer.nesterov;
     group["bias_correction"] = settings.optimizer.bias_correction;
-    group["state"] = own.state ? std::string(detail::kStateNames.name(*own.state)) : "";
+    const bool has_state = own.state || settings.state != config.state;
+    group["state"] = has_state ? std::string(detail::kStateNames.name(settings.state)) : "";
     group["split"] = settings.split;
     group["muon"] = describe_muon(settings.muon);
     group["leaves_to"] = settings.is_muon()

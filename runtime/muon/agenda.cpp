@@ -38,6 +38,14 @@ struct TensorHolding {
   Holding holding;
 };
 
+using Holdings = std::map<std::pair<KindKey, std::int64_t>, std::vector<Holding>>;  // by kind and id
+
+Holdings by_tensor(const std::vector<TensorHolding>& all) {
+  Holdings holdings;
+  for (const auto& [kind, id, holding] : all) holdings[{kind, id}].push_back(holding);
+  return holdings;
+}
+
 template <class Record>
 std::vector<Record> from_all_ranks(const HostCollectives& world, const std::vector<Record>& own) {
   std::vector<Record> all;
@@ -148,11 +156,9 @@ class AgendaBuilder {
     const KindKey kind{is_released_ ? entry.plan : -1, entry.group, shape};
     if (plan.counts_in_norm || is_released_) own_elements_[kind] += plan.owned.size();
     const Holding holding{ranks_.world().rank(), entry.plan, plan.owned, granule_of(plan), plan.placement};
-    if (entry.weight.size() == entry.whole_size) {
-      holdings_[{kind, plan.id}].push_back(holding);
-    } else {
-      own_pieces_.push_back({kind, plan.id, holding});
-    }
+    const bool has_whole_matrices = plan.placement.width == 0 && plan.owned.size() % shape.size() == 0 &&
+                                    plan.placement.whole_index(plan.owned.begin) % shape.size() == 0;
+    (has_whole_matrices ? own_wholes_ : own_pieces_).push_back({kind, plan.id, holding});
   }
 
   Agenda build() {
@@ -161,17 +167,18 @@ class AgendaBuilder {
     std::vector<KindCount> own_counts;
     for (const auto& [kind, elements] : own_elements_) own_counts.push_back({kind, elements});
     for (const auto& [kind, elements] : from_all_ranks(world, own_counts)) elements_[kind] += elements;
-    for (const auto& [kind, id, holding] : from_all_ranks(world, own_pieces_))
-      holdings_[{kind, id}].push_back(holding);
 
+    const Holdings holdings[] = {by_tensor(from_all_ranks(world, own_pieces_)), by_tensor(own_wholes_)};
     std::map<KindKey, std::vector<Job>> shared;
     std::map<KindKey, std::vector<Job>> own;
-    for (const auto& [tensor, holdings] : holdings_) {
-      for (Job& job : jobs_or_refuse(tensor.first.shape, tensor.second, holdings)) {
-        if (job.shares.size() > 1) {
-          shared[tensor.first].push_back(std::move(job));
-        } else if (job.shares[0].holding->rank == ranks_.world().rank()) {
-          own[tensor.first].push_back(std::move(job));
+    for (const Holdings& of_tensors : holdings) {
+      for (const auto& [tensor, of_one] : of_tensors) {
+        for (Job& job : jobs_or_refuse(tensor.first.shape, tensor.second, of_one)) {
+          if (job.shares.size() > 1) {
+            shared[tensor.first].push_back(std::move(job));
+          } else if (job.shares[0].holding->rank == ranks_.world().rank()) {
+            own[tensor.first].push_back(std::move(job));
+          }
         }
       }
     }
@@ -216,8 +223,8 @@ class AgendaBuilder {
   bool is_released_;
   std::map<KindKey, std::int64_t> own_elements_;  // for which this rank answers
   std::map<KindKey, std::int64_t> elements_;
+  std::vector<TensorHolding> own_wholes_;  // which concern no other rank
   std::vector<TensorHolding> own_pieces_;
-  std::map<std::pair<KindKey, std::int64_t>, std::vector<Holding>> holdings_;  // by kind and id
   std::map<KindKey, std::size_t> kind_numbers_;
   std::map<std::int64_t, double> loads_;
   Agenda agenda_;

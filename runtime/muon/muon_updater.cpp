@@ -69,14 +69,15 @@ void MuonUpdater::update(Range parameters) {
     first = std::ranges::lower_bound(all, parameters.begin, {}, parameter_of);
     last = std::ranges::lower_bound(all, parameters.end, {}, parameter_of);
   }
-  try {
+  state_.changing_state("Muon's products or messages failed in the middle of a step", [&] {
     for (; first != last; ++first) {
       if (!is_idle(*first)) run(*first, rounds_[first - all.begin()]);
     }
-  } catch (...) {
-    state_.set_broken("Muon's products or messages failed in the middle of a step");
-    throw;
-  }
+  });
+}
+
+std::int64_t MuonUpdater::scratch_bytes() const {
+  return code_bytes(DType::f32, std::ssize(scratch_) + std::ssize(unfused_)) + iteration_.bytes();
 }
 
 // Only the CPU can tell without a wait, and only for matrices that no other rank has part of.

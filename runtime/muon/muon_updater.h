@@ -18,6 +18,7 @@ class MuonUpdater final : public Updater {
   // It takes the whole segment, or a released parameter. On a GPU it does not wait: in a skipped step the
   // products run on stale scratch, which nothing then reads.
   void update(Range parameters) override;
+  std::int64_t scratch_bytes() const override;
 
  private:
   struct Round {

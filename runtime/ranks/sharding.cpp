@@ -43,6 +43,12 @@ bool shards_state(const Ranks& ranks, const Algorithms& algorithms, const Config
   return needs_all == nullptr;
 }
 
+// A bucket of held gradients with one owner would be as slow as that rank's link. So Muon's state is then cut
+// anywhere, and its matrices are brought together like those that tensor parallelism has split.
+Algorithm::Reach reach_of_shards(Algorithm::Reach reach, bool streams) {
+  return reach == Algorithm::Reach::matrix && streams ? Algorithm::Reach::element : reach;
+}
+
 // Where the entry may be cut, and what its elements cost.
 ShardMap::Tensor shard_tensor(const Entry& entry, Algorithm::Reach reach) {
   const std::int64_t size = entry.weight.size();
@@ -159,8 +165,9 @@ void Sharding::form_groups(const ParameterTable& table, const Algorithms& algori
                               : std::tuple(layout.peers, wire, DType::f32, true, StatePrecision::fp32, 0);
     const std::size_t kind = kind_of_key.try_emplace(key, kinds.size()).first->second;
     if (kind == kinds.size()) {
-      kinds.push_back(
-          {layout.peers, wire, sharded_ ? algorithms.of(entry->group).reach() : Algorithm::Reach::element});
+      const Algorithm::Reach reach =
+          reach_of_shards(algorithms.of(entry->group).reach(), ranks_.streams_gradients(config));
+      kinds.push_back({layout.peers, wire, sharded_ ? reach : Algorithm::Reach::element});
     }
     kinds[kind].entries.push_back(entry);
     bytes_of_peers[layout.peers] += bytes_on_wire(*entry, wire);
@@ -172,7 +179,11 @@ void Sharding::form_groups(const ParameterTable& table, const Algorithms& algori
     loads.resize(layout_.peer_sets[kind.peers].size());
     if (ranks_.streams_gradients(config)) {
       const std::int64_t bytes = streamed_bucket_bytes(ranks_.context(), bytes_of_peers[kind.peers]);
-      add_groups(cut_into_buckets(kind.entries, kind.wire, bytes), kind, bytes, loads);
+      // Whole tensors travel as one line, in which every peer has a share.
+      add_groups(kind.reach == Algorithm::Reach::element
+                     ? cut_into_buckets(kind.entries, kind.wire, bytes)
+                     : std::vector<std::vector<const Entry*>>{kind.entries},
+                 kind, bytes, loads);
     } else {
       add_groups({kind.entries}, kind, ranks_.context().bucket_bytes, loads);
     }

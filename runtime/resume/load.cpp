@@ -48,11 +48,11 @@ class Load {
   void match() {
     world_.together([&] {
       if (report_.optimizer_state) {
-        run_.emplace(target_.state, target_.sharding.weight_types(), manifest(), options_, what());
+        run_.emplace(target_.state, target_.algorithms, target_.sharding.weight_types(), manifest(), options_,
+                     what());
       }
       matching_.emplace(target_.table, world_, *reader_, options_.grow_rows, report_);
-      if (run_)
-        run_->require_same_optimizers(target_.algorithms, target_.state.config(), matching_->pairs(), what());
+      if (run_) run_->require_same_optimizers(target_.state.config(), matching_->pairs(), what());
       if (loads_own_state()) choose_optimizer_data();
       require_fit();
     });
@@ -178,7 +178,12 @@ class Load {
       const std::int64_t longest = kChunkElements + granule_of(pair.entry->weight);
       chunk = std::max(chunk, std::min(longest, pair.entry->whole_size));
     }
-    return kSmallThings + chunk * kBytesPerElement + target_.store.plans().size() * sizeof(ParameterState) +
+    constexpr std::size_t kBytesPerNormName = 80;
+    const StepPlan& plan = target_.state.plan();
+    const std::size_t norms =
+        plan.tensor_sum_count * (kBytesPerNormName + plan.tensor_norm_steps * sizeof(float));
+    return kSmallThings + norms + chunk * kBytesPerElement +
+           target_.store.plans().size() * sizeof(ParameterState) +
            target_.state.config().history_length * sizeof(StepRecord) + 4 * manifest().config.size();
   }
 

@@ -24,10 +24,18 @@ Config read_config(const Manifest& manifest, const std::string& what) {
   }
 }
 
-const GroupRecord* saved_group(const Manifest& manifest, const Config& config, std::size_t index) {
-  const auto found =
-      std::ranges::find(manifest.groups, index == 0 ? "" : config.groups[index - 1].name, &GroupRecord::name);
-  return found == manifest.groups.end() ? nullptr : &*found;
+// By name, if it is under the same optimizer: another's rates mean something else.
+std::vector<const GroupRecord*> saved_groups(const Manifest& manifest, const Config& config,
+                                             const Algorithms& algorithms) {
+  std::vector<const GroupRecord*> groups;
+  for (int index = 0; index < group_count(config); ++index) {
+    const auto found = std::ranges::find(manifest.groups, index == 0 ? "" : config.groups[index - 1].name,
+                                         &GroupRecord::name);
+    groups.push_back(found != manifest.groups.end() && found->optimizer == algorithms.of(index).name()
+                         ? &*found
+                         : nullptr);
+  }
+  return groups;
 }
 
 std::set<DType> trained_weight_types(const Manifest& manifest) {
@@ -57,52 +65,59 @@ void require_agreed(const LoadOptions& options, const HostCollectives& world) {
   });
 }
 
-RunLoad::RunLoad(const StepState& state, const std::set<DType>& weight_types, const Manifest& manifest,
-                 const LoadOptions& options, const std::string& what)
-    : manifest_(manifest) {
-  const Config theirs = read_config(manifest, what);
-  if (options.stage != 0 && options.stage < theirs.schedule.stage) {
+RunLoad::RunLoad(const StepState& state, const Algorithms& algorithms, const std::set<DType>& weight_types,
+                 const Manifest& manifest, const LoadOptions& options, const std::string& what)
+    : manifest_(manifest),
+      algorithms_(algorithms),
+      theirs_(read_config(manifest, what)),
+      saved_groups_(saved_groups(manifest, state.config(), algorithms)) {
+  if (options.stage != 0 && options.stage < theirs_.schedule.stage) {
     fail<CheckpointError>(
         "{} is from stage {} of its run, and LoadOptions::stage asks for the earlier stage {}", what,
-        theirs.schedule.stage, options.stage);
+        theirs_.schedule.stage, options.stage);
   }
-  starts_stage_ = options.stage > theirs.schedule.stage;
+  starts_stage_ = options.stage > theirs_.schedule.stage;
   keep_settings_ = options.keep_settings || starts_stage_;
   keep_scaler_ = training_type(state.config().recipe, weight_types) !=
-                     training_type(theirs.recipe, trained_weight_types(manifest)) ||
-                 asks_for_another_scaler(state.config().loss_scale, theirs.loss_scale);
-  choose_settings(state.config(), theirs, options.stage);
-  list_changes(state, theirs);
+                     training_type(theirs_.recipe, trained_weight_types(manifest)) ||
+                 asks_for_another_scaler(state.config().loss_scale, theirs_.loss_scale);
+  choose_settings(state.config(), options.stage);
+  list_changes(state);
 }
 
-void RunLoad::require_same_optimizers(const Algorithms& algorithms, const Config& configured,
-                                      const std::vector<Matching::Pair>& pairs,
+void RunLoad::require_same_optimizers(const Config& configured, const std::vector<Matching::Pair>& pairs,
                                       const std::string& what) const {
   std::set<std::pair<int, int>> compared;
   for (const auto& [entry, record] : pairs) {
     if (entry->plan < 0 || record->frozen || !compared.emplace(entry->group, record->group).second) continue;
-    const Algorithm& algorithm = algorithms.of(entry->group);
+    const Algorithm& algorithm = algorithms_.of(entry->group);
     const GroupRecord& group = manifest_.groups[record->group];
     std::vector<std::string> slots(group.own_slot_count());
     for (std::size_t slot = 0; slot < slots.size(); ++slot) slots[slot] = group.slots[slot].name;
     std::string ours = optimizer_text(algorithm.name(), algorithm.slot_names());
     std::string theirs = optimizer_text(group.optimizer, slots);
     const bool is_same_kind = theirs == ours;
-    if (is_same_kind) {
-      ours += variant_text(configured, entry->group, chosen_);
-      theirs += variant_text(chosen_, entry->group, configured);
+    // The parameter may have changed groups, and its new group may take settings of its own from the
+    // checkpoint.
+    const GroupSettings built = settings_of_group(configured, entry->group);
+    for (const GroupSettings& saved :
+         {settings_of_group(theirs_, find_group(theirs_, group.name).value_or(0)),
+          settings_of_group(chosen_, entry->group)}) {
+      if (keep_settings_ || theirs != ours) break;
+      ours += variant_text(built, saved);
+      theirs += variant_text(saved, built);
     }
     if (theirs == ours) continue;
     fail<CheckpointError>(
         "{} holds the state of optimizer {}, and this one is {}{}; {}to load the weights alone, turn off "
         "LoadOptions::optimizer_state",
-        what, theirs, ours, algorithms.by_segment().size() > 1 ? " for " + entry->label : "",
+        what, theirs, ours, algorithms_.by_segment().size() > 1 ? " for " + entry->label : "",
         is_same_kind ? "to go on with this one, turn on LoadOptions::keep_settings, and " : "");
   }
 }
 
-void RunLoad::choose_settings(const Config& configured, const Config& theirs, std::int64_t stage) {
-  saved_ = with_trajectory_of(configured, theirs);
+void RunLoad::choose_settings(const Config& configured, std::int64_t stage) {
+  saved_ = with_trajectory_of(configured, theirs_);
   chosen_ = keep_settings_ ? configured : saved_;
   if (!keep_settings_) plan_decay(chosen_.schedule, configured.schedule, manifest_.counts.applied);
   if (keep_scaler_) chosen_.loss_scale = configured.loss_scale;
@@ -110,21 +125,21 @@ void RunLoad::choose_settings(const Config& configured, const Config& theirs, st
 
   // These go with the counters, whichever settings win. An import may have lowered the count.
   const std::int64_t applied = manifest_.counts.applied;
-  chosen_.schedule.stage = std::max(stage, theirs.schedule.stage);
-  chosen_.schedule.stage_start = starts_stage_ ? applied : std::min(theirs.schedule.stage_start, applied);
+  chosen_.schedule.stage = std::max(stage, theirs_.schedule.stage);
+  chosen_.schedule.stage_start = starts_stage_ ? applied : std::min(theirs_.schedule.stage_start, applied);
 }
 
-void RunLoad::list_changes(const StepState& state, const Config& theirs) {
+void RunLoad::list_changes(const StepState& state) {
   const auto add = [&](const std::string& name, const auto& saved, const auto& configured, bool saved_wins) {
     changes_.push_back(printable(fmt::format("{}: {} saved, {} configured", name, saved, configured)));
     (saved_wins ? won_by_saved_ : won_by_configured_).push_back(changes_.back());
   };
   const std::vector<SettingChange> taken = compare_settings(chosen_, state.config());
   Config compared = saved_;
-  if (!clip_alike(saved_, theirs)) {
-    compared.gradients = theirs.gradients;
-    compared.gradient_clipping = theirs.gradient_clipping;
-    compared.tensor_clipping = theirs.tensor_clipping;
+  if (!clip_alike(saved_, theirs_)) {
+    compared.gradients = theirs_.gradients;
+    compared.gradient_clipping = theirs_.gradient_clipping;
+    compared.tensor_clipping = theirs_.tensor_clipping;
   }
   for (const SettingChange& change : compare_settings(compared, state.config())) {
     if (change.name.starts_with("schedule.stage")) continue;  // where the run is, which nobody configures
@@ -135,7 +150,7 @@ void RunLoad::list_changes(const StepState& state, const Config& theirs) {
   // The rates that set_lr has moved.
   const std::vector<GroupState> groups = state.groups();
   for (std::size_t index = 0; index < groups.size(); ++index) {
-    const GroupRecord* saved = saved_group(manifest_, saved_, index);
+    const GroupRecord* saved = saved_groups_[index];
     const double configured = optimizer_of_group(saved_, static_cast<int>(index)).lr;
     if (saved == nullptr || saved->hyperparameters.lr == configured ||
         saved->hyperparameters.lr == groups[index].base.lr)
@@ -149,7 +164,7 @@ void RunLoad::run(StepState& state) const {
   if (!keep_settings_) {
     std::vector<GroupState> groups = configured_groups(chosen_);
     for (std::size_t index = 0; index < groups.size(); ++index) {
-      if (const GroupRecord* saved = saved_group(manifest_, saved_, index)) {
+      if (const GroupRecord* saved = saved_groups_[index]) {
         groups[index].base = groups[index].current = saved->hyperparameters;
       }
     }

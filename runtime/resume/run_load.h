@@ -18,10 +18,10 @@ class RunLoad {
  public:
   // These two change nothing. They throw CheckpointError, starting with `what`, if the state is of a later
   // stage, or if a parameter's is another optimizer's.
-  RunLoad(const StepState& state, const std::set<DType>& weight_types, const Manifest& manifest,
-          const LoadOptions& options, const std::string& what);
-  void require_same_optimizers(const Algorithms& algorithms, const Config& configured,
-                               const std::vector<Matching::Pair>& pairs, const std::string& what) const;
+  RunLoad(const StepState& state, const Algorithms& algorithms, const std::set<DType>& weight_types,
+          const Manifest& manifest, const LoadOptions& options, const std::string& what);
+  void require_same_optimizers(const Config& configured, const std::vector<Matching::Pair>& pairs,
+                               const std::string& what) const;
 
   // One line for each setting in which the checkpoint and the configuration differ.
   const std::vector<std::string>& changes() const { return changes_; }
@@ -32,11 +32,14 @@ class RunLoad {
   void announce(const std::string& what) const;
 
  private:
-  void choose_settings(const Config& configured, const Config& theirs, std::int64_t stage);
-  void list_changes(const StepState& state, const Config& theirs);
+  void choose_settings(const Config& configured, std::int64_t stage);
+  void list_changes(const StepState& state);
   ScalerState scaler_for(const StepState& state) const;
 
   const Manifest& manifest_;
+  const Algorithms& algorithms_;
+  Config theirs_;
+  std::vector<const GroupRecord*> saved_groups_;  // for each of ours, or null
   bool starts_stage_ = false;
   bool keep_settings_ = false;
   bool keep_scaler_ = false;  // the saved one belongs to another precision, or is of another kind

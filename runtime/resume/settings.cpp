@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "optimizer/groups.h"
+#include "optimizer/muon/iteration.h"
 #include "runtime/config/fields.h"
 
 namespace fp8opt::detail {
@@ -67,20 +67,24 @@ bool clip_alike(const Config& first, const Config& second) {
   return (first.gradients == GradientMode::released) == (second.gradients == GradientMode::released);
 }
 
-std::string variant_text(const Config& config, int group, const Config& other) {
-  GroupSettings own = settings_of_group(config, group);
+std::string variant_text(GroupSettings own, GroupSettings other) {
   if (!own.is_muon()) return own.optimizer.nesterov ? " and Nesterov momentum" : "";
-  GroupSettings compared = settings_of_group(other, group);
-  compared.muon.momentum = own.muon.momentum;
-  compared.muon.adamw_lr = own.muon.adamw_lr;
+  other.muon = with_update_of(own.muon, other.muon);
+  other.muon.momentum = own.muon.momentum;
+  other.muon.adamw_lr = own.muon.adamw_lr;
+  if (coefficients_of(own.muon) == coefficients_of(other.muon)) {
+    other.muon.coefficients = own.muon.coefficients;
+    other.muon.own_coefficients = own.muon.own_coefficients;
+    other.muon.steps = own.muon.steps;
+  }
   std::string text;
-  const std::vector<Field> others = fields_of(compared.muon, true);
+  const std::vector<Field> others = fields_of(other.muon, true);
   const std::vector<Field> owns = fields_of(own.muon, true);
   for (std::size_t index = 0; index < owns.size(); ++index) {
     if (owns[index].text() != others[index].text())
       text += fmt::format(" and {} {}", owns[index].name, owns[index].text());
   }
-  if (own.split != compared.split) text += fmt::format(" and split [{}]", fmt::join(own.split, ", "));
+  if (own.split != other.split) text += fmt::format(" and split [{}]", fmt::join(own.split, ", "));
   return printable(text);
 }
 
@@ -102,9 +106,11 @@ void plan_decay(ScheduleConfig& saved, const ScheduleConfig& configured, std::in
 Config with_trajectory_of(Config configured, const Config& saved) {
   configured.optimizer = with_rates_of(configured.optimizer, saved.optimizer);
   if (uses_muon(saved)) configured.muon = with_update_of(configured.muon, saved.muon);
-  for (ParameterGroup& group : configured.groups) {
-    const auto found = std::ranges::find(saved.groups, group.name, &ParameterGroup::name);
-    if (found != saved.groups.end()) take_trajectory(group, configured.muon, *found, saved);
+  for (int index = 1; index < group_count(configured); ++index) {
+    ParameterGroup& group = configured.groups[index - 1];
+    const std::optional<int> found = find_group(saved, group.name);
+    if (found && optimizer_of_group(saved, *found).type == optimizer_of_group(configured, index).type)
+      take_trajectory(group, configured.muon, saved.groups[*found - 1], saved);
   }
   configured.schedule = saved.schedule;
   configured.loss_scale = saved.loss_scale;

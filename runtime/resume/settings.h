@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "fp8opt/config.h"
+#include "optimizer/groups.h"
 
 namespace fp8opt::detail {
 
@@ -29,7 +29,7 @@ Config with_trajectory_of(Config configured, const Config& saved);
 
 // Those of a group's settings that a step is built for, and that a load therefore cannot take over like a
 // rate, as far as they differ in `other`. It continues a sentence.
-std::string variant_text(const Config& config, int group, const Config& other);
+std::string variant_text(GroupSettings own, GroupSettings other);
 
 // Gives a warmup_stable_decay schedule without an end the configured one, if any. A decay that would have
 // begun before these applied steps begins now, so that the rate does not jump.

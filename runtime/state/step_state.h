@@ -74,6 +74,13 @@ class StepState {
   // Why the state cannot be trusted until a load succeeds; empty if it can.
   const std::string& broken() const { return broken_; }
   void set_broken(std::string reason) { broken_ = std::move(reason); }
+  // If the work throws, the state is broken for this reason. It allocates only the first time.
+  template <class Work>
+  void changing_state(std::string_view reason, const Work& work) {
+    broken_ = reason;
+    work();
+    broken_.clear();
+  }
 
  private:
   void write_scalars(StepScalars scalars);

@@ -196,6 +196,12 @@ void Stepper::attach() {
   for (const Segment& segment : segments_) segment.updater->attach();
 }
 
+std::int64_t Stepper::scratch_bytes() const {
+  std::int64_t bytes = 0;
+  for (const Segment& segment : segments_) bytes += segment.updater->scratch_bytes();
+  return bytes;
+}
+
 void Stepper::require_not_measured(std::string_view call) const {
   if (measured_) fail("{}() cannot come between measure() and apply() or skip()", call);
 }

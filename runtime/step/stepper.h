@@ -47,6 +47,8 @@ class Stepper {
   const Arrivals& arrivals() const { return arrivals_; }
   // The memory of held gradients: their sums, and the buckets that they have travelled in so far.
   std::int64_t gradient_bytes() const { return held_ ? held_->bytes() : 0; }
+  // What Muon and subclasses work in.
+  std::int64_t scratch_bytes() const;
   // Waits, and throws the error that the backend has latched, if any.
   StepScalars read_scalars();
   void clear_fault() { engine_->clear_fault(); }

@@ -33,6 +33,8 @@ class SubclassUpdater : public Updater {
     }
   }
 
+  std::int64_t scratch_bytes() const override { return code_bytes(DType::f32, std::ssize(scratch_)); }
+
  protected:
   const ParameterPlan& plan_of(std::size_t tensor) const { return setup_.parameters[indices_[tensor]]; }
 
@@ -55,15 +57,14 @@ class SubclassUpdater : public Updater {
   }
 
   void step(const std::vector<OptimizerTensor>& tensors) {
-    state_.set_broken(fmt::format("optimizer {} threw in the middle of a step", quote(algorithm_.name())));
-    algorithm_.subclass()->step(tensors, setup_.context);
-    state_.set_broken({});
+    state_.changing_state(failure_, [&] { algorithm_.subclass()->step(tensors, setup_.context); });
   }
 
   const Algorithm& algorithm_;
   EngineSetup setup_;
   StepState& state_;
   Engine& engine_;
+  std::string failure_ = fmt::format("optimizer {} threw in the middle of a step", quote(algorithm_.name()));
   std::vector<int> indices_;  // of the tensors' plans
   std::vector<OptimizerTensor> tensors_;
   Buffer<float> scratch_;
@@ -156,7 +157,8 @@ class OneAtATime final : public SubclassUpdater {
     for (std::size_t slot = 0; slot < tensor.slots.size(); ++slot)
       device.cast(plan.slots[slot], floats(tensor.slots[slot]), plan.owned, {});
 
-    step({tensor});
+    only_[0] = tensor;
+    step(only_);
 
     const CastSettings rounding{.stochastic = true,
                                 .noise = noise_key(state_.config().seed, plan.noise_id, tensor.t)};
@@ -165,6 +167,7 @@ class OneAtATime final : public SubclassUpdater {
     parts_->update(Stage::assign, {index, index + 1});
   }
 
+  std::vector<OptimizerTensor> only_{1};  // kept, so that its strings are allocated once
   bool is_attached_ = false;
 };
 

@@ -101,7 +101,9 @@ TEST_F(OwnOptimizers, ShareOneCheckpointWithTheBytesOfEachSubclass) {
                          {.name = "second", .optimizer = second, .patterns = {"own.0"}});
     return config;
   };
-  FP8Optimizer optimizer = model_.optimizer(config_with(std::make_shared<HostMomentum>(true)));
+  const auto first = std::make_shared<HostMomentum>(true);
+  first->own_state = "its own";
+  FP8Optimizer optimizer = model_.optimizer(config_with(first));
   optimizer.set_lr("lion", 0.007);
   optimizer.step();
   optimizer.save(scratch / "run");
@@ -111,7 +113,7 @@ TEST_F(OwnOptimizers, ShareOneCheckpointWithTheBytesOfEachSubclass) {
   Config config = config_with(second);
   config.groups.back().beta1 = 0.1;  // the saved one wins
   FP8Optimizer again({scratch / "run"}, resumed.parameters(), config, resumed.context());
-  EXPECT_EQ(second->save_state(), "own.0;");
+  EXPECT_EQ(second->own_state, "its own");
   optimizer.step();
   again.step();
   EXPECT_TRUE(resumed.snapshot(again, {"m"}) == model_.snapshot(optimizer, {"m"}));

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 
+#include "base/text.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/runtime/taken_gradients.h"
 #include "tests/support/errors.h"
@@ -261,8 +262,8 @@ TEST(Muon, LeavesEmbeddingsTheOutputLayerAndVectorsToAdamW) {
                                                               {"lm_head.weight", {30, 8}},
                                                               {"h.0.bias", {8}},
                                                               {"gain", {1, 8}},
-                                                              {"h.0.attention.output.weight", {8, 8}},
-                                                              {"h.1.attention.output.weight", {8, 8}}};
+                                                              {"h.0.attention.out.weight", {8, 8}},
+                                                              {"h.1.attention.out.weight", {8, 8}}};
   Model model = shaped_model(shapes);
   Model apart = shaped_model(shapes);
   Config config = muon_config();
@@ -279,7 +280,7 @@ TEST(Muon, LeavesEmbeddingsTheOutputLayerAndVectorsToAdamW) {
   for (std::size_t index = 0; index < shapes.size(); ++index)
     EXPECT_EQ(model[index].weight.read() == apart[index].weight.read(), index < 5) << shapes[index].first;
   EXPECT_THAT(optimizer.summary(),
-              testing::HasSubstr("muon takes 2 tensors in group default: 'h.*.attention.output.weight'\n"));
+              testing::HasSubstr("muon takes 2 tensors in group default: 'h.*.attention.out.weight'\n"));
   EXPECT_THAT(optimizer.summary(), testing::HasSubstr("adamw takes 5 tensors in group 'adamw': 'gain', "));
 
   optimizer.set_lr("", 0.04);
@@ -357,23 +358,57 @@ TEST(Muon, ResumesBitForBitAndRefusesAnotherUpdate) {
                                              {"'muon'", "'adamw'"}));
 }
 
+// Two staged matrices of 2^15 floats, both twice more, and four squares of 2^14 for each.
 TEST(Muon, ItsScratchDoesNotGrowWithTheModel) {
-  struct Extent final : MatrixProducts {
-    void multiply(const Product& product, void* /*stream*/) override {
-      lowest = std::min(lowest, reinterpret_cast<std::uintptr_t>(product.result.data));
-      highest = std::max(highest, reinterpret_cast<std::uintptr_t>(product.result.data));
-    }
-    std::uintptr_t lowest = UINTPTR_MAX;
-    std::uintptr_t highest = 0;
-  };
   CPU_ONLY();  // a GPU's batch is larger than a test's model
-  const auto extent_for = [](std::int64_t layers) {
-    const auto extent = std::make_shared<Extent>();
-    Model model = shaped_model({{"w", {layers, 128, 256}}}, DType::f32, {.products = extent});
-    model.optimizer(muon_config()).step();
-    return extent->highest - extent->lowest;
+  for (const std::int64_t layers : {2, 24}) {
+    const Model model = shaped_model({{"w", {layers, 128, 256}}, {"x", {layers, 128, 256}}});
+    EXPECT_THAT(
+        model.optimizer(muon_config()).summary(),
+        testing::HasSubstr("scratch     " + detail::bytes_text(2 * 4 * (3 * 0x1p15 + 4 * 0x1p14)) + "\n"));
+  }
+}
+
+TEST(Muon, AdamWsGroupsFollowTheSettingsThatTheyComeFrom) {
+  const Model model = shaped_model({{"w", {8, 8}}, {"bias", {8}}});
+  Config config = muon_config();
+  config.muon.adamw_lr = 0.001;
+  config.groups = {{.name = "no_decay", .weight_decay = 0, .max_dims = 1}, {.name = "slow", .lr = 0.5}};
+  config = Config(model.optimizer(config).config());
+  const auto rates = [&] {
+    const FP8Optimizer optimizer = model.optimizer(config);
+    return std::vector{optimizer.lr("adamw"), optimizer.lr("no_decay.adamw"), optimizer.lr("slow.adamw")};
   };
-  EXPECT_EQ(extent_for(24), extent_for(2));
+  EXPECT_THAT(rates(), testing::ElementsAre(0.001, 0.001, 0.5));
+  config.muon.adamw_lr = 0.002;
+  EXPECT_THAT(rates(), testing::ElementsAre(0.002, 0.002, 0.5));
+  config.groups.resize(2);
+  config.groups.push_back(
+      {.name = "adamw", .optimizer = OptimizerConfig{{.lr = 0.003}, OptimizerType::lion}});
+  EXPECT_THAT(rates(), testing::ElementsAre(0.003, 0.003, 0.5));
+  EXPECT_THAT(model.optimizer(config).summary(),
+              testing::HasSubstr("lion takes 1 tensor in group 'no_decay.adamw'"));
+  config.groups.back().optimizer = config.optimizer;
+  EXPECT_TRUE(throws_naming<ConfigError>([&] { model.optimizer(config); }, {"'adamw'", "another optimizer"}));
+}
+
+TEST(Muon, ALoadGoesByEachParametersOptimizerWhateverItsGroup) {
+  const Scratch scratch;
+  const Model model = shaped_model({{"w", {48, 8}}, {"bias", {8}}});
+  Config config = muon_config();
+  config.muon.adamw_lr = 3e-4;
+  model.optimizer(config).save(scratch / "run");
+
+  Config turned{.optimizer = {{.lr = 3e-4}}, .muon = {.steps = 5}};
+  turned.groups = {{.name = "matrices", .optimizer = config.optimizer, .min_dims = 2}};
+  const FP8Optimizer resumed({scratch / "run"}, model.parameters(), turned, model.context());
+  EXPECT_EQ(resumed.lr(), 3e-4);
+  EXPECT_EQ(resumed.lr("matrices"), 0.02);
+  EXPECT_TRUE(throws_naming<CheckpointError>(
+      [&] {
+        model.optimizer(splitting({16, 16, 16})).load(scratch / "run");
+      },
+      {"split []", "split [16, 16, 16]"}));
 }
 
 TEST(Muon, AfterProductsHaveFailedNothingIsSaved) {

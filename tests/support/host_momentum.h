@@ -11,7 +11,6 @@
 namespace fp8opt::test {
 
 // Steps of one length along a momentum, which needs whole tensors. It computes on the host, for any backend.
-// Its own state lists the tensors that it has updated.
 class HostMomentum final : public Optimizer {
  public:
   explicit HostMomentum(bool one_at_a_time, const Hyperparameters& hyperparameters = {})
@@ -21,8 +20,8 @@ class HostMomentum final : public Optimizer {
   std::vector<std::string> slots() const override { return {"m"}; }
   bool takes_one_tensor_at_a_time() const override { return one_at_a_time_; }
   SlotKind kind_of_slot(const std::string& /*slot*/) const override { return SlotKind::fine; }
-  std::string save_state() const override { return updated_; }
-  void load_state(const std::string& bytes) override { updated_ = bytes; }
+  std::string save_state() const override { return own_state; }
+  void load_state(const std::string& bytes) override { own_state = bytes; }
 
   void step(const std::vector<OptimizerTensor>& tensors, const Context& context) override {
     const std::shared_ptr<detail::Device> device = detail::make_device(context);
@@ -43,13 +42,13 @@ class HostMomentum final : public Optimizer {
       for (std::int64_t i = 0; i < tensor.size; ++i) master[i] -= static_cast<float>(factor * m[i]);
       device->upload(tensor.master, master.data(), bytes);
       device->upload(tensor.slots[0], m.data(), bytes);
-      updated_ += tensor.name + ';';
     }
   }
 
+  std::string own_state;
+
  private:
   bool one_at_a_time_;
-  std::string updated_;
 };
 
 }  // namespace fp8opt::test

@@ -122,6 +122,7 @@ std::vector<Spec> replicated_specs() {
           {.name = "qkv", .shape = {48, 96}, .weight = DType::bf16},
           {.name = "own.0", .shape = {4200}, .weight = DType::bf16},
           {.name = "own.1", .shape = {70, 70}, .weight = DType::bf16},
+          {.name = "own.2", .shape = {4300}, .weight = DType::bf16},
           {.name = "stack", .shape = {7, 24, 40}, .weight = DType::bf16},
           {.name = "blocks",
            .shape = {2, 32, 128},
@@ -167,6 +168,20 @@ RANK_TEST(MuonOverRanks, TheWorkIsBalancedByCost) {
   run.train(1);
   const auto total = static_cast<double>(muon_world().sum({std::uint64_t(run.products->work)})[0]);
   EXPECT_LT(static_cast<double>(run.products->work), 1.5 * total / rank_count());
+}
+
+// With one owner for each bucket, the buckets would take memory in proportion to the number of ranks.
+RANK_TEST(MuonOverRanks, HeldGradientsTravelAsAdamWsDo) {
+  Context context = context_of_replicas();
+  context.reduce_gradients = true;
+  context.bucket_bytes = 20000;
+  std::vector<Spec> specs(4, {.shape = {16, 512}});
+  for (std::size_t index = 0; index < specs.size(); ++index) specs[index].name = std::to_string(index);
+  Config config{.zero_stage = 2, .gradients = GradientMode::held};
+  const MuonRun adamw(context, specs, config);
+  config.optimizer.type = OptimizerType::muon;
+  const MuonRun muon(context, specs, config);
+  EXPECT_EQ(muon.optimizer->gradient_bytes(), adamw.optimizer->gradient_bytes());
 }
 
 // The world is a grid of data-parallel by model-parallel ranks.
@@ -218,7 +233,6 @@ struct MuonOnThree : RankTest {
 
 RANK_TEST_F(MuonOnThree, ResumesOnTwoWithTheBitsOfOneProcess) {
   Config config = ranks_muon_config(StatePrecision::compact, 1);
-  config.groups.pop_back();  // the subclass's own bytes differ from rank to rank
   MuonRun alone(context_of_one(), replicated_specs(), config);
   alone.train(3);
   const Scratch scratch;
