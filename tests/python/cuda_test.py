@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fp8opt import _native
-from fp8opt.torch import AdamW
+from fp8opt.torch import AdamW, Muon
 from support import (
     HELD,
     RELEASED,
@@ -85,6 +85,38 @@ def test_replays_of_a_graph_follow_the_rate(weights):
         feed(weights, step)
         graph.replay()
     assert torch.equal(masters(optimizer).cpu(), on_cpu(3))
+
+
+def test_muon_and_a_reported_loss_do_not_wait(weights):
+    optimizer, loss = Muon(weights, spike_threshold=3, tensor_norms=True), torch.full((), 2.5, device="cuda")
+    feed(weights, 0)
+    optimizer.step(lambda: loss)
+    torch.cuda._sleep(2 * 10**9)
+    busy = torch.cuda.Event()
+    busy.record()
+    optimizer.step(lambda: loss)
+    assert not busy.query()
+    assert optimizer.last_step().loss == 2.5
+
+
+def test_muon_gives_the_same_bits_on_another_stream_and_in_a_graph(weights):
+    others = parameters(torch.bfloat16).cuda()
+    optimizer, plain = Muon(weights), Muon(others)
+    for step in range(3):
+        feed(others, step)
+        plain.step()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        feed(weights, 0)
+        optimizer.step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    for step in 1, 2:
+        feed(weights, step)
+        graph.replay()
+    assert torch.equal(masters(optimizer), masters(plain))
 
 
 def test_the_state_follows_a_model_to_the_gpu():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fp8opt.torch import AdamW
+from fp8opt.torch import AdamW, Muon
 from support import HELD, RELEASED, assert_same_run, displacement_error, flat
 
 transformers = pytest.importorskip("transformers")
@@ -98,6 +98,16 @@ def test_the_trainer_resumes_bit_for_bit(tmp_path, make_model):
     resumed = with_trainer(tmp_path / "again", make_model(torch.bfloat16), AdamW, {"lr": 1e-3}, halfway)
     assert torch.equal(resumed, unbroken)
     assert not torch.equal(resumed.cpu(), flat(make_model(torch.bfloat16).parameters()))
+
+
+def test_the_trainer_resumes_muon_and_the_groups_that_it_has_divided(tmp_path):
+    unbroken = with_trainer(tmp_path, gpt(torch.bfloat16), Muon, {"lr": 0.02, "adamw_lr": 1e-3})
+    halfway = str(tmp_path / f"checkpoint-{STEPS // 2}")
+    resumed = with_trainer(
+        tmp_path / "again", gpt(torch.bfloat16), Muon, {"lr": 0.02, "adamw_lr": 1e-3}, halfway
+    )
+    assert torch.equal(resumed, unbroken)
+    assert not torch.equal(resumed.cpu(), flat(gpt(torch.bfloat16).parameters()))
 
 
 def plain_loop(model, kind, arguments):

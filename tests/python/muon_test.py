@@ -265,7 +265,7 @@ def test_a_state_dict_that_was_divided_otherwise_is_refused():
         ({"ns_coefficients": "cubic"}, "polar_express"),
         ({"momentum": 1}, "momentum"),
         ({"eps": 0}, "eps"),
-        ({"state": "tiny"}, "tiny"),
+        ({"state": "tiny"}, "^state of group 0 is 'tiny', but"),
         ({"split": [5, 5]}, "split"),
         ({"split": [4, 4], "use_muon": False}, "only Muon"),
     ],

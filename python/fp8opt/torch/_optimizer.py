@@ -328,7 +328,7 @@ class Optimizer(torch.optim.Optimizer):
     def _check_group(self, group: Group, number: int) -> None:
         self._refuse_lacking(group)
         (rule,) = rules_of([group], self._kinds([group]))
-        _native.check_group(number, rule.native())
+        rule.check(number)
 
     def _rules(self) -> list[Rule]:
         for group in self.param_groups:

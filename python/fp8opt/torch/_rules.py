@@ -2,12 +2,14 @@
 
 import json
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._native import ArgumentError
+from .. import _native
+from .._native import ArgumentError, ConfigError
 from ._roster import Group
 
 # PyTorch's names of the slots.
@@ -70,6 +72,15 @@ class Rule(NamedTuple):
     def native(self) -> tuple[str, list[float], bool | None, str]:
         name, bias_correction, settings = self.form
         return name, self.on_host(), bias_correction, settings
+
+    def check(self, number: int) -> None:
+        try:
+            _native.check_group(number, self.native())
+        except ConfigError as error:  # it points into a document that the user has never seen
+            text = re.sub(r" \([^()]*line 1\)", "", str(error))
+            raise ConfigError(
+                re.sub(r"^fp8opt\.groups\[0\]\.(\S+)", rf"\1 of group {number}", text)
+            ) from None
 
 
 def rules_of(groups: Sequence[Group], kinds: Sequence[str]) -> list[Rule]:
