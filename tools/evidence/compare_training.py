@@ -50,7 +50,11 @@ def rank_rows() -> list[Row]:
 def optimizer_rows() -> list[Row]:
     return [
         Row(f"{name}, `{state}`", ("--optimizer", name.lower(), "--state", state), limit)
-        for name, state, limit in [("Muon", "fp32", None), ("Muon", "compact", 0.003), ("AdamW", "compact", None)]
+        for name, state, limit in [
+            ("Muon", "fp32", None),
+            ("Muon", "compact", 0.003),
+            ("AdamW", "compact", None),
+        ]
     ]
 
 
