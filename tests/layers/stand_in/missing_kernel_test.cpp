@@ -49,7 +49,7 @@ class MissingKernel : public testing::Test {
     check(LayerWorkspace(test_context()), recipe_case(recipe), dtype);
   }
 
-  const emulation::MachineGuard machine_guard_;
+  emulation::MachineGuard machine_guard_;
   std::shared_ptr<std::vector<std::string>> warnings_ = std::make_shared<std::vector<std::string>>();
 };
 
