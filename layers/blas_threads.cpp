@@ -19,7 +19,7 @@ bool BlasThreads::blas_has_threads() {
 }
 
 void BlasThreads::run(std::int64_t tasks, const std::function<void()>& work) const {
-  if (tasks > 1 && run_on_threads_) return run_on_threads_(threads_, work);
+  if (tasks > 1 && run_on_threads_ && lender_.is_current()) return run_on_threads_(threads_, work);
   // A BLAS that has threads of its own may take them from OpenMP too.
   with_live_threads([&] {
     if (tasks <= 1) return work();

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "fp8opt/context.h"
+#include "fp8opt/detail/base/process.h"
 #include "fp8opt/detail/tensor/tensor_ref.h"
 
 namespace fp8opt::detail {
@@ -45,6 +46,7 @@ class BlasThreads {
 
   int threads_;
   decltype(Context::run_on_threads) run_on_threads_;
+  Process lender_;  // a pool's threads stay there
 };
 
 }  // namespace fp8opt::detail

@@ -55,9 +55,10 @@ struct MuonConfig {
   bool fp32_products = false;                             // otherwise bf16, wherever that is faster
 
   // AdamW takes what is no matrix, and what matches one of these, with the optimizer's betas, eps and decay.
-  std::vector<std::string> adamw_patterns{"*[eE]mbed*", "*_emb",          "*_emb.*",      "*wte*",  "*wpe*",
-                                          "*lm_head*",  "*output_layer*", "head",         "head.*", "*.head",
-                                          "*.head.*",   "output.weight",  "shared.weight"};
+  std::vector<std::string> adamw_patterns{
+      "*[eE]mbed*",      "*_emb",         "*_emb.*",        "*wte*",  "*wpe*",    "*lm_head*",
+      "*output_layer*",  "head",          "head.*",         "*.head", "*.head.*", "output.weight",
+      "*.output.weight", "shared.weight", "*.shared.weight"};
   std::optional<double> adamw_lr{};  // unset is the optimizer's rate
 };
 

@@ -34,7 +34,7 @@ struct Context {
   // What a rank sends in one round of a reduction or a weight gather, at most.
   std::int64_t bucket_bytes = std::int64_t{64} << 20;
 
-  // Optional: your own thread pool, in place of OpenMP's, for steps and casts on the CPU. It calls `work` at
+  // Optional: your own thread pool, in place of OpenMP's, for all work on the CPU. It calls `work` at
   // least once, on up to `threads` threads side by side, and returns when those calls have.
   std::function<void(int threads, const std::function<void()>& work)> run_on_threads{};
 

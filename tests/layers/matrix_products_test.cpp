@@ -98,6 +98,27 @@ TEST(LentProducts, GiveTheSameBitsOnAnyThreadsAndInAForkedChild) {
   EXPECT_EQ(calls, 1);
 }
 
+TEST(LentProducts, LeaveTheParentsPoolAloneInAForkedChild) {
+  CPU_ONLY();
+  const BlasThreadCount count(1);
+  const auto lost_pool = [](int /*threads*/, const std::function<void()>& /*work*/) {};
+  const auto products = matrix_products({.threads = 2, .run_on_threads = lost_pool});
+  EXPECT_TRUE(passes_in_a_child([&] {
+    float factors[] = {3, 5};
+    float squares[] = {0, 0};
+    products->multiply({.count = 2,
+                        .rows = 1,
+                        .cols = 1,
+                        .depth = 1,
+                        .left = {factors, 1, 1},
+                        .right = {factors, 1, 1},
+                        .result = {squares, 1, 1}},
+                       nullptr);
+    EXPECT_EQ(squares[0], 9);
+    EXPECT_EQ(squares[1], 25);
+  }));
+}
+
 TEST(LentProducts, RefuseATypeThatTheyLack) {
   const auto multiply = [] { matrix_products(test_context())->multiply({.dtype = DType::f16}, nullptr); };
   EXPECT_TRUE(throws_naming(multiply, {"no f16 products"}));
