@@ -41,6 +41,17 @@ enum class MuonScaling : std::uint8_t {
 
 enum class MuonCoefficients : std::uint8_t { simple, quintic, polar_express, deepseek_v4 };
 
+namespace detail {
+
+// As a member's initializer, this list would crash GCC 12 wherever a template writes Config{}.
+inline std::vector<std::string> usual_adamw_patterns() {
+  return {"*[eE]mbed*",      "*_emb",         "*_emb.*",        "*wte*",  "*wpe*",    "*lm_head*",
+          "*output_layer*",  "head",          "head.*",         "*.head", "*.head.*", "output.weight",
+          "*.output.weight", "shared.weight", "*.shared.weight"};
+}
+
+}  // namespace detail
+
 // docs/muon.md has the update, and these settings for the other implementations.
 struct MuonConfig {
   double momentum = 0.95;
@@ -55,10 +66,7 @@ struct MuonConfig {
   bool fp32_products = false;                             // otherwise bf16, wherever that is faster
 
   // AdamW takes what is no matrix, and what matches one of these, with the optimizer's betas, eps and decay.
-  std::vector<std::string> adamw_patterns{
-      "*[eE]mbed*",      "*_emb",         "*_emb.*",        "*wte*",  "*wpe*",    "*lm_head*",
-      "*output_layer*",  "head",          "head.*",         "*.head", "*.head.*", "output.weight",
-      "*.output.weight", "shared.weight", "*.shared.weight"};
+  std::vector<std::string> adamw_patterns = detail::usual_adamw_patterns();
   std::optional<double> adamw_lr{};  // unset is the optimizer's rate
 };
 

@@ -121,7 +121,7 @@ class Emulated(Kit):
             self.assertIn(word, self.log("sanitizers"))
 
     def test_an_edit_is_compiled_and_its_wrong_bits_are_found(self):
-        self.edit("optimizer/cuda/measure.cu", "add_block(sums, sum, 0)", "add_block(sums, sum + 1, 0)")
+        self.edit("optimizer/cuda/measure.cu", "plan.counts(parameter)", "!plan.counts(parameter)")
         self.assertRegex(self.run_kit("smoke", status=1)["smoke"], "^FAILED")
         self.assertEqual(self.compiled(), ["measure.cu"])
         self.assertIn("WRONG norm", self.log("smoke"))

@@ -37,7 +37,7 @@ FAULTS = [
         "//",
     ),
     Fault(
-        "a missing barrier in the norm", "optimizer/cuda/measure.cu", "__syncthreads();  // every team", "//"
+        "a missing barrier in the norm", "optimizer/cuda/squares.h", "__syncthreads();  // every team", "//"
     ),
     Fault(
         "a tail that writes one too many",

@@ -158,7 +158,7 @@ RANK_TEST(MuonOverRanks, ShardsGiveTheBitsOfOneProcess) {
 
 // The stack has half of the elements and a seventeenth of the cost, so equal shards would leave ranks idle.
 RANK_TEST(MuonOverRanks, TheWorkIsBalancedByCost) {
-  CPU_ONLY();  // a GPU's batch is larger than a test's model
+  if (world_context().backend != Backend::cpu) GTEST_SKIP() << "a GPU's batch is larger than this model";
   std::vector<Spec> specs{{.name = "thin", .shape = {32 * rank_count(), 2, 1024}}};
   for (int rank = 0; rank < rank_count(); ++rank)
     specs.push_back({.name = "w" + std::to_string(rank), .shape = {32, 2048}});
