@@ -96,7 +96,7 @@ StatePrecision state_of_group(const Config& config, int group) {
 
 }  // namespace
 
-const OptimizerChoice& choice_of_group(const Config& config, int group, const OptimizerChoice& given) {
+OptimizerChoice choice_of_group(const Config& config, int group, const OptimizerChoice& given) {
   if (const std::optional<int> behind = muon_group_behind(config, group))
     return group_at(config, model_of_rest(config, *behind).value_or(group)).optimizer;
   return has_optimizer(group_at(config, group)) ? group_at(config, group).optimizer : given;

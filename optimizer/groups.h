@@ -27,7 +27,7 @@ GroupSettings settings_of_group(const Config& config, int group);
 OptimizerConfig optimizer_of_group(const Config& config, int group);
 
 // The rule or subclass that it has, if any. `given` stands for Config::optimizer.
-const OptimizerChoice& choice_of_group(const Config& config, int group, const OptimizerChoice& given);
+OptimizerChoice choice_of_group(const Config& config, int group, const OptimizerChoice& given);
 bool uses_muon(const Config& config);
 
 std::optional<int> find_group(const Config& config, std::string_view name);

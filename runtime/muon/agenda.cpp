@@ -52,9 +52,9 @@ std::vector<Record> from_all_ranks(const HostCollectives& world, const std::vect
   const std::string_view own_bytes(reinterpret_cast<const char*>(own.data()), own.size() * sizeof(Record));
   for (const std::string& bytes : world.all_gather(own_bytes)) {
     if (bytes.empty()) continue;
-    all.resize(all.size() + bytes.size() / sizeof(Record));
-    std::memcpy(static_cast<void*>(all.data() + all.size() - bytes.size() / sizeof(Record)), bytes.data(),
-                bytes.size());
+    const std::size_t earlier = all.size();
+    all.resize(earlier + bytes.size() / sizeof(Record));
+    std::memcpy(static_cast<void*>(&all[earlier]), bytes.data(), bytes.size());
   }
   return all;
 }
@@ -165,6 +165,7 @@ class AgendaBuilder {
     const HostCollectives alone;
     const HostCollectives& world = is_released_ ? alone : ranks_.world();
     std::vector<KindCount> own_counts;
+    own_counts.reserve(own_elements_.size());
     for (const auto& [kind, elements] : own_elements_) own_counts.push_back({kind, elements});
     for (const auto& [kind, elements] : from_all_ranks(world, own_counts)) elements_[kind] += elements;
 

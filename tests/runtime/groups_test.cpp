@@ -166,9 +166,8 @@ TEST(GroupMembers, GoByTheirOwnWordThenByPatternAndDimensions) {
                    {.name = "vectors", .lr = 4, .max_dims = 1},
                    {.name = "late", .lr = 5, .patterns = {"*.bias", "a"}}};
   model.optimizer(config).step();
-  std::vector<float> rates;
-  for (std::size_t index = 0; index < model.size(); ++index)
-    rates.push_back(1 - model[index].weight.read()[0]);
+  std::vector<float> rates(model.size());
+  for (std::size_t index = 0; index < model.size(); ++index) rates[index] = 1 - model[index].weight.read()[0];
   EXPECT_THAT(rates, testing::ElementsAre(4, 1, 3, 2, 1));
 }
 

@@ -25,7 +25,9 @@ USER_RULE = ROOT / "tests/cuda/user_rules.cu"
 USER_FLAGS = ["-std=c++17", "--use_fast_math"]
 
 # They run on a few threads, so a stack frame costs them nothing.
-SMALL_KERNELS = re.compile("(decide|decide_tensor|close_released_step|prepare|prepare_parts|settle|scale_task|matrix_scale)_kernel")
+SMALL_KERNELS = re.compile(
+    "(decide|decide_tensor|close_released_step|prepare|prepare_parts|settle|scale_task|matrix_scale)_kernel"
+)
 
 # The first step of a quick root or division (quick_math.h), whose last step rounds correctly.
 REFINED_ESTIMATE = re.compile(r"\b(rcp|rsqrt)\.approx\.ftz\.f32 [^;]*; // refined")
