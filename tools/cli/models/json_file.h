@@ -1,0 +1,13 @@
+// The JSON files in a model's folder, which Python wrote.
+#pragma once
+
+#include <string>
+
+#include "checkpoint/format/json_text.h"
+
+namespace fp8opt::cli {
+
+// Python's Infinity and NaN, which JSON lacks, become null. Other faults in the text are CheckpointErrors.
+detail::JsonDocument read_json_file(const std::string& path);
+
+}  // namespace fp8opt::cli
