@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/spelling.h"
 #include "base/text.h"
 #include "fp8opt/recipe.h"
@@ -10,6 +12,11 @@ using detail::Words;
 // Tensor cores take low-precision matrices only in multiples of this.
 constexpr std::int64_t kAlignment = 16;
 
+// Generous bounds, for names that can mean two things.
+constexpr std::int64_t kMostStackedGains = 256;
+constexpr std::int64_t kMostExperts = 1024;
+constexpr std::int64_t kWidestMlp = 12;  // times its input
+
 Words parts_of(const std::string& name) { return detail::split(name, "./"); }
 
 const std::string* find_module(const std::string& name, const std::vector<std::string>& modules) {
@@ -19,12 +26,38 @@ const std::string* find_module(const std::string& name, const std::vector<std::s
   return nullptr;
 }
 
-// The biases of a stack of experts have two dimensions, so the shape alone does not tell.
-bool is_norm_or_bias(const Words& parts) {
+// "norm", "ln" and llm.c's "lnfw", with any number: "layernorm2", "ln1", "ln1w".
+bool is_word_for_norm(std::string_view word) {
+  std::string letters(word);
+  std::erase_if(letters, [](char each) { return each >= '0' && each <= '9'; });
+  return letters.ends_with("norm") || letters.ends_with("norms") ||
+         detail::contains({"ln", "lnw", "lnb", "lnf", "lnfw", "lnfb"}, letters);
+}
+
+// Stacked over experts, heads or layers they have two dimensions, so the shape alone does not tell.
+bool is_norm_or_bias(Words parts, std::int64_t rows) {
+  const Words attributes{"weight", "w", "gain", "g", "gamma", "beta", "b", "scale"};
+  if (parts.size() > 1 && detail::contains(attributes, parts.back())) parts.pop_back();
   if (parts.empty()) return false;
-  const bool has_module = parts.back() == "weight" && parts.size() > 1;
-  const std::string_view last = parts[parts.size() - (has_module ? 2 : 1)];
-  return last.ends_with("bias") || last.ends_with("norm");
+  const std::string last = detail::lower_case(parts.back());
+  if (last.ends_with("bias") || last.ends_with("norm")) return true;
+  if (detail::contains({"qkvb", "attprojb", "fcb", "fcprojb"}, last)) return true;  // llm.c's biases
+  // A name that only mentions a norm may be a product's, as Transformer Engine's layernorm_qkv is.
+  return rows <= kMostStackedGains && std::ranges::any_of(detail::split(last, "_"), is_word_for_norm);
+}
+
+// A rounded router sends tokens to other experts, and is too small to save anything.
+bool is_router(const Words& parts, std::int64_t rows, std::int64_t cols) {
+  // "gate" also names a gated MLP's matrix. That has more rows than a router has experts, and is not as
+  // narrow as a router that is stored transposed.
+  bool may_be_mlp = rows > kMostExperts && rows / kWidestMlp <= cols;
+  for (const std::string_view part : parts) {
+    if (detail::contains(detail::split(part, "_"), "router")) return true;
+    if (detail::contains({"shared_expert_gate", "moe_gate", "ffn_gate_inp"}, part)) return true;
+    if (part == "gate" && !may_be_mlp) return true;
+    may_be_mlp |= part.find("expert") != std::string_view::npos;
+  }
+  return false;
 }
 
 std::string kept_layer_reason(const LayerPolicy& policy, const std::string& name) {
@@ -46,11 +79,13 @@ std::string reason_to_stay(const LayerPolicy& policy, const std::string& name,
                            const std::vector<std::int64_t>& shape) {
   if (!policy.recipe.low_precision()) return "the recipe has no FP8 or FP4";
   const Words parts = parts_of(name);
-  if (shape.size() < 2 || is_norm_or_bias(parts)) return "a norm, a bias or another vector";
+  if (shape.size() < 2 || is_norm_or_bias(parts, shape[shape.size() - 2]))
+    return "a norm, a bias or another vector";
   if (find_module(name, policy.embeddings) != nullptr) return "an embedding";
   if (const std::string* module = find_module(name, policy.excluded)) {
     return fmt::format("{} is excluded", detail::printable(*module));
   }
+  if (is_router(parts, shape[shape.size() - 2], shape.back())) return "a router";
   if (shape.size() > 3) return "not a matrix or a stack of matrices";
   if (shape[shape.size() - 2] % kAlignment != 0 || shape.back() % kAlignment != 0) {
     return fmt::format("a dimension is not a multiple of {}", kAlignment);

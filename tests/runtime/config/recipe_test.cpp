@@ -183,6 +183,30 @@ TEST(LayerPolicy, SaysWhyEachWeightStays) {
   }
 }
 
+// The names are those of transformers, DeepSpeed, Megatron, Transformer Engine and llm.c.
+TEST(LayerPolicy, KeepsRoutersAndStackedGainsWide) {
+  const LayerPolicy policy{Recipe::named("bf16_with_mxfp8_mixed")};
+  const auto expect_reason = [&](const std::string& reason, const std::vector<std::int64_t>& shape,
+                                 const std::vector<std::string>& names) {
+    for (const std::string& name : names)
+      EXPECT_EQ(policy.choose("h.3." + name, shape).reason, reason) << name;
+  };
+  expect_reason("a router", {128, 2048},
+                {"mlp.gate.weight", "block_sparse_moe.gate.weight", "mlp.router.weight",
+                 "ffn.router.layer.weight", "deepspeed_moe.gate.wg.weight", "mlp.shared_expert_gate.weight",
+                 "experts.router", "mlp.router_gate.weight"});
+  expect_reason("a router", {2560, 64}, {"mlp.gate.weight"});
+  expect_reason("", {768, 2048},
+                {"mlp.gate_proj.weight", "mlp.gate_up_proj.weight", "mlp.experts.7.gate.weight",
+                 "mlp.shared_experts.gate.weight", "per_layer_input_gate.weight", "layernorm_qkv.weight"});
+  expect_reason("", {3072, 768}, {"mlp.gate.weight"});
+  expect_reason(
+      "a norm, a bias or another vector", {48, 1600},
+      {"self_attn.q_norm.weight", "ln_1.weight", "ln1w", "ln2b", "ln_f.g", "LayerNorm.gamma", "norm1.scale",
+       "layer_norm_weight", "post_feedforward_layernorm_2.weight", "qkvb", "fcprojb"});
+  expect_reason("", {48, 1600}, {"qkvw", "norm1.linear.weight", "layernorm_mlp.fc1_weight", "kiln.weight"});
+}
+
 TEST(LayerPolicy, WithoutGatherTheStoredWeightStaysWide) {
   const WeightChoice choice =
       LayerPolicy{Recipe::named("fp16_with_fp8_subchannel_scaling_mixed")}.choose("h.0.up", {16, 16});
