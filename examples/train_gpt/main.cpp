@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <filesystem>
 
 #include "options.h"
 #include "progress.h"
@@ -31,19 +32,36 @@ void set_logger(const Ranks& ranks) {
 }
 
 void train(const Options& options, Trainer& trainer, Progress& progress) {
-  const auto applied = [&] { return trainer.optimizer().counts().applied; };
   const std::int64_t last = std::min(options.steps, options.stop_after.value_or(options.steps));
-  while (applied() < last) {
-    const StepResult result = trainer.step();
-    progress.record(result);
-    const bool due = options.save_every > 0 && applied() % options.save_every == 0;
-    if (due && !result.report.skipped && applied() < last) {
+  const auto goes_on = [&] { return trainer.optimizer().counts().applied < last; };
+  while (goes_on()) {
+    progress.record(trainer.step());
+    if (options.save_every > 0 && trainer.steps() % options.save_every == 0 && goes_on()) {
       progress.pause();
-      trainer.save(options.save);
+      trainer.save(options.save, options.keep_last);
       progress.resume();
     }
   }
   progress.end_training();
+}
+
+// Returns the copy's path.
+std::string copy_beside(const std::string& checkpoint) {
+  const std::string stem = std::filesystem::canonical(checkpoint).string() + "-before";
+  std::string copy = stem;
+  for (int number = 2; std::filesystem::exists(copy); ++number) copy = fmt::format("{}-{}", stem, number);
+  std::filesystem::copy(checkpoint, copy);
+  return copy;
+}
+
+// The history in this checkpoint tells what went wrong. It must not cost the run one to go back to.
+void save_failed_run(const Options& options, Trainer& trainer, Progress& progress, const Ranks& ranks) {
+  progress.end_training();
+  if (options.keep_last == 0 && ranks.rank() == 0 && fp8opt::has_checkpoint(options.save))
+    progress.print("kept the earlier checkpoint as " + copy_beside(options.save));
+  trainer.save(options.save, options.keep_last == 0 ? 0 : options.keep_last + 1);
+  progress.print(fmt::format("saved step {0} to {1}; `fp8opt doctor {1}` tells what went wrong",
+                             trainer.steps(), options.save));
 }
 
 void run(const Options& options, const Ranks& ranks) {
@@ -54,13 +72,16 @@ void run(const Options& options, const Ranks& ranks) {
   if (!options.resume.empty()) trainer.resume(options.resume);
 
   Progress progress(options, trainer, ranks);
-  if (!options.resume.empty()) {
-    progress.print(fmt::format("resumed at step {}", trainer.optimizer().counts().applied));
+  if (!options.resume.empty()) progress.print(fmt::format("resumed at step {}", trainer.steps()));
+  try {
+    train(options, trainer, progress);
+  } catch (const fp8opt::LossScaleError&) {
+    if (!options.save.empty()) save_failed_run(options, trainer, progress, ranks);
+    throw;
   }
-  train(options, trainer, progress);
   if (!options.save.empty()) {
-    trainer.save(options.save);
-    progress.print("saved to " + options.save);
+    trainer.save(options.save, options.keep_last);
+    progress.print(fmt::format("saved step {} to {}", trainer.steps(), options.save));
   }
 
   const double loss = trainer.validation_loss(options.validation_bytes);

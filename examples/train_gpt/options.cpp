@@ -68,13 +68,18 @@ void add_run_options(CLI::App& app, Options& options) {
   app.option_defaults()->group("Run");
   app.add_option("--text", options.text, "Files or folders to learn; by default this project's own");
   add_number(app, "--steps", options.steps, 0, kLargestCount, "Applied steps in the whole run");
-  app.add_option("--stop-after", options.stop_after, "Stop at this step, keeping the whole run's schedule");
+  app.add_option("--stop-after", options.stop_after,
+                 "Stop after so many of them, keeping the whole schedule");
   app.add_option("--seed", options.seed, "Of the weights, the data's order and the rounding");
   app.add_option("--threads", options.threads, "By default every core, or 1 under mpirun")
       ->check(CLI::Range(1, 1024).description(""));
-  CLI::Option* save = app.add_option("--save", options.save, "Write a checkpoint here at the end");
+  CLI::Option* save =
+      app.add_option("--save", options.save, "Write a checkpoint here at the end, or when it fails");
   add_number(app, "--save-every", options.save_every, 0, kLargestCount, "And after every so many steps");
   app.get_option("--save-every")->needs(save);
+  app.add_option("--keep-last", options.keep_last, "Keep so many numbered checkpoints, and not only the last")
+      ->check(CLI::Range(1, 1 << 20).description(""))
+      ->needs(save);
   app.add_option("--resume", options.resume, "Go on from this checkpoint");
 }
 

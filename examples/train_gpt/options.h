@@ -28,6 +28,7 @@ struct Options {
 
   std::string save;
   std::int64_t save_every = 0;
+  int keep_last = 0;
   std::string resume;
 
   std::int64_t report_every = 50;

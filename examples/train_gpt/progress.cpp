@@ -5,8 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "fail.h"
-
 namespace gpt {
 namespace {
 
@@ -46,13 +44,14 @@ void Progress::describe(const Options& options) const {
 
 void Progress::record(const StepResult& result) {
   if (result.report.skip_reason == fp8opt::SkipReason::spike) {
-    print(fmt::format("skipped a step whose norm, {:.3g}, is far above the recent ones",
-                      result.report.grad_norm));
+    print(fmt::format("skipped step {}, whose norm of {:.3g} is far above the recent ones",
+                      result.report.step, result.report.grad_norm));
   } else if (result.report.skipped) {
     last_skip_ = result.report;
     if (++skips_in_a_row_ > kMostSkipsInARow) {
-      fail("{} steps in a row were skipped at a loss scale of {}; the last overflow was in '{}'",
-           skips_in_a_row_, last_skip_.loss_scale, last_skip_.overflow_parameter);
+      throw fp8opt::LossScaleError(fmt::format(
+          "step {}: {} steps in a row were skipped at a loss scale of {}; the last overflow was in '{}'",
+          last_skip_.step, skips_in_a_row_, last_skip_.loss_scale, last_skip_.overflow_parameter));
     }
   } else {
     if (skips_in_a_row_ > 0) {
@@ -62,6 +61,7 @@ void Progress::record(const StepResult& result) {
     }
     skips_in_a_row_ = 0;
     note_partial_steps(result.report);
+    last_applied_ = result.report;
     recent_loss_ += result.report.loss.value();
     ++recent_steps_;
   }
@@ -90,11 +90,11 @@ void Progress::report(const fp8opt::Throughput& throughput) {
   const double loss = recent_loss_ / static_cast<double>(recent_steps_);
   recent_loss_ = 0;
   recent_steps_ = 0;
-  const fp8opt::StepReport step = trainer_.optimizer().last_step();
   print(fmt::format(
       "step {:5}  loss {:.4f}  norm {:5.2f}  lr {:.2e}  scale {:<7}  {:6.0f} tokens/s  {:5.1f} GFLOP/s{}",
-      trainer_.optimizer().counts().applied, loss, step.grad_norm, step.lr, step.loss_scale,
-      throughput.tokens_per_second, throughput.flops_per_second / 1e9,
+      trainer_.steps(), loss, last_applied_.grad_norm, last_applied_.lr,
+      trainer_.optimizer().last_step().loss_scale, throughput.tokens_per_second,
+      throughput.flops_per_second / 1e9,
       throughput.mfu ? fmt::format("  MFU {:.1f}%", 100 * *throughput.mfu) : ""));
 }
 

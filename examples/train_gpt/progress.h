@@ -16,6 +16,7 @@ class Progress {
   // Describes the run, and starts the clock.
   Progress(const Options& options, const Trainer& trainer, const Ranks& ranks);
 
+  // Throws LossScaleError when no scale that the run may use has carried a step for a long time.
   void record(const StepResult& result);
 
   // The time between these two does not count as training.
@@ -40,6 +41,7 @@ class Progress {
   std::int64_t skips_in_a_row_ = 0;
   std::int64_t partial_steps_in_a_row_ = 0;
   fp8opt::StepReport last_skip_;
+  fp8opt::StepReport last_applied_;
   double recent_loss_ = 0;  // summed over the steps since the last line
   std::int64_t recent_steps_ = 0;
   double seconds_ = 0;

@@ -20,7 +20,8 @@ constexpr const char* kBuiltIn = R"({
     "params": {"warmup_type": "linear", "warmup_max_lr": "auto", "warmup_num_steps": "auto",
                "total_num_steps": "auto"}
   },
-  "fp8opt": {"recipe": "fp16_with_fp8_current_scaling_mixed", "tensor_clipping": "auto"}
+  "fp8opt": {"recipe": "fp16_with_fp8_current_scaling_mixed", "tensor_clipping": "auto",
+             "tensor_norm_history": 1024}
 })";
 
 std::map<std::string, fp8opt::ConfigValue> auto_values(const Options& options) {

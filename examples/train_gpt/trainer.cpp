@@ -86,8 +86,10 @@ std::string Trainer::sample(std::int64_t bytes) {
   return {text.begin() + context_, text.end()};
 }
 
-void Trainer::save(const std::string& path) {
-  optimizer_.save(path, {.user_data = encode(position_), .rank_data = save_layers(model_.layers())});
+void Trainer::save(const std::string& path, int keep_last) {
+  optimizer_.save(
+      path,
+      {.user_data = encode(position_), .rank_data = save_layers(model_.layers()), .keep_last = keep_last});
 }
 
 void Trainer::resume(const std::string& path) {

@@ -27,11 +27,13 @@ class Trainer {
   double validation_loss(std::int64_t most_bytes);
   std::string sample(std::int64_t bytes);
 
-  void save(const std::string& path);
+  void save(const std::string& path, int keep_last = 0);
   void resume(const std::string& path);
 
   const Model& model() const { return model_; }
   const fp8opt::FP8Optimizer& optimizer() const { return optimizer_; }
+  // Skipped ones count too, as they do in reports, errors and checkpoints.
+  std::int64_t steps() const { return optimizer_.counts().applied + optimizer_.counts().skipped; }
   // The model's room for gradients, and the optimizer's.
   std::int64_t gradient_bytes() const {
     return model_.weights().gradient_bytes() + optimizer_.gradient_bytes();
