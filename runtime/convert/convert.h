@@ -49,12 +49,18 @@ ExportResult export_checkpoint(const CheckpointReader& input, const std::string&
 struct ImportOptions {
   // By default, the settings and the step are those in the file's metadata.
   std::string config_path{};
+  ConfigOptions settings{};
   std::optional<std::int64_t> step{};
   StartStage start_stage = ignore_progress;
 };
 
-// Makes a checkpoint with fp32 state from such a file, and returns its manifest.
-Manifest import_checkpoint(const std::string& input, const std::string& output,
-                           const ImportOptions& options = {});
+struct ImportResult {
+  Manifest manifest;
+  std::vector<std::string> left_out;  // buffers of integers or booleans
+};
+
+// Makes a checkpoint with fp32 state from such a file. The codes of a quantized weight are a CheckpointError.
+ImportResult import_checkpoint(const std::string& input, const std::string& output,
+                               const ImportOptions& options = {});
 
 }  // namespace fp8opt::detail

@@ -84,15 +84,51 @@ Source source_of(const SafetensorsReader& file, const SafetensorsEntry& weight, 
   return source;
 }
 
+bool can_import(const SafetensorsEntry& entry) { return contains({"F32", "F16", "BF16"}, entry.dtype); }
+
+// Quantized weights are integers too. They are matrices that are called weights, or have scales beside them.
+bool is_integer_buffer(const SafetensorsReader& file, const SafetensorsEntry& entry) {
+  const bool is_integer =
+      entry.dtype.starts_with('I') || entry.dtype.starts_with('U') || entry.dtype == "BOOL";
+  if (!is_integer || weight_of(file, entry) != nullptr) return false;
+  if (entry.shape.size() < 2 || entry.dtype == "BOOL" || entry.dtype == "I64") return true;
+  const std::string module = entry.name.substr(0, entry.name.rfind('.') + 1);
+  if (entry.name.find("weight", module.size()) != std::string::npos) return false;
+  auto other = std::ranges::lower_bound(file.entries(), module, {}, &SafetensorsEntry::name);
+  for (; other != file.entries().end() && other->name.starts_with(module); ++other) {
+    const std::string_view last = std::string_view(other->name).substr(module.size());
+    if (last.find('.') == std::string_view::npos && last.find("scale") != std::string_view::npos)
+      return false;
+  }
+  return true;
+}
+
+// Returns the names of those that are left out.
+std::vector<std::string> check_types(const SafetensorsReader& file) {
+  std::vector<std::string> buffers;
+  for (const SafetensorsEntry& entry : file.entries()) {
+    if (can_import(entry)) continue;
+    if (!is_integer_buffer(file, entry)) {
+      const bool may_be_codes = entry.dtype != "F64" && entry.dtype != "C64";
+      fail<CheckpointError>("{} is {}; only F32, F16 and BF16 can be imported{}", quote(entry.name),
+                            entry.dtype,
+                            may_be_codes ? ". If it is quantized, run `fp8opt dequantize` first" : "");
+    }
+    buffers.push_back(entry.name);
+  }
+  return buffers;
+}
+
 std::vector<Source> find_sources(const SafetensorsReader& file, const Config& config,
                                  const Algorithms& algorithms) {
   std::vector<Source> sources;
   for (const SafetensorsEntry& entry : file.entries()) {
-    if (entry.dtype != "F32" && entry.dtype != "F16" && entry.dtype != "BF16") {
-      fail<CheckpointError>("{} is {}; only F32, F16 and BF16 can be imported", quote(entry.name),
-                            entry.dtype);
-    }
+    if (!can_import(entry)) continue;
     const SafetensorsEntry* weight = weight_of(file, entry);
+    if (weight != nullptr && !can_import(*weight)) {
+      fail<CheckpointError>("{} belongs to {}, which is {}", quote(entry.name), quote(weight->name),
+                            weight->dtype);
+    }
     const int group = group_of(file, config, weight != nullptr ? *weight : entry);
     if (weight == nullptr) {
       sources.push_back(source_of(file, entry, group, algorithms.of(group)));
@@ -151,19 +187,27 @@ void copy_entry(const SafetensorsReader& file, const SafetensorsEntry& entry, bo
   }
 }
 
+Config settings_for(const SafetensorsReader& file, const std::string& path, const ImportOptions& options) {
+  if (!options.config_path.empty()) return Config::from_file(options.config_path, options.settings);
+  if (file.metadata().contains("config"))
+    return ResolvedConfig::from_json(file.metadata().at("config"), options.settings).config;
+  // A load takes the settings only together with moments, so weights alone can do with the defaults.
+  const auto is_slot = [&](const SafetensorsEntry& entry) { return weight_of(file, entry) != nullptr; };
+  if (options.settings.overrides.empty() && std::ranges::any_of(file.entries(), is_slot))
+    fail("{} holds moments but no settings; give them with --config or --set", quote(path));
+  return ResolvedConfig::from_json("{}", options.settings).config;
+}
+
 Manifest describe_run(const SafetensorsReader& file, const std::string& path, const ImportOptions& options,
                       std::vector<Source>& sources) {
-  if (options.config_path.empty() && !file.metadata().contains("config"))
-    fail("{} holds no settings; give them with --config", quote(path));
-  Config config = options.config_path.empty() ? ResolvedConfig::from_json(file.metadata().at("config")).config
-                                              : Config::from_file(options.config_path);
+  Config config = settings_for(file, path, options);
   config.state = StatePrecision::fp32;
   for (ParameterGroup& group : config.groups) group.state.reset();
   const Algorithms algorithms(config, {});
   sources = find_sources(file, config, algorithms);
   Manifest manifest{.config = config.to_json(), .groups = describe_groups(config, algorithms, sources)};
   const std::optional<std::int64_t> step = options.step ? options.step : count_at(file, "step");
-  const bool has_moments = sources.size() != file.entries().size();
+  const bool has_moments = std::ssize(sources) != std::ranges::count_if(file.entries(), can_import);
   if (has_moments && !step)
     fail("{} has moments but no step count, which they need; give it with --step", quote(path));
   const auto needs_none = [&](const Source& source) { return algorithms.of(source.group).slots().empty(); };
@@ -198,14 +242,17 @@ TensorRecord describe_tensor(const SafetensorsReader& file, const Manifest& mani
 
 }  // namespace
 
-Manifest import_checkpoint(const std::string& input, const std::string& output,
-                           const ImportOptions& options) {
+ImportResult import_checkpoint(const std::string& input, const std::string& output,
+                               const ImportOptions& options) {
   const IeeeMode ieee;
   if (options.step.value_or(0) < 0) fail("--step is {}, not a count", *options.step);
   CutPool cuts;
   const auto files = make_posix_file_system();
   const SafetensorsReader file(*files, input);
   require_no_checkpoint_at(output);
+  std::vector<std::string> left_out = check_types(file);
+  if (!left_out.empty() && left_out.size() == file.entries().size())
+    fail<CheckpointError>("{} holds only integers, and no weights", quote(input));
   std::vector<Source> sources;
   Manifest manifest = describe_run(file, input, options, sources);
   require_within_limits(std::ssize(sources), std::ssize(sources));
@@ -225,7 +272,7 @@ Manifest import_checkpoint(const std::string& input, const std::string& output,
       }
     }
   });
-  return manifest;
+  return {std::move(manifest), std::move(left_out)};
 }
 
 }  // namespace fp8opt::detail

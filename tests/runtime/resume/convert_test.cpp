@@ -75,7 +75,7 @@ TEST(ImportCheckpoint, TakesWhatWasExported) {
   EXPECT_EQ(exported.tensors, 1U);
   EXPECT_EQ(exported.bytes, std::filesystem::file_size(scratch / "plain"));
   const auto import_at = [&](std::int64_t step) {
-    return detail::import_checkpoint(scratch / "plain", scratch / "back", {.step = step});
+    return detail::import_checkpoint(scratch / "plain", scratch / "back", {.step = step}).manifest;
   };
   EXPECT_TRUE(throws_naming([&] { import_at(-1); }, {"-1", "not a count"}));
   const detail::Manifest imported = import_at(7);

@@ -1,6 +1,7 @@
 #include "base/spelling.h"
 #include "base/text.h"
 #include "tools/cli/checkpoints/input.h"
+#include "tools/cli/config/assignments.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -13,9 +14,10 @@ class ImportCommand final : public Command {
         {{"IN", &in_, "A safetensors file laid out as `fp8opt export` writes it", true},
          {"OUT", &out_, "The new checkpoint's directory", true},
          {"--config", &config_path_, "The settings to go on with; by default those in the file's metadata"},
+         {"--set", &assignments_, "KEY=VALUE: fill an \"auto\", or override any setting"},
          {"--step", &step_, "The number of steps applied so far; by default the metadata's"}},
         "Weights are NAME, Adam's moments NAME/m and NAME/v, and Muon's NAME/m.\n"
-        "A weight without moments starts them at zero.\n"
+        "A weight without moments starts them at zero. Buffers of integers are left out.\n"
         "The checkpoint has fp32 state, which a load converts to the configured precision.\n\n"
         "Example:\n  fp8opt import adamw.safetensors run/last --config ds_config.json"};
   }
@@ -23,12 +25,21 @@ class ImportCommand final : public Command {
   ExitCode run(Report& report) override {
     const std::optional<std::int64_t> step = detail::parse_count(step_);
     if (!step_.empty() && !step) detail::fail("--step is {}, not a count", detail::quote(step_));
-    const Manifest manifest = detail::import_checkpoint(in_, out_, {config_path_, step, show_progress});
+    ConfigOptions settings;
+    add_assignments(assignments_, settings);
+    const auto [manifest, left_out] =
+        detail::import_checkpoint(in_, out_, {config_path_, settings, step, show_progress});
     report.field("output", out_);
     report.field("step", manifest.step());
     report.field("optimizer", manifest.optimizer());
     report.field("optimizer_state", manifest.optimizer_state);
     report.field("tensor_count", manifest.tensors.size());
+    report.json_only("left_out", list_cell(left_out));
+    if (!left_out.empty()) {
+      report.notice(
+          fmt::format("left out as buffers of integers: {}{}", detail::quote(left_out.front()),
+                      left_out.size() == 1 ? "" : fmt::format(" and {} more", left_out.size() - 1)));
+    }
     return ExitCode::fine;
   }
 
@@ -36,6 +47,7 @@ class ImportCommand final : public Command {
   std::string in_;
   std::string out_;
   std::string config_path_;
+  std::vector<std::string> assignments_;
   std::string step_;
 };
 
