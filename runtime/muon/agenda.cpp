@@ -77,8 +77,8 @@ std::int64_t matrices_at_once(std::int64_t count, std::int64_t most) {
 }
 
 // `count` is that of the whole model, so that no product depends on the number of ranks.
-MatrixKind make_kind(const Ranks& ranks, const GroupSettings& group, MatrixShape shape, std::int64_t count) {
-  const std::int64_t elements = ranks.device()->is_host() ? kCpuBatchElements : kGpuBatchElements;
+MatrixKind make_kind(const GroupSettings& group, MatrixShape shape, std::int64_t count, std::int64_t elements,
+                     bool prefers_bf16) {
   const std::int64_t pieces = std::max<std::int64_t>(std::ssize(group.split), 1);
   const std::int64_t most = std::clamp<std::int64_t>(elements / shape.size(), 1, kMostInBatch / pieces);
   MatrixKind kind{shape, group.muon.nesterov, matrices_at_once(count, most), {}};
@@ -86,7 +86,7 @@ MatrixKind make_kind(const Ranks& ranks, const GroupSettings& group, MatrixShape
     auto cut =
         std::ranges::find(kind.cuts, piece, [](const MatrixKind::Cut& known) { return known.batch.shape; });
     if (cut == kind.cuts.end()) {
-      const bool in_bf16 = !group.muon.fp32_products && ranks.context().products->prefers_bf16();
+      const bool in_bf16 = !group.muon.fp32_products && prefers_bf16;
       const Batch batch{piece,
                         0,
                         in_bf16 ? DType::bf16 : DType::f32,
@@ -206,8 +206,10 @@ class AgendaBuilder {
       const std::int64_t size = key.shape.size();
       const auto [known, is_new] = kind_numbers_.try_emplace(key, agenda_.kinds.size());
       if (is_new) {
-        agenda_.kinds.push_back(make_kind(ranks_, settings_of_group(config_, static_cast<int>(key.group)),
-                                          key.shape, ceil_div(elements_.at(key), size)));
+        agenda_.kinds.push_back(make_kind(settings_of_group(config_, static_cast<int>(key.group)), key.shape,
+                                          ceil_div(elements_.at(key), size),
+                                          ranks_.device()->is_host() ? kCpuBatchElements : kGpuBatchElements,
+                                          ranks_.context().products->prefers_bf16()));
       }
       const std::int64_t capacity = agenda_.kinds[known->second].at_once * size;
       const auto cost = static_cast<double>(key.shape.shorter());
@@ -232,6 +234,25 @@ class AgendaBuilder {
 };
 
 }  // namespace
+
+std::int64_t gpu_scratch_bytes(const Config& config, const std::vector<MatrixCount>& counts,
+                               bool shares_matrices) {
+  std::int64_t staged = 0;
+  std::int64_t unfused = 0;
+  std::int64_t iteration = 0;
+  for (const auto& [group, shape, count] : counts) {
+    const MatrixKind kind =
+        make_kind(settings_of_group(config, group), shape, count, kGpuBatchElements, true);
+    staged = std::max(staged, round_up(kind.at_once * shape.size(), kFloatsInLine));
+    for (const MatrixKind::Cut& cut : kind.cuts) {
+      unfused = std::max(unfused, cut.unfused_floats());
+      iteration = std::max(iteration, cut.batch.scratch_bytes());
+    }
+  }
+  // Beside a batch lie its shares, and up to twice as many for other workers.
+  if (shares_matrices) staged *= 4;
+  return code_bytes(DType::f32, staged + unfused) + iteration;
+}
 
 Agenda make_agenda(const Ranks& ranks, const ParameterTable& table, const Sharding& sharding,
                    const StateStore& store, const Config& config, Range plans) {

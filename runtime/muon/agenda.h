@@ -15,6 +15,8 @@ struct MatrixKind {
   struct Cut {
     Batch batch;
     std::vector<Placement> placements;  // of each, through matrices of this kind that lie end to end
+
+    std::int64_t unfused_floats() const { return placements.empty() ? 0 : batch.count * batch.shape.size(); }
   };
 
   MatrixShape shape;
@@ -58,6 +60,17 @@ struct Agenda {
   // parameter, and they are in order.
   std::vector<MuonRound> rounds;
 };
+
+// Matrices that may be batched together.
+struct MatrixCount {
+  int group;
+  MatrixShape shape;
+  std::int64_t count;
+};
+
+// What a GPU's scratch will take, for planning. Where ranks share matrices it is an upper bound.
+std::int64_t gpu_scratch_bytes(const Config& config, const std::vector<MatrixCount>& counts,
+                               bool shares_matrices);
 
 // Every rank calls it together, with its plans under Muon. Throws ArgumentError for a tensor that cannot be
 // iterated.

@@ -18,9 +18,7 @@ std::int64_t most_for_any_cut(const Agenda& agenda, const Need& need) {
   return most;
 }
 
-std::int64_t unfused_floats(const MatrixKind::Cut& cut) {
-  return cut.placements.empty() ? 0 : cut.batch.count * cut.batch.shape.size();
-}
+std::int64_t unfused_floats(const MatrixKind::Cut& cut) { return cut.unfused_floats(); }
 
 std::int64_t iteration_bytes(const MatrixKind::Cut& cut) { return cut.batch.scratch_bytes(); }
 

@@ -11,7 +11,7 @@
 #include "tests/support/data.h"
 #include "tests/support/products.h"
 #include "tests/tools/run_cli.h"
-#include "tools/cli/config/model_description.h"
+#include "tools/cli/plan/model_description.h"
 
 namespace fp8opt::test {
 namespace {
@@ -112,7 +112,7 @@ TEST(PlanCommand, Gpt2) {
 class AllocatedModel {
  public:
   AllocatedModel(const cli::ModelDescription& model, const Recipe& recipe) {
-    const LayerPolicy policy{recipe, model.shape.layers};
+    const LayerPolicy policy{recipe, model.layers};
     for (const cli::WeightDescription& weight : model.weights) {
       const TensorFormat format = policy.choose(weight.name, weight.shape).stored;
       for (std::int64_t copy = 0; copy < weight.copies; ++copy) add(weight, format, copy);

@@ -1,11 +1,9 @@
-#include "tools/cli/config/model_description.h"
+#include "tools/cli/plan/known_families.h"
 
 #include <algorithm>
 
-#include "base/encoding.h"
 #include "base/text.h"
 #include "runtime/config/document/entry.h"
-#include "runtime/config/document/hjson.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -13,11 +11,10 @@ namespace {
 using detail::ConfigEntry;
 using detail::Section;
 
-// With these limits no size of a tensor, and no count of bytes, overflows.
+// With these limits no size of a tensor overflows.
 constexpr std::int64_t kMaxDimension = std::int64_t{1} << 24;
 constexpr std::int64_t kMaxCount = 4096;  // of layers, heads or experts
 constexpr std::int64_t kMaxHeadSize = 65536;
-constexpr double kMaxParameters = 1e15;
 
 class Builder {
  public:
@@ -33,12 +30,14 @@ class Builder {
     } else {
       decoder();
     }
+    model_.layers = shape_.layers;
+    model_.shape = shape_;
     return std::move(model_);
   }
 
  private:
   bool is(std::string_view family) const { return model_.type.starts_with(family); }
-  ModelShape& shape() { return model_.shape; }
+  ModelShape& shape() { return shape_; }
 
   std::int64_t size(std::string_view key, std::int64_t limit = kMaxDimension) {
     return keys_.required(key).integer(1, limit);
@@ -53,9 +52,6 @@ class Builder {
 
   void add(const std::string& name, std::vector<std::int64_t> dimensions, std::int64_t copies = 1) {
     model_.weights.push_back({name, std::move(dimensions), copies});
-    parameters_ += static_cast<double>(model_.weights.back().size()) * static_cast<double>(copies);
-    if (parameters_ > kMaxParameters)
-      detail::fail<ConfigError>("the model has over {:g} parameters", kMaxParameters);
   }
 
   void linear(const std::string& name, std::int64_t in, std::int64_t out, bool bias = false) {
@@ -238,26 +234,12 @@ class Builder {
 
   Section keys_;
   ModelDescription model_;
+  ModelShape shape_;
   std::vector<std::int64_t> dense_layers_;
-  double parameters_ = 0;
 };
 
 }  // namespace
 
-std::int64_t ModelDescription::parameters() const {
-  std::int64_t count = 0;
-  for (const WeightDescription& weight : weights) count += weight.size() * weight.copies;
-  return count;
-}
-
-ModelDescription read_model_description(const std::string& path) {
-  const std::string bytes = detail::read_document_bytes(path);
-  try {
-    const detail::Value document = detail::parse_document(bytes);
-    return Builder(document).build();
-  } catch (const ConfigError& error) {
-    detail::fail<ConfigError>("{}: {}", detail::printable(path), error.what());
-  }
-}
+ModelDescription describe_known_family(const detail::Value& config) { return Builder(config).build(); }
 
 }  // namespace fp8opt::cli
