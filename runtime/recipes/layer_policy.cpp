@@ -98,7 +98,8 @@ std::string reason_to_stay(const LayerPolicy& policy, const std::string& name,
 std::vector<std::string> LayerPolicy::default_embeddings() {
   const Words names = detail::split(
       "wte wpe embed embed_in embed_out embed_tokens embed_positions embedding embeddings tok_emb pos_emb "
-      "tok_embeddings word_embeddings token_embedding position_embedding position_embeddings shared.weight",
+      "tok_embeddings word_embeddings token_embedding position_embedding position_embeddings shared.weight "
+      "embed_tokens_per_layer word_embedding positions_embed",
       " ");
   return {names.begin(), names.end()};
 }

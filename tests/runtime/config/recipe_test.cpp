@@ -173,6 +173,7 @@ TEST(LayerPolicy, SaysWhyEachWeightStays) {
       {"layers.3.experts.up_bias", {16, 64}, "a norm, a bias or another vector"},
       {"layers.3.q_norm.weight", {16, 64}, "a norm, a bias or another vector"},
       {"model.embed_tokens.weight", {64, 32}, "an embedding"},
+      {"model.embed_tokens_per_layer.weight", {64, 32}, "an embedding"},
       {"lm_head.weight", {64, 32}, "lm_head is excluded"},
       {"layers.3.mlp.gate.weight", {64, 32}, "mlp.gate is excluded"},
   };
