@@ -56,6 +56,17 @@ std::vector<std::int64_t> RunDirectory::steps() const {
   return steps;
 }
 
+std::vector<std::int64_t> RunDirectory::steps_leading_to(std::int64_t step) const {
+  const std::optional<std::int64_t> fork = fork_of(step);
+  std::vector<std::int64_t> steps;
+  for (auto each = abandoned_.rbegin(); each != abandoned_.rend(); ++each) {
+    const auto [other, is_abandoned] = *each;
+    const bool leads = is_abandoned ? fork && fork_of(other) == fork : other <= fork.value_or(step);
+    if (other < step && leads) steps.push_back(other);
+  }
+  return steps;
+}
+
 std::string RunDirectory::directory(std::int64_t step) const {
   return join_path(path_, step_directory_name(step));
 }

@@ -23,6 +23,8 @@ class RunDirectory {
 
   // Those with a directory or a mark, finished or not: the latest first, and the abandoned ones last.
   std::vector<std::int64_t> steps() const;
+  // The earlier steps of this one's branch, the latest first.
+  std::vector<std::int64_t> steps_leading_to(std::int64_t step) const;
   std::string directory(std::int64_t step) const;
 
   // Frees what killed or failed saves have left, at every step but this one.

@@ -186,6 +186,10 @@ struct FP8OPT_API Config {
   // The last steps whose reports have each tensor's gradient norm, as far as 65536 norms go.
   std::int64_t tensor_norm_history = 0;
 
+  // Where a ThroughputMeter without a jsonl_path writes metrics.jsonl. A file's "tensorboard" section sets
+  // it.
+  std::string metrics_folder{};
+
   // Sets `recipe`, and from it loss_scale, delayed_scaling and communication_dtype. Change those afterwards.
   void set_recipe(const Recipe& new_recipe);
 

@@ -87,6 +87,11 @@ nb::dict resolve_config(nb::handle source, const std::map<std::string, std::stri
   result["groups"] = describe_groups(config);
   result["shards"] = config.zero_stage != 0;
   result["gradients"] = std::string(detail::kGradientModeNames.name(config.gradients));
+  result["metrics_folder"] = config.metrics_folder;
+  result["history_length"] = config.history_length;
+  // That one is about C++, since the package writes the events itself.
+  std::erase_if(resolved.notices,
+                [](const std::string& notice) { return notice.starts_with("tensorboard:"); });
   result["notices"] = resolved.notices;
   return result;
 }
@@ -119,13 +124,24 @@ void construct(Core* core, const std::vector<Weight>& weights, const std::vector
   new (core) Core(weights, groups, settings, context, products, gomp_parallel);
 }
 
-auto last_step(const Core& core) {
+auto fields_of(const StepReport& report) {
   constexpr const char* kReasons[] = {"", "overflow", "norm_too_large", "vetoed", "spike"};
-  const auto call = core.enter();
-  const StepReport report = call->state.last_step(call->stepper.read_scalars());
   return std::tuple(report.step, report.skipped, std::string(kReasons[static_cast<int>(report.skip_reason)]),
                     report.grad_norm, report.clip_factor, report.loss_scale, report.lr,
                     report.overflow_parameter, report.loss, report.tensor_norms);
+}
+
+auto last_step(const Core& core) {
+  const auto call = core.enter();
+  return fields_of(call->state.last_step(call->stepper.read_scalars()));
+}
+
+// It leaves a step's error for a call that all ranks make.
+auto steps_after(const Core& core, std::int64_t step) {
+  const std::vector<StepReport> reports = core.enter()->state.history(step);
+  std::vector<decltype(fields_of({}))> steps(reports.size());
+  std::ranges::transform(reports, steps.begin(), fields_of);
+  return steps;
 }
 
 // The master, or else its average.
@@ -196,7 +212,8 @@ void bind_steps(nb::class_<Core>& core) {
              self.enter()->state.report_loss(pointer_at<const float>(loss));
            })
       .def("step", &Core::step, WithoutGil())
-      .def("last_step", last_step, WithoutGil());
+      .def("last_step", last_step, WithoutGil())
+      .def("steps_after", steps_after, WithoutGil());
 }
 
 void bind_taking(nb::class_<Core>& core) {

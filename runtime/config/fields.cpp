@@ -120,6 +120,7 @@ std::vector<Field> other_fields(Config& config) {
       field("weight_average", config.weight_average, config.weight_average != 0),
       field("spike_threshold", config.spike_threshold, config.spike_threshold != 0),
       field("tensor_norm_history", config.tensor_norm_history, config.tensor_norm_history != 0),
+      field("metrics_folder", config.metrics_folder, !config.metrics_folder.empty()),
   };
 }
 
@@ -201,12 +202,10 @@ std::vector<Field> fields_of(Recipe& recipe) {
 
 std::vector<Field> fields_of(Config& config) {
   std::vector<Field> fields;
-  bool has_muon = false;
-  for (int group = 0; group < group_count(config); ++group)
-    has_muon = has_muon || optimizer_of_group(config, group).type == OptimizerType::muon;
   for (const std::vector<Field>& part :
-       {fields_of(config.optimizer), fields_of(config.muon, has_muon), schedule_fields(config.schedule),
-        loss_scale_fields(config.loss_scale), other_fields(config), fields_of(config.recipe)}) {
+       {fields_of(config.optimizer), fields_of(config.muon, uses_muon(config)),
+        schedule_fields(config.schedule), loss_scale_fields(config.loss_scale), other_fields(config),
+        fields_of(config.recipe)}) {
     fields.insert(fields.end(), part.begin(), part.end());
   }
   return fields;

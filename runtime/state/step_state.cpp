@@ -158,10 +158,10 @@ StepReport StepState::last_step(const StepScalars& scalars) const {
   return std::move(reports[0]);
 }
 
-std::vector<StepReport> StepState::history() const {
+std::vector<StepReport> StepState::history(std::int64_t after_step) const {
   std::vector<StepReport> reports;
   for (const StepRecord& record : history_.read()) {
-    if (record.step != 0) reports.push_back(report_of(record));
+    if (record.step > after_step) reports.push_back(report_of(record));
   }
   std::ranges::sort(reports, {}, &StepReport::step);
   tensor_norms_.add_recorded(tensor_names_, reports);

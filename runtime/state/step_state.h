@@ -47,7 +47,7 @@ class StepState {
   StepReport assess(const StepScalars& scalars) const;
   StepReport last_step(const StepScalars& scalars) const;
   // Oldest first.
-  std::vector<StepReport> history() const;
+  std::vector<StepReport> history(std::int64_t after_step = 0) const;
 
   // As FP8Optimizer's.
   void set_loss_scale(float scale);

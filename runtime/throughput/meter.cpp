@@ -2,7 +2,9 @@
 #include <chrono>
 #include <cmath>
 #include <cstring>
+#include <filesystem>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "comm/host_collectives.h"
 #include "fp8opt/fp8_optimizer.h"
@@ -104,6 +106,7 @@ class ThroughputMeter::State {
     Throughput result = rates_of(sum, std::exchange(steps_, 0));
     result.step = all_steps_;
     if (optimizer != nullptr) result.reports = new_reports(*optimizer, result.steps);
+    if (optimizer != nullptr) open_configured_file(optimizer->config().metrics_folder);
     if (file_) file_->append(result);
     if (options_.callback) options_.callback(result);
     return result;
@@ -119,6 +122,18 @@ class ThroughputMeter::State {
   }
 
  private:
+  // The run is under way by now, and metrics are no reason to end it.
+  void open_configured_file(const std::string& folder) {
+    if (file_ || folder.empty() || ranks_.rank() != 0 || std::exchange(has_tried_folder_, true)) return;
+    std::error_code told_by_open;
+    std::filesystem::create_directories(folder, told_by_open);
+    try {
+      file_.emplace(std::filesystem::path(folder) / "metrics.jsonl");
+    } catch (const IoError& error) {
+      detail::log_warning(error.what());
+    }
+  }
+
   // Work that is only queued has not happened yet.
   double time_when_idle() {
     device_->wait();
@@ -146,6 +161,7 @@ class ThroughputMeter::State {
   std::shared_ptr<detail::Device> device_;
   detail::HostCollectives ranks_;
   std::optional<detail::MetricsFile> file_;
+  bool has_tried_folder_ = false;
 
   std::optional<double> running_since_;
   Totals totals_;

@@ -20,6 +20,8 @@ endif()
 fp8opt_add_tests(examples_tests . gpt)
 set(program_test ${CMAKE_CURRENT_SOURCE_DIR}/program_test.sh $<TARGET_FILE:train_gpt>)
 add_test(NAME train_gpt.program COMMAND ${program_test})
+add_test(NAME train_gpt.doctor COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/doctor_test.sh
+  $<TARGET_FILE:train_gpt> $<TARGET_FILE:fp8opt_cli> ${PROJECT_SOURCE_DIR}/LICENSE)
 
 if(TARGET fp8opt::mpi)
   fp8opt_add_mpi_tests(examples_mpi_tests RANKS 2 4 SOURCES mpi/ranks_test.cpp)

@@ -23,9 +23,10 @@ FOLDERS = [
     *("layers", "layers/cuda"),
     *("tools", "tools/bench", "tools/bench/gpu"),
     *("tools/cli", "tools/cli/bench", "tools/cli/models", "tools/cli/config"),
-    *("tools/cli/plan", "tools/cli/checkpoints", "tools/cli/quantize"),
+    *("tools/cli/plan", "tools/cli/checkpoints"),
+    *("tools/cli/history", "tools/cli/doctor", "tools/cli/quantize"),
     "python/**",
-    *("tools/evidence", "tools/dev/**"),
+    *("tools/evidence/**", "tools/dev/**"),
     "examples/**",
     "tests/**",
 ]

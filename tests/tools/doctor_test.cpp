@@ -1,63 +1,11 @@
-#include <gmock/gmock.h>
-
-#include <cmath>
-
-#include "tests/checkpoint/scratch.h"
-#include "tests/support/model.h"
-#include "tests/support/products.h"
-#include "tests/tools/run_json.h"
+// Each symptom that `doctor` knows, in a run that is made to show it.
+#include "tests/tools/doctor_fixture.h"
 
 namespace fp8opt::test {
 namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-
-// Runs of two tensors, whose gradients are Gaussian times what `size` says of the step and the tensor.
-class Doctor : public testing::Test {
- protected:
-  using Size = std::function<double(int step, int tensor)>;
-
-  std::vector<std::string> findings_after(int steps, const Size& size) {
-    Model model({{"first", gaussian(4096, 1, 0.02), weight_}, {"second", gaussian(4096, 2, 0.02), weight_}},
-                with_products({.threads = 1}));
-    model[0].parameter.shape = model[1].parameter.shape = {64, 64};
-    FP8Optimizer optimizer = model.optimizer(config_);
-    const std::vector<float> noise = gaussian(4096 + 400 * 13, 3);
-    try {
-      for (int step = 1; step <= steps; ++step) {
-        for (int tensor = 0; tensor < 2; ++tensor) {
-          auto* grad = static_cast<float*>(model[tensor].grad.view().data);
-          const double factor = size(step, tensor) * optimizer.loss_scale();
-          for (int i = 0; i < 4096; ++i) {
-            const double value = noise[step * 13 + i] * factor;
-            grad[i] = std::abs(value) > 65504 ? INFINITY : static_cast<float>(value);  // as fp16 would
-          }
-          if (config_.gradients != GradientMode::borrowed)
-            optimizer.take_grad(model[tensor].parameter.name, model[tensor].grad.view());
-        }
-        optimizer.step();
-      }
-    } catch (const LossScaleError&) {
-      stopped_at_floor_ = true;
-    }
-    optimizer.save(scratch_ / "c");
-    const CliResult result = run_cli({"doctor", scratch_ / "c", "--json"});
-    report_ = Json::parse(result.out)["findings"];
-    std::vector<std::string> ids;
-    for (const Json& finding : report_) ids.push_back(finding["id"]);
-    EXPECT_EQ(result.status, ids.empty() ? 0 : 1);
-    return ids;
-  }
-
-  static double steady(int /*step*/, int /*tensor*/) { return 0.005; }
-
-  Scratch scratch_;
-  Config config_{.loss_scale = {.dynamic = true, .initial = 0x1p32, .window = 30}, .gradient_clipping = 1};
-  DType weight_ = DType::e4m3;
-  Json report_;
-  bool stopped_at_floor_ = false;
-};
 
 // One tensor has the largest gradients, so it alone overflows whenever the scale is probed.
 TEST_F(Doctor, AHealthyRunHasNoFindings) {
@@ -101,6 +49,33 @@ TEST_F(Doctor, FindsConstantClipping) {
   config_.gradient_clipping = 0.01;
   EXPECT_THAT(findings_after(200, steady), ElementsAre("constant_clipping"));
   EXPECT_THAT(report_[0]["evidence"].get<std::string>(), HasSubstr("median norm is 0.4"));
+}
+
+TEST_F(Doctor, ConstantClippingAtAUsualLimitOrBesideAFallingLossIsOnlyANotice) {
+  EXPECT_THAT(findings_after(200, [](int, int) { return 0.2; }), ElementsAre());
+  EXPECT_THAT(whole_report_["notices"][0].get<std::string>(), HasSubstr("the median norm is 18"));
+  config_.gradient_clipping = 0.01;
+  loss_ = [](int step) { return 5 - 0.01 * step; };
+  EXPECT_THAT(findings_after(200, steady), ElementsAre());
+}
+
+TEST_F(Doctor, FindsAStall) {
+  first_veto_ = 61;
+  EXPECT_THAT(findings_after(75, steady), ElementsAre());
+  EXPECT_THAT(findings_after(200, steady), ElementsAre("stalled"));
+  EXPECT_EQ(report_[0]["since_step"], 61);
+  EXPECT_THAT(evidence(), HasSubstr("140 of them because the loop called skip()"));
+  EXPECT_EQ(whole_report_["resume_from"], path());
+
+  first_veto_ = 1;
+  EXPECT_THAT(findings_after(140, steady), ElementsAre("stalled"));
+  first_veto_ = INT_MAX;
+  config_.loss_scale = {};
+  EXPECT_THAT(findings_after(90, [](int step, int) { return step > 50 ? 0 : 0.005; }),
+              ElementsAre("stalled"));
+  EXPECT_THAT(evidence(), HasSubstr("last 40 steps was zero"));
+  EXPECT_THAT(findings_after(300, [](int step, int) { return step > 270 ? INFINITY : 0.005; }),
+              ElementsAre("stalled"));
 }
 
 TEST_F(Doctor, FindsUpdatesBelowTheMastersResolutionAndItsAdviceHelps) {
@@ -174,8 +149,6 @@ class DoctorOfReleased : public Doctor {
     config_.gradients = GradientMode::released;
     config_.gradient_clipping = 0;
   }
-
-  std::string evidence() const { return report_.at(0)["evidence"]; }
 };
 
 TEST_F(DoctorOfReleased, AHealthyRunHasNoFindings) {

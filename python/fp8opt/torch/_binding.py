@@ -19,9 +19,10 @@ from .._native import ArgumentError
 from ._entries import Entry, check, portable
 from ._layout import WEIGHT_TYPES, local_of
 from ._live_state import LiveState, Published, view_of
+from ._monitor import monitor_for
 from ._products import Products
 from ._ranks import Transport, group_of_meshes
-from ._reports import StepReport, pass_on_log
+from ._reports import StepReport, pass_on_log, report_of
 from ._roster import Group, Member, Roster
 from ._rules import ROLES, Rule, on_gpu
 from ._state_dict import read_progress
@@ -137,6 +138,10 @@ class Binding:
         self._published: Published | None = None
         for member in members:
             state[member.parameter] = UNSEEN
+        self._names = {member.name_in_memory: member.name for member in members}
+        self.monitor = monitor_for(self.core, settings, self._names)
+        if self.monitor is not None:
+            weakref.finalize(self, self.monitor.close)
 
     def publish(self, state: State) -> None:
         """Entries that anybody may hold are checked on every step, so they wait until they are asked for."""
@@ -211,9 +216,11 @@ class Binding:
 
     def last_step(self) -> StepReport:
         with self.ordered():
-            report = self.core.last_step()
-        names = {member.name_in_memory: member.name for member in self.roster.members} if report[-1] else {}
-        return StepReport(*report[:-1], {names.get(name, name): norm for name, norm in report[-1]})
+            return report_of(self.core.last_step(), self._names)
+
+    def after_step(self) -> None:
+        if self.monitor is not None and not (self._stream and torch.cuda.is_current_stream_capturing()):
+            self.monitor.after_step()
 
     def step(
         self, rules: list[Rule], loss: Tensor | float | None, scale: Tensor | None, overflow: Tensor | None
@@ -238,6 +245,8 @@ class Binding:
             self.core.save(path, user_data, keep_last, background)
         if background:
             saving.add(self)
+        if self.monitor is not None:
+            self.monitor.flush()
 
     def wait_for_save(self) -> None:
         saving.discard(self)

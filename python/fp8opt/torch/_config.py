@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from .. import _native
+from ._monitor import require_tensorboard
 from ._muon import Muon
 from ._optimizer import Optimizer, Params
 from ._optimizers import SGD, Adagrad, Adam, AdamW, Lion
@@ -126,6 +127,8 @@ def from_config(
     resolved = _native.resolve_config(source, as_text(auto), as_text(overrides))
     for notice in resolved["notices"]:
         logger.warning("%s", notice)
+    if resolved["metrics_folder"]:
+        require_tensorboard()
     needs_ranks = resolved["shards"] or resolved["gradients"] == "held"  # which nothing else would average
     if process_group is None and needs_ranks and dist.is_initialized():
         process_group = dist.group.WORLD

@@ -217,6 +217,8 @@ class Optimizer(torch.optim.Optimizer):
         """Reads one of fp8opt's own checkpoints, into the weights too. All ranks call it together."""
         self._require_between_steps("load")
         binding = self._bound()
+        if binding.monitor is not None:
+            binding.monitor.close()
         with binding.ordered():
             binding.send(self._rules())
             before = binding.core.groups()
@@ -346,6 +348,8 @@ class Optimizer(torch.optim.Optimizer):
                 self._step_now(loss)
             else:
                 self._step_with_taken(loss)
+        assert self._own.binding is not None
+        self._own.binding.after_step()
 
     def _step_now(self, loss: Tensor | float | None) -> None:
         rules = self._rules()

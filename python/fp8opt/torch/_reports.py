@@ -1,6 +1,7 @@
 """What an optimizer says about its steps and its loads."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,6 +36,11 @@ class LoadReport:
     extra: list[str]
 
     grown: list[str] = field(default_factory=list)  # those that had fewer rows
+
+
+def report_of(step: "_native._Step", names: Mapping[str, str]) -> StepReport:
+    """`names` leads from the library's name of a parameter to the model's."""
+    return StepReport(*step[:-1], {names.get(name, name): norm for name, norm in step[-1]})
 
 
 def pass_on_log() -> None:

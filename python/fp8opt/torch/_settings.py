@@ -12,6 +12,8 @@ from .. import _native
 from .._native import ArgumentError
 from ._roster import GRAD_TYPES
 
+HISTORY_LENGTH = 1024  # the library's default
+
 
 class Options(TypedDict, total=False):
     """The arguments that every optimizer takes besides PyTorch's. docs/pytorch.md describes them."""
@@ -47,7 +49,7 @@ def settings_from(options: Options) -> str:
     section.update(
         weight_average=float(options.get("weight_average") or 0),
         spike_threshold=float(options.get("spike_threshold") or 0),
-        tensor_norm_history=int(bool(options.get("tensor_norms"))),
+        tensor_norm_history=HISTORY_LENGTH if options.get("tensor_norms") else 0,
     )
     document = {"gradient_clipping": limit, "fp8opt": section}
     return _native.resolve_config(json.dumps(document, default=float), {}, {})["settings"]

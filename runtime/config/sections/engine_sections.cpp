@@ -1,5 +1,6 @@
 // ZeRO, the batch sizes, and the keys that belong to DeepSpeed's engine.
 #include <algorithm>
+#include <filesystem>
 
 #include "base/text.h"
 #include "runtime/config/sections/reading.h"
@@ -31,7 +32,7 @@ constexpr std::string_view kEngineKeys =
     "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers disable_python_gc "
     "prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather fp32_allreduce "
     "seq_parallel_communication_data_type managed_gradient_accumulation zero_allow_untested_optimizer "
-    "zero_force_ds_cpu_optimizer activation_checkpointing comms_logger flops_profiler tensorboard "
+    "zero_force_ds_cpu_optimizer activation_checkpointing comms_logger flops_profiler "
     "wandb comet csv_monitor autotuning hybrid_engine pipeline checkpoint aio nebula datastates "
     "compile tensor_parallel expert_parallel sequence_parallel_size use_data_before_expert_parallelism "
     "dataloader_drop_last graph_harvesting vocabulary_size";
@@ -83,6 +84,26 @@ void read_state_offload(Reading& reading, const ConfigEntry& entry, const Config
   if (const ConfigEntry ratio = Section(entry)["ratio"]; ratio && !ratio.is_auto()) {
     reading.take(ratio, reading.config().offload);
   }
+}
+
+// The defaults are DeepSpeed's, which also passes over keys that it does not know here.
+void read_tensorboard(Reading& reading, const ConfigEntry& entry) {
+  if (!entry.is(Value::Kind::object)) return;
+  Section section(entry);
+  const ConfigEntry enabled = section["enabled"];
+  if (!enabled || enabled.is_auto() || !enabled.flag()) return;
+  const auto text_or = [&](std::string_view key, const std::string& usual) {
+    const ConfigEntry part = section[key];
+    return part && !part.is_auto() ? part.value().text : usual;
+  };
+  const std::string folder =
+      std::filesystem::path(text_or("output_path", "")) / text_or("job_name", "DeepSpeedJobName");
+  reading.assign(reading.config().metrics_folder, folder.empty() ? "." : folder, enabled.origin());
+  reading.notice_about(
+      &reading.config().metrics_folder,
+      fmt::format("tensorboard: a ThroughputMeter writes the steps to metrics.jsonl in {}, and "
+                  "`python -m fp8opt.tensorboard` turns that into TensorBoard's events",
+                  quote(folder)));
 }
 
 struct BatchKey {
@@ -182,6 +203,7 @@ void read_engine_keys(Reading& reading, Section& root) {
   }
   const Words keys_that_matter = root.known();
   for (const std::string_view key : split(kLackingKeys, " ")) refuse_if_on(root[key]);
+  read_tensorboard(reading, root["tensorboard"]);
   reading.ignore(root, kEngineKeys);
   check_unknown_keys(reading, root, keys_that_matter);
 }

@@ -70,6 +70,7 @@ class RandomConfigs {
     if (flip()) config.weight_average = 0.9 * real();
     if (flip()) config.spike_threshold = 1 + real();
     if (flip()) config.tensor_norm_history = count();
+    if (flip()) config.metrics_folder = "logs/run \"1\"";
     if (flip()) config.schedule = schedule();
     if (flip())
       config.loss_scale = {flip(),  1 + 1e6 * real(), real(),  1e30,  1 + real(),

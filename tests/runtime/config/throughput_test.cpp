@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "tests/checkpoint/scratch.h"
 #include "tests/runtime/config/support.h"
 #include "tests/support/model.h"
 
@@ -218,6 +219,24 @@ TEST_F(Meter, WritesTheLossAndTheLargestNormsOfTensors) {
   const std::string many = line_for(1030);
   EXPECT_THAT(many, HasSubstr(R"("tensor_norms": {"w.1030": 1030, )"));
   EXPECT_THAT(many, HasSubstr(R"("w.7": 7}, "tensor_norms_left_out": 6})"));
+}
+
+TEST_F(Meter, WritesWhereTheTensorBoardSectionSays) {
+  const auto step_with = [&](const std::string& section) {
+    Model model{{.name = "w", .initial = {1}}};
+    FP8Optimizer optimizer = model.optimizer(Config::from_json(R"({"tensorboard": )" + section + "}"));
+    optimizer.step();
+    make({.every = 1}).step({}, &optimizer);
+    return optimizer.config().metrics_folder;
+  };
+  const Scratch scratch;
+  const std::string logs = scratch / "logs";
+  EXPECT_EQ(step_with(R"({"enabled": false, "output_path": ")" + logs + R"("})"), "");
+  EXPECT_EQ(step_with(R"({"enabled": true, "output_path": ")" + logs + R"("})"), logs + "/DeepSpeedJobName");
+  EXPECT_THAT(read_file(logs + "/DeepSpeedJobName/metrics.jsonl"),
+              testing::StartsWith(R"({"kind": "step", "step": 1, )"));
+  // A folder that cannot be made does not end the run.
+  EXPECT_EQ(step_with(R"({"enabled": true, "output_path": "/dev/null/", "job_name": "a"})"), "/dev/null/a");
 }
 
 TEST_F(Meter, AFullDiskDoesNotEndTheRun) {

@@ -76,6 +76,9 @@ Table groups_table(const Manifest& manifest, const Config& config) {
                           rates.beta1, unless_muon(rates.beta2), unless_muon(rates.eps), group.optimizer,
                           detail::name_of(saved_settings(config, group).state), tensors[table.rows.size()]});
   }
+  // Muon comes with groups for what it leaves to AdamW, whether or not it leaves anything.
+  if (detail::uses_muon(config))
+    std::erase_if(table.rows, [](const std::vector<Cell>& row) { return row.back().text == "0"; });
   return table;
 }
 

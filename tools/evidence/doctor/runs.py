@@ -42,7 +42,12 @@ GPT_MUON = GPT_BF16 | {"optimizer": "muon", "state": "compact"}
 LLAMA = {"model": "llama", "optimizer.lr": 3e-3}
 LLAMA_NO_LOSS = LLAMA | {"reports_loss": False}
 LLAMA_UNCLIPPED = LLAMA | {"gradient_clipping": 0, "optimizer.beta2": 0.999}
-LLAMA_SGD = LLAMA | {"optimizer": "SGD", "optimizer.lr": 0.1, "optimizer.weight_decay": 0, "gradient_clipping": 0}
+LLAMA_SGD = LLAMA | {
+    "optimizer": "SGD",
+    "optimizer.lr": 0.1,
+    "optimizer.weight_decay": 0,
+    "gradient_clipping": 0,
+}
 LLAMA_HOT = LLAMA_UNCLIPPED | {"optimizer.lr": 2e-2, "schedule.warmup_steps": 100}
 FINETUNE = {"model": "distilgpt2", "optimizer.lr": 5e-5, "steps": 60, "batch": 2, "schedule.warmup_steps": 0}
 
@@ -102,6 +107,8 @@ NEOX_HOT = NEOX_UNCLIPPED | {"optimizer.lr": 3e-2, "schedule.warmup_steps": 100}
 LSTM = {"model": "lstm", "optimizer.lr": 1e-2, "dtype": "float32", "optimizer.weight_decay": 0.01}
 LSTM_SGD = LSTM | {"optimizer": "SGD", "optimizer.lr": 1, "optimizer.weight_decay": 0, "gradient_clipping": 0}
 FINETUNE_FAST = FINETUNE | {"optimizer.lr": 2e-4, "schedule.warmup_steps": 10, "seed": 1}
+FINETUNE_HOT = FINETUNE_FAST | {"optimizer.lr": 1e-3, "schedule.warmup_steps": 30, "gradient_clipping": 0}
+NEOX_SMALL_BATCH = NEOX_HOT | {"batch": 4, "seed": 2, "steps": 300, "schedule.warmup_steps": 200}
 
 HELD_OUT = [
     Run(GPT_WIDE),
@@ -121,6 +128,8 @@ HELD_OUT = [
     Run(LSTM_SGD),
     Run(LSTM | {"optimizer": "Adagrad", "optimizer.lr": 0.05, "optimizer.weight_decay": 0}),
     Run(FINETUNE_FAST),
+    Run(NEOX_SMALL_BATCH),
+    Run(FINETUNE_HOT),
     Run(GPT_WIDE, "high rate", {"lr": 1}),
     Run(GPT_EXPERTS, "high rate", {"lr": 0.5, "stop_after": 150}),
     Run(NEOX, "high rate", {"optimizer.lr": 0.2}),
@@ -131,6 +140,8 @@ HELD_OUT = [
     Run(LSTM, "low rate", {"optimizer.lr": 1e-5}),
     Run(NEOX_HOT, "no warmup", {"schedule.warmup_steps": 0}),
     Run(GPT_EXPERTS | {"lr": 0.04, "schedule.warmup_steps": 100}, "no warmup", {"schedule.warmup_steps": 2}),
+    Run(NEOX_SMALL_BATCH, "no warmup", {"schedule.warmup_steps": 0}),
+    Run(FINETUNE_HOT, "no warmup", {"schedule.warmup_steps": 0}),
     Run(GPT_HELD, "eps", {"optimizer.eps": 1e-2}),
     Run(NEOX, "eps", {"optimizer.eps": 1}),
     Run(LSTM, "eps", {"optimizer.eps": 0.03}),

@@ -53,7 +53,9 @@ class Clinic:
             outcome += f", and {after:.3f} with {advice}"
             self.tally["advice that harmed" if after > NOISE * loss else "advice that did no harm"] += 1
         self.tally[verdict] += 1
-        print(f"{verdict:11} {run.name} {case.cause or ''} {case.settings}\n{'':11} {ids} {outcome}", flush=True)
+        print(
+            f"{verdict:11} {run.name} {case.cause or ''} {case.settings}\n{'':11} {ids} {outcome}", flush=True
+        )
 
 
 def findings_of(run: Path) -> list[dict[str, Any]]:
@@ -80,7 +82,9 @@ def main() -> int:
         clinic.examine(case)
     tally = clinic.tally
     print(dict(tally))
-    return int(bool(tally["false alarm"] or tally["advice that harmed"] or tally["named"] < 4 * tally["missed"]))
+    return int(
+        bool(tally["false alarm"] or tally["advice that harmed"] or tally["named"] < 4 * tally["missed"])
+    )
 
 
 if __name__ == "__main__":

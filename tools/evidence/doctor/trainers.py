@@ -40,7 +40,9 @@ def train_gpt(settings: Settings, text: Path, run: Path) -> float:
         command += ["--set", f"fp8opt.{key}={json.dumps(value)}"] if "." in key else [f"--{key}={value}"]
     for source, stop in parts:
         resume = ["--resume", run] if run.exists() else []
-        done = subprocess.run([*command, *resume, "--text", source, f"--stop-after={stop}"], capture_output=True)
+        done = subprocess.run(
+            [*command, *resume, "--text", source, f"--stop-after={stop}"], capture_output=True
+        )
         if b"doctor" in done.stdout:
             return math.inf
         done.check_returncode()
@@ -66,7 +68,9 @@ def model_and_tokens(name: str, text: bytes) -> tuple[Any, list[int]]:
     if name == "lstm":
         return Lstm(), list(text)
     kind = transformers.LlamaConfig if name == "llama" else transformers.GPTNeoXConfig
-    config = kind(vocab_size=256, hidden_size=64, intermediate_size=256, num_hidden_layers=3, num_attention_heads=2)
+    config = kind(
+        vocab_size=256, hidden_size=64, intermediate_size=256, num_hidden_layers=3, num_attention_heads=2
+    )
     return transformers.AutoModelForCausalLM.from_config(config), list(text)
 
 
@@ -131,7 +135,9 @@ def train_pytorch(given: Settings, text: Path, run: Path) -> float:
     saves = 2 if settings["model"] == "distilgpt2" else SAVES
     try:
         for step in range(1, steps + 1):
-            loss = batch_loss(model, other if start < step <= end else training, batch) * settings["loss_factor"]
+            loss = (
+                batch_loss(model, other if start < step <= end else training, batch) * settings["loss_factor"]
+            )
             if step == settings["unnormalized_step"]:
                 loss = loss * batch * CONTEXT
             optimizer.scale(loss).backward()

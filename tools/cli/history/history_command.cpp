@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 #include "runtime/config/conversions.h"
-#include "tools/cli/checkpoints/charts.h"
-#include "tools/cli/checkpoints/input.h"
+#include "tools/cli/checkpoints/earlier.h"
+#include "tools/cli/history/charts.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -82,7 +82,8 @@ class HistoryCommand final : public Command {
              {"--format", &format_, "What to print", false, {"chart", "table", "csv", "svg"}},
              {"--last", &last_, "Only this many steps"},
              {"--width", &width_, "Columns of the terminal chart"}},
-            "A checkpoint remembers fp8opt.history_length steps.\n\nExamples:\n"
+            "A checkpoint remembers fp8opt.history_length steps. In a run directory, --last reaches back\n"
+            "into the earlier checkpoints.\n\nExamples:\n"
             "  fp8opt history run/last --last 200\n"
             "  fp8opt history run/last --format svg > history.svg"};
   }
@@ -93,7 +94,7 @@ class HistoryCommand final : public Command {
     const auto reader = open_checkpoint(path_);
     report.json_only("checkpoint", reader->path());
     report.json_only("step", reader->manifest().step());
-    std::vector<StepReport> steps = reader->manifest().history;
+    std::vector<StepReport> steps = history_of_run(*reader, last_);
     if (last_ != 0 && last_ < std::ssize(steps)) steps.erase(steps.begin(), steps.end() - last_);
     if (format_ == "table") {
       report.table("steps", steps_table(steps));
