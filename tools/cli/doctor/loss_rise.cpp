@@ -31,15 +31,15 @@ class LossCurve {
     if (!first) return std::nullopt;
     const double worst =
         *std::max_element(losses_.begin() + static_cast<std::ptrdiff_t>(*first), losses_.end());
-    // The best of very few steps may be luck, so then the rise has to stand out from today's noise.
-    const bool stays_up = now > best + std::max(margin, noise == 0 ? 3 * noise_now : 0);
+    const bool stays_up = now > best + margin;
     const bool blew_up = worst > std::max(best + 5 * margin, now + 8 * noise_now) && now > best + margin / 2;
     if (!stays_up && !blew_up) return std::nullopt;
+    const bool is_clear = blew_up || noise > 0 || now > best + 3 * noise_now;
 
     std::size_t onset = *first;
     const double calm = best + std::max(noise, margin / 4);
     while (onset > lowest + 1 && std::max(levels_[onset - 1], losses_[onset - 1]) > calm) --onset;
-    return described({places_[onset], best, worst, now, now >= levels_.front(), NAN, NAN, false}, *first);
+    return described({places_[onset], best, now, now >= levels_.front(), is_clear, NAN, NAN, false}, *first);
   }
 
  private:
@@ -57,7 +57,8 @@ class LossCurve {
   LossRise described(LossRise rise, std::size_t first) const {
     const Steps before = steps_.first(places_[first]);
     const double usual = usual_norm(last_of(steps_.first(rise.onset), 20));
-    const std::vector<double> norms = applied_values(steps_.subspan(rise.onset), &StepReport::grad_norm);
+    const Steps rising = first_of(steps_.subspan(rise.onset), places_[first] - rise.onset + 20);
+    const std::vector<double> norms = applied_values(rising, &StepReport::grad_norm);
     if (!norms.empty()) rise.highest_norm = std::ranges::max(norms) / usual;
     rise.norm_now = usual_norm(last_of(steps_, window_)) / usual;
 

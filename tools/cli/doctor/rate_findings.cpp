@@ -43,7 +43,7 @@ std::optional<Finding> bad_batch_at(const ExaminedRun& run, Steps steps, std::si
   const StepReport& next = after.front();
   const bool stands_alone =
       step.loss && next.loss ? !(*next.loss >= *step.loss) : next.grad_norm < step.grad_norm / 3;
-  if (!stands_alone) return std::nullopt;
+  if (!stands_alone || find_loss_rise(last_of(steps.first(index), 200))) return std::nullopt;
 
   const double loss = usual_loss(last_of(before, 10));
   const double limit = loss + std::max(2 * loss_noise(before), 0.05 * std::abs(loss));
@@ -83,8 +83,9 @@ std::optional<Finding> bad_batch(const ExaminedRun& run, Steps steps) {
 // A higher loss alone may come from other data. It takes a second sign to blame the rate.
 bool has_diverged(const LossRise& rise, double stride) {
   if (stride >= kLargeStride) return true;
-  if (rise.is_abrupt) return rise.norm_now > 3;
-  return rise.highest_norm >= 3 || rise.lost_all || !std::isfinite(rise.now);
+  if (!rise.is_clear) return false;
+  if (rise.norm_now >= 3) return true;
+  return !rise.is_abrupt && (rise.highest_norm >= 3 || rise.lost_all);
 }
 
 Finding diverged(const ExaminedRun& run, Steps steps, const LossRise& rise, const MatrixMeasure& stride) {
@@ -195,7 +196,7 @@ void examine_rate(const ExaminedRun& run, Diagnosis& diagnosis) {
   if (const std::optional<LossRise> rise = find_loss_rise(steps); rise && !diagnosis.has_harm()) {
     if (has_diverged(*rise, stride.usual))
       return diagnosis.causes.push_back(diverged(run, steps, *rise, stride));
-    if (std::isfinite(rise->now)) {
+    if (rise->is_clear && std::isfinite(rise->now)) {
       diagnosis.notices.push_back(
           fmt::format("the loss rose from {:.3g} at step {}, and is now {:.3g}; the gradients are calm, so "
                       "the data may have changed",

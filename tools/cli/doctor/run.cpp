@@ -89,7 +89,7 @@ MatrixMeasure ExaminedRun::measure(
     const std::optional<double> value = of(tensor);
     if (!value || std::isnan(*value)) continue;
     values.emplace_back(*value, &tensor);
-    scores.emplace_back(*value, label_of(tensor.tensor->key()));
+    scores.emplace_back(*value, tensor.name());
   }
   if (values.empty()) return {};
   std::ranges::sort(values);
@@ -117,8 +117,7 @@ std::vector<std::string> ExaminedRun::suspects(std::int64_t step) const {
       std::ranges::find_if(soon, [](const StepReport& each) { return !each.overflow_parameter.empty(); });
   if (overflow != soon.end()) return {overflow->overflow_parameter};
   Scores scores;
-  for (const TensorSurvey& tensor : tensors_)
-    scores.emplace_back(tensor.gradient_squares, label_of(tensor.tensor->key()));
+  for (const TensorSurvey& tensor : tensors_) scores.emplace_back(tensor.gradient_squares, tensor.name());
   return highest_of(std::move(scores));
 }
 

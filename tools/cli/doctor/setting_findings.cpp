@@ -44,8 +44,8 @@ std::optional<Finding> strong_decay(const ExaminedRun& run) {
       "Weight decay wipes out what is learnt",
       fmt::format("a decay of {:g} halves most matrices within {:.0f} steps at the peak rate; {} has an RMS "
                   "of {:.2g}",
-                  example.rates().weight_decay, std::ceil(std::log(2) / shrinking.usual),
-                  detail::quote(label_of(example.tensor->key())), example.weight_rms()),
+                  example.rates().weight_decay, std::max(2.0, std::ceil(std::log(2) / shrinking.usual)),
+                  detail::quote(example.name()), example.weight_rms()),
       fmt::format("set {} to {:g}{}", key_of(run, example, "weight_decay", &Hyperparameters::weight_decay),
                   usual_decay(example),
                   example.optimizer == OptimizerType::adam

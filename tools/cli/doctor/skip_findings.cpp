@@ -145,11 +145,11 @@ std::optional<Finding> overflow_source(const ExaminedRun& run) {
   return Finding{
       Severity::serious,
       "overflow_source",
-      quote(label_of(top.key())) + " is behind most overflows",
+      quote(detail::label_of(top.key())) + " is behind most overflows",
       fmt::format("its gradient overflowed on {}{} steps; the next tensor, {}, on {}", top.counts.overflows,
-                  of_all, quote(label_of(next.key())), next.counts.overflows),
+                  of_all, quote(detail::label_of(next.key())), next.counts.overflows),
       "give this tensor a bf16 or f32 gradient, and examine the layer that produces it",
-      {label_of(top.key())}};
+      {detail::label_of(top.key())}};
 }
 
 std::optional<Finding> stalled(const ExaminedRun& run) {

@@ -11,7 +11,7 @@ std::optional<Finding> nonfinite_state(const ExaminedRun& run) {
   std::erase_if(bad, [](const ArrayStats& stats) { return stats.nonfinite == 0; });
   if (bad.empty()) return std::nullopt;
   const ArrayStats worst = std::ranges::max(bad, {}, &ArrayStats::nonfinite);
-  const std::string name = label_of(worst.tensor->key());
+  const std::string name = detail::label_of(worst.tensor->key());
   return Finding{Severity::critical,
                  "nonfinite_state",
                  "The state holds values that are not finite",
@@ -31,17 +31,17 @@ std::optional<Finding> drifted_replicas(const Manifest& manifest) {
                  "Replicas had drifted apart, and only one of each was saved",
                  fmt::format("in {} of {} tensors, the first being {}",
                              std::ranges::count(manifest.tensors, true, &TensorRecord::drifted),
-                             manifest.tensors.size(), detail::quote(label_of(first->key()))),
+                             manifest.tensors.size(), detail::quote(detail::label_of(first->key()))),
                  "reduce their gradients before the step, or set Parameter::expert or Parameter::place if "
                  "they are not replicas",
-                 {label_of(first->key())}};
+                 {detail::label_of(first->key())}};
 }
 
 std::optional<Finding> dead_variance(std::vector<TensorSurvey> tensors) {
   std::erase_if(tensors, [](const TensorSurvey& each) { return each.dead_v == 0; });
   if (tensors.empty()) return std::nullopt;
   const TensorSurvey worst = std::ranges::max(tensors, {}, &TensorSurvey::dead_v);
-  const std::string name = label_of(worst.tensor->key());
+  const std::string name = worst.name();
   return Finding{Severity::serious,
                  "dead_variance",
                  "v is zero beside a live m, which blows the update up",
@@ -96,7 +96,7 @@ std::optional<Finding> lost_updates(const ExaminedRun& run) {
   }
   if (lost.empty() || live_and_lost * 10 < live) return std::nullopt;
   const Resolution worst = std::ranges::min(lost, {}, &Resolution::ratio);
-  const std::string name = label_of(worst.survey->tensor->key());
+  const std::string name = worst.survey->name();
   return Finding{
       Severity::warning,
       "lost_updates",

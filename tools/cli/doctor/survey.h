@@ -34,6 +34,7 @@ struct TensorSurvey {
   // irrelevant.
   std::optional<double> usual_direction{};
 
+  std::string name() const { return detail::label_of(tensor->key()); }
   const Hyperparameters& rates() const { return group->hyperparameters; }
   std::optional<detail::MatrixShape> matrix() const { return detail::matrices_in(tensor->shape); }
   bool is_adam() const { return optimizer == OptimizerType::adam || optimizer == OptimizerType::adamw; }
