@@ -69,7 +69,7 @@ void run(const Options& options, const Ranks& ranks) {
   set_logger(ranks);
   const fp8opt::Config config = resolve_config(options, ranks.size());
   Trainer trainer(read_text(options.text), options.architecture, config, options.seed, ranks);
-  if (!options.resume.empty()) trainer.resume(options.resume);
+  if (!options.resume.empty()) trainer.resume(options.resume, options.keep_settings);
 
   Progress progress(options, trainer, ranks);
   if (!options.resume.empty()) progress.print(fmt::format("resumed at step {}", trainer.steps()));

@@ -80,7 +80,9 @@ void add_run_options(CLI::App& app, Options& options) {
   app.add_option("--keep-last", options.keep_last, "Keep so many numbered checkpoints, and not only the last")
       ->check(CLI::Range(1, 1 << 20).description(""))
       ->needs(save);
-  app.add_option("--resume", options.resume, "Go on from this checkpoint");
+  CLI::Option* resume = app.add_option("--resume", options.resume, "Go on from this checkpoint");
+  app.add_flag("--keep-settings", options.keep_settings, "And use the given rate and schedule, not its own")
+      ->needs(resume);
 }
 
 void add_output_options(CLI::App& app, Options& options) {

@@ -30,6 +30,7 @@ struct Options {
   std::int64_t save_every = 0;
   int keep_last = 0;
   std::string resume;
+  bool keep_settings = false;
 
   std::int64_t report_every = 50;
   std::int64_t validation_bytes = 1 << 17;

@@ -92,8 +92,8 @@ void Trainer::save(const std::string& path, int keep_last) {
       {.user_data = encode(position_), .rank_data = save_layers(model_.layers()), .keep_last = keep_last});
 }
 
-void Trainer::resume(const std::string& path) {
-  const fp8opt::LoadReport report = optimizer_.load(path);
+void Trainer::resume(const std::string& path, bool keep_settings) {
+  const fp8opt::LoadReport report = optimizer_.load(path, {.keep_settings = keep_settings});
   position_ = decode_position(report.user_data);
   load_layers(model_.layers(), report.rank_data, ranks_.rank());
 }

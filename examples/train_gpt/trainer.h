@@ -28,7 +28,7 @@ class Trainer {
   std::string sample(std::int64_t bytes);
 
   void save(const std::string& path, int keep_last = 0);
-  void resume(const std::string& path);
+  void resume(const std::string& path, bool keep_settings = false);
 
   const Model& model() const { return model_; }
   const fp8opt::FP8Optimizer& optimizer() const { return optimizer_; }

@@ -49,3 +49,9 @@ for keep in "" --keep-last=1; do
   expect report "\"step\": $step,"
   if [[ -n $keep ]]; then expect report '"resume_from": "died/step-'; else diagnosis_is died-before none; fi
 done
+
+# Going back as advised saves the run.
+earlier=$(sed -n 's/.*"resume_from": "\(.*\)".*/\1/p' report)
+rate=$(sed -n 's/.*lower schedule.max_lr to \([-0-9.e]*\)".*/\1/p' report)
+train --resume "$earlier" --keep-settings --lr "$rate" --save died --keep-last=1 --stop-after 60
+diagnosis_is died none

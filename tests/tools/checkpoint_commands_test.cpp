@@ -99,7 +99,7 @@ TEST_F(CheckpointCommands, HistoryKeepsNamesAsTextInEveryFormat) {
               testing::EndsWith("overflow_rank\n2,inf,inf,inf,1,1,1,overflow,\"'=b<\"\"\",0\n"));
   EXPECT_THAT(run_cli({"history", after_, "--format", "svg"}).out,
               AllOf(HasSubstr("=b&#60;&#34;</title>"), testing::EndsWith("</svg>\n")));
-  EXPECT_THAT(run_cli({"history", after_}).out, AllOf(HasSubstr("5.0249 |*\n"), HasSubstr("skipped | x\n")));
+  EXPECT_THAT(run_cli({"history", after_}).out, AllOf(HasSubstr("norm: 5.0249"), HasSubstr("skipped | x\n")));
   EXPECT_THAT(run_cli({"history", before_}).out, HasSubstr("no steps"));
 }
 

@@ -89,6 +89,18 @@ TEST_F(DoctorOfCauses, ALossThatOtherDataHasRaisedIsNoDivergence) {
   EXPECT_THAT(whole_report_["notices"][0].get<std::string>(), testing::HasSubstr("at step 151"));
 }
 
+TEST_F(DoctorOfCauses, AFineTuneThatJumpedAndNeverCameAllTheWayBackHasDiverged) {
+  const auto size = [](int step, int) { return step == 3 ? 0.02 : 0.005; };
+  const auto ending_at = [](double end) {
+    return [end](int step) { return step < 3 ? 5.5 : end + 4 * std::exp((3 - step) / 10.0); };
+  };
+  config_.schedule = {.type = ScheduleType::warmup, .linear_warmup = true, .warmup_steps = 10};
+  loss_ = ending_at(6.3);
+  EXPECT_EQ(findings_after(60, size), Ids{"diverged"});
+  loss_ = ending_at(5);
+  EXPECT_EQ(findings_after(60, size), Ids{});
+}
+
 TEST_F(DoctorOfCauses, ALaterStageIsJudgedByItself) {
   train(100, steady);
   loss_ = [](int step) { return 9 - 0.01 * step; };
@@ -157,7 +169,7 @@ TEST_F(DoctorOfCauses, FindsALargeEpsAndDoesNotLeaveTheRateTooHighWithoutIt) {
   EXPECT_EQ(advice(), "set optimizer.eps to 1e-08");
   config_.optimizer.lr = 0.1;
   ASSERT_EQ(findings_after(60, steady), Ids{"large_eps"});
-  EXPECT_TRUE(advises("and optimizer.lr to 0.001"));
+  EXPECT_TRUE(advises("and optimizer.lr to 0.0009"));  // 0.01 * 0.02 / sqrt(0.1 / 1.9)
 }
 
 TEST_F(DoctorOfCauses, FindsAStrongDecayInAGroupOrThroughV) {

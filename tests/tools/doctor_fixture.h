@@ -44,6 +44,7 @@ class Doctor : public testing::Test {
             optimizer.take_grad(model[tensor].parameter.name, model[tensor].grad.view());
         }
         if (loss_) optimizer.report_loss(static_cast<float>(loss_(step) + 0.02 * noise[step]));
+        if (step >= first_veto_) optimizer.measure();
         step >= first_veto_ ? optimizer.skip() : optimizer.step();
         if (save_every_ != 0 && step % save_every_ == 0 && step != steps) optimizer.save(path(), saving);
       }

@@ -62,10 +62,9 @@ void report_way_back(const std::vector<Finding>& findings, const ExaminedRun& ru
   report.json_only("resume_from", path ? Cell(*path) : Cell());
   report.line();
   if (findings.empty()) return report.line("No findings.");
-  if (!path) {
-    return report.line(fmt::format(
-        "Start again, or from a checkpoint before step {}; there is none beside this one.", *first_harm));
-  }
+  if (!path)
+    return report.line(
+        fmt::format("Start again, unless you have a checkpoint from before step {}.", *first_harm));
   report.line(
       first_harm ? fmt::format("Go back to {}, the last sound checkpoint before step {}.", *path, *first_harm)
                  : "The weights are unharmed, so the run can go on from this checkpoint.");

@@ -32,7 +32,7 @@ class LossCurve {
     const double worst =
         *std::max_element(losses_.begin() + static_cast<std::ptrdiff_t>(*first), losses_.end());
     const bool stays_up = now > best + margin;
-    const bool blew_up = worst > std::max(best + 5 * margin, now + 8 * noise_now) && now > best + margin / 2;
+    const bool blew_up = worst > std::max(best + 3 * margin, now + 8 * noise_now) && now > best + margin / 2;
     if (!stays_up && !blew_up) return std::nullopt;
     const bool is_clear = blew_up || noise > 0 || now > best + 3 * noise_now;
 
