@@ -126,8 +126,9 @@ TEST_F(ModelFolder, FollowsLinksButNoNameThatLeavesIt) {
 
 TEST_F(ModelFolder, ReadsPythonsJson) {
   write_file(scratch / "config.json", R"({"limit": [-Infinity, NaN], "NaN\"Infinity\\": Infinity})");
-  EXPECT_EQ(*cli::read_json_file(scratch / "config.json"),
-            nlohmann::json::parse(R"({"limit": [null, null], "NaN\"Infinity\\": null})"));
+  std::string text = cli::json_file_text(*cli::read_json_file(scratch / "config.json"));
+  std::erase_if(text, [](char each) { return each == ' ' || each == '\n'; });
+  EXPECT_EQ(text, R"({"NaN\"Infinity\\":Infinity,"limit":[-Infinity,NaN]})");
 }
 
 }  // namespace

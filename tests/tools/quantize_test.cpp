@@ -1,85 +1,11 @@
 // fp8opt quantize and dequantize. ScalingTensor, which tests/tensor/ checks against other implementations,
 // says what the files should hold.
-#include <gmock/gmock.h>
-
 #include <cmath>
-#include <map>
-#include <nlohmann/json.hpp>
 
-#include "checkpoint/format/safetensors.h"
-#include "tests/checkpoint/scratch.h"
-#include "tests/support/model.h"
-#include "tests/support/scaled.h"
-#include "tests/tools/run_cli.h"
+#include "tests/tools/quantize_fixture.h"
 
-namespace fp8opt::test {
+namespace fp8opt::test::weights {
 namespace {
-
-using testing::HasSubstr;
-using Floats = std::vector<float>;
-
-struct FileTensor {
-  std::string dtype;
-  Shape shape;
-  Bytes bytes;
-
-  bool operator==(const FileTensor&) const = default;
-};
-
-using Tensors = std::map<std::string, FileTensor>;
-
-FileTensor f32(const Shape& shape, const Floats& values) {
-  const auto* bytes = reinterpret_cast<const std::uint8_t*>(values.data());
-  return {"F32", shape, {bytes, bytes + values.size() * sizeof(float)}};
-}
-
-void save(const std::string& path, const Tensors& tensors) {
-  std::vector<detail::SafetensorsEntry> entries;
-  for (const auto& [name, tensor] : tensors) entries.push_back({name, tensor.dtype, tensor.shape});
-  const auto file = detail::make_posix_file_system()->create(path);
-  detail::SafetensorsWriter writer(*file, entries, {{"format", "pt"}});
-  std::size_t index = 0;
-  for (const auto& [name, tensor] : tensors) writer.append(index++, tensor.bytes.data(), tensor.bytes.size());
-  writer.finish();
-}
-
-Tensors load(const std::string& path) {
-  const detail::SafetensorsReader reader(*detail::make_posix_file_system(), path);
-  EXPECT_EQ(reader.metadata().at("format"), "pt");
-  Tensors tensors;
-  for (const detail::SafetensorsEntry& entry : reader.entries()) {
-    Bytes bytes(entry.bytes);
-    reader.read(entry, 0, bytes.data(), bytes.size());
-    tensors[entry.name] = {entry.dtype, entry.shape, bytes};
-  }
-  return tensors;
-}
-
-class Quantize : public testing::Test {
- protected:
-  CliResult run(const std::string& command, const std::string& from, const std::string& to,
-                std::vector<std::string> options = {}) const {
-    options.insert(options.begin(), {command, scratch / from, scratch / to});
-    return run_cli(options);
-  }
-
-  // Quantizes "in" to "out".
-  Tensors quantize(const std::string& recipe, std::vector<std::string> options = {}) {
-    options.insert(options.end(), {"--recipe", recipe, "--force", "--json"});
-    const CliResult result = run("quantize", "in", "out", options);
-    EXPECT_EQ(result.status, 0) << result.out << result.err;
-    report = nlohmann::json::parse(result.out);
-    return load(scratch / "out");
-  }
-
-  Tensors dequantize(const std::string& from, const std::string& dtype = "fp32") const {
-    EXPECT_EQ(run("dequantize", from, "back", {"--dtype", dtype, "--force"}).status, 0);
-    return load(scratch / "back");
-  }
-
-  Scratch scratch;
-  nlohmann::json report;
-};
 
 // More than one band of rows, and ragged for blocks of 32 and 128.
 TEST_F(Quantize, WritesEachLayoutAndReadsItBack) {
@@ -153,17 +79,6 @@ TEST_F(Quantize, FollowsTheLayerPolicyOverShards) {
   EXPECT_THAT(run("dequantize", "in", "again").err, HasSubstr("repeats the tensor 'lm_head.weight'"));
 }
 
-TEST_F(Quantize, ReadsBlockScalesThatAreNoPowersOfTwo) {
-  Bytes ones(129, 0x38);
-  save(scratch / "in", {{"w", {"F8_E4M3", {1, 129}, ones}},
-                        {"w_scale_inv", f32({1, 2}, {3, 0.625})},
-                        {"unscaled", {"F8_E5M2", {1}, {0xC0}}}});
-  Floats expected(129, 3);
-  expected.back() = 0.625;
-  EXPECT_TRUE(dequantize("in") == (Tensors{{"w", f32({1, 129}, expected)}, {"unscaled", f32({1}, {-2})}}));
-  EXPECT_TRUE(dequantize("in", "bf16")["unscaled"] == (FileTensor{"BF16", {1}, {0x00, 0xC0}}));
-}
-
 TEST_F(Quantize, TurnsOneRecipeIntoAnother) {
   const Shape shape{2, 144, 48};
   save(scratch / "wide", {{"w", f32(shape, gaussian(detail::element_count(shape, "shape"), 4))}});
@@ -192,28 +107,66 @@ TEST_F(Quantize, TakesTheMastersOfACheckpoint) {
   EXPECT_EQ(run("quantize", "in", "damaged", {"--recipe", "mxfp8"}).status, 1);
 }
 
+TEST_F(Quantize, LeavesOutTheStandInsForBuffers) {
+  const ScalingTensor bias = quantized({1, 2}, {2}, {DType::f32});
+  Parameter stand_in;
+  stand_in.name = "buffer norm.running_mean Float[2]";
+  stand_in.shape = {0};
+  stand_in.frozen = true;
+  FP8Optimizer({{"up.bias", {2}, bias.view()}, stand_in}, Config{}).save(scratch / "in");
+  EXPECT_TRUE(quantize("mxfp8") == (Tensors{{"up.bias", f32({2}, {1, 2})}}));
+  EXPECT_THAT(report["notices"].dump(), HasSubstr("1 buffers"));
+  EXPECT_THAT(report["notices"].dump(), HasSubstr("nothing was quantized"));
+}
+
+TEST_F(Quantize, LeadsWithASummaryAndTheWorstTensors) {
+  // With 448 in the block, 17 rounds to 16. Layer n has n of them, so the later layers are the worse.
+  Tensors tensors{{"embed_tokens.weight", f32({640, 16}, Floats(10240))}};
+  for (int layer = 0; layer < 40; ++layer) {
+    Floats values(256);
+    std::fill_n(values.begin(), layer, 17);
+    values.back() = 448;
+    tensors["layers." + std::to_string(layer) + ".up.weight"] = f32({16, 16}, values);
+  }
+  save(scratch / "in", tensors);
+  quantize("blockwise");
+  EXPECT_EQ(report["tensors"].size(), 41U);
+  EXPECT_EQ(report["quantized_tensors"], 40);
+  EXPECT_EQ(report["quantized_share"], 0.5);
+  EXPECT_EQ(report["input_bytes"], 81920);
+  EXPECT_EQ(report["output_bytes"], std::filesystem::file_size(scratch / "out"));
+  EXPECT_DOUBLE_EQ(report["worst_relative_error"], std::sqrt(39.0 / (39 * 17 * 17 + 448 * 448)));
+  EXPECT_EQ(report["left_alone"][0]["bytes"], 40960);
+
+  const std::string text = run("quantize", "in", "again", {"--recipe", "blockwise"}).out;
+  EXPECT_THAT(text, testing::ContainsRegex("^quantized tensors +40 of 41"));
+  EXPECT_THAT(text, testing::ContainsRegex("layers.39.*layers.38.*layers.35.*an embedding"));
+  EXPECT_THAT(text, testing::Not(HasSubstr("layers.34")));
+}
+
 TEST_F(Quantize, RefusesBadInputAndLeavesNoFile) {
   Floats values(256, 1);
   values.back() = NAN;
   save(scratch / "nan", {{"w", f32({16, 16}, values)}});
-  save(scratch / "rowwise", {{"w", {"F8_E4M3", {2, 1}, {1, 2}}}, {"w_scale", f32({2}, {1, 2})}});
+  save(scratch / "misfit", {{"w", {"F8_E4M3", {2, 1}, {1, 2}}}, {"w_scale", f32({3}, {1, 2, 3})}});
   save(scratch / "taken", {{"w", f32({16, 16}, Floats(256))}, {"w_scale", f32({1}, {1})}});
   write_file(scratch / "text", "not a model");
   const auto names = names_in(scratch / "");
-  const auto expect_refusal = [](const CliResult& result, int status, const std::string& words) {
+  const auto expect_failure = [](const CliResult& result, int status, const std::string& words) {
     EXPECT_EQ(result.status, status) << words;
     EXPECT_THAT(result.err, HasSubstr(words));
   };
-  expect_refusal(run("quantize", "nan", "out", {"--recipe", "mxfp8"}), 1, "'w' holds a NaN");
-  expect_refusal(run("quantize", "nan", "out", {"--recipe", "tensorwise"}), 1, "'w' holds a NaN");
-  expect_refusal(run("dequantize", "rowwise", "out"), 1, "'w_scale' is F32 [2]");
-  expect_refusal(run("dequantize", "text", "out"), 1, "text");
-  expect_refusal(run("dequantize", "absent", "out"), 2, "absent");
-  expect_refusal(run("dequantize", "nan", "text"), 2, "exists");
-  expect_refusal(run("quantize", "taken", "out", {"--recipe", "mxfp8"}), 2, "'w_scale' is taken");
-  expect_refusal(run("quantize", "taken", "out", {"--recipe", "mxfp9"}), 2, "mxfp9");
-  expect_refusal(run("quantize", "taken", "out", {"--recipe", "bf16_mixed"}), 2, "no FP8 or FP4");
-  expect_refusal(run("quantize", "taken", "out", {"--recipe", "nvfp4", "--keep-last", "-1"}), 2, "-1");
+  expect_failure(run("quantize", "nan", "out", {"--recipe", "mxfp8"}), 1, "'w' holds a NaN");
+  expect_failure(run("quantize", "nan", "out", {"--recipe", "tensorwise"}), 1, "'w' holds a NaN");
+  expect_failure(run("dequantize", "misfit", "out"), 1, "'w_scale' is F32 [3]");
+  expect_failure(run("dequantize", "text", "out"), 1, "text");
+  expect_failure(run("dequantize", "absent", "out"), 2, "absent");
+  expect_failure(run("dequantize", "nan", "text"), 2, "exists");
+  expect_failure(run("quantize", "taken", "out", {"--recipe", "mxfp8"}), 2, "'w_scale' is taken");
+  expect_failure(run("quantize", "taken", "out", {"--recipe", "mxfp9"}), 2, "mxfp9");
+  expect_failure(run("quantize", "taken", "out", {"--recipe", "hif8"}), 2, "no loader");
+  expect_failure(run("quantize", "taken", "out", {"--recipe", "bf16_mixed"}), 2, "no FP8 or FP4");
+  expect_failure(run("quantize", "taken", "out", {"--recipe", "nvfp4", "--keep-last", "-1"}), 2, "-1");
   EXPECT_EQ(names_in(scratch / ""), names);
 }
 
@@ -229,8 +182,8 @@ TEST_F(Quantize, RefusesWhatWouldGiveAWrongModelInSilence) {
   EXPECT_THAT(run("quantize", "in", "new", {"--recipe", "mxfp8", "--keep-first", "1"}).err,
               HasSubstr("numbered"));
 
-  save(scratch / "foreign", {{"up.weight", quantized.at("up.weight")}, {"up.scale", f32({}, {0.5})}});
-  EXPECT_THAT(run("dequantize", "foreign", "new").err, HasSubstr("'up.scale' may hold the scales"));
+  save(scratch / "foreign", {{"up.weight", quantized.at("up.weight")}, {"up.scales", f32({}, {0.5})}});
+  EXPECT_THAT(run("dequantize", "foreign", "new").err, HasSubstr("'up.scales' may hold the scales"));
 
   std::filesystem::create_directory(scratch / "half");
   save(scratch / "half/1.safetensors", {{"up.weight", matrix}});
@@ -241,4 +194,4 @@ TEST_F(Quantize, RefusesWhatWouldGiveAWrongModelInSilence) {
 }
 
 }  // namespace
-}  // namespace fp8opt::test
+}  // namespace fp8opt::test::weights

@@ -1,33 +1,31 @@
-// Writes a model's tensors in other formats, in bounded memory.
+// Writes a converted model, as one file or as a folder like its input.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "tools/cli/command.h"
-#include "tools/cli/quantize/model.h"
+#include "tools/cli/quantize/conversion.h"
 
 namespace fp8opt::cli {
-
-struct Conversion {
-  const ModelTensor* tensor;
-  std::optional<TensorFormat> format;  // none copies the raw entry
-  std::string note{};
-};
 
 // What both directions take.
 struct ConvertArguments {
   std::string input;
   std::string output;
   bool force = false;
+  bool unscaled = false;
 
   std::vector<Option> options();
+
+  // Throws ArgumentError if the output must be a folder and the model has no config.json for it.
+  bool writes_folder(const Model& model) const;
 };
 
-// The output appears only when it is whole. Reports each tensor's error, and the totals. A weight with Inf or
-// NaN, which a scale cannot be fitted to, is a CheckpointError.
+// The output appears only when it is whole. `quantization` goes into a folder's config.json, unless it is
+// null.
 void convert(const ConvertArguments& arguments, const Model& model,
-             const std::vector<Conversion>& conversions, detail::Device& cpu, Report& report);
+             const std::vector<Conversion>& conversions, const nlohmann::json& quantization,
+             detail::Device& cpu, Report& report);
 
 }  // namespace fp8opt::cli

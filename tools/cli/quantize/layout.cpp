@@ -15,19 +15,33 @@ Shape in_blocks(Shape shape, int block_rows, int block_cols) {
 
 }  // namespace
 
-WeightEntries entries_for(const std::string& name, const Shape& shape, TensorFormat format) {
+detail::BlockShape WeightLayout::stored_block() const {
+  detail::BlockShape block = detail::block_of(format.scaling);
+  if (detail::is_nvfp4(format.scaling)) block.rows = 1;
+  if (format.scaling == Scaling::block_128x128) block.rows = block.cols = block_side;
+  return block;
+}
+
+WeightEntries entries_for(const std::string& name, const Shape& shape, const WeightLayout& layout) {
+  const TensorFormat format = layout.format;
   WeightEntries entries{{name, detail::safetensors_dtype(format.dtype), shape}};
-  const detail::BlockShape block = detail::block_of(format.scaling);
+  const auto grid = [&] { return in_blocks(shape, layout.stored_block().rows, layout.stored_block().cols); };
+  const std::string scale_name = name + (layout.for_transformers ? "_scale_inv" : "_scale");
   if (detail::is_nvfp4(format.scaling)) {
     entries.codes = {name, "U8", in_blocks(shape, 1, 2)};
-    entries.block_scales = {name + "_scale", "F8_E4M3", in_blocks(shape, 1, block.cols)};
-    entries.scale_inv = {name + "_scale_2", "F32", {}};
+    entries.block_scales = {name + "_scale", "F8_E4M3", grid()};
+    entries.tensor_scale = {name + "_scale_2", "F32", {}};
+    if (layout.for_transformers) {
+      entries.codes.name += "_packed";
+      entries.tensor_scale = {name + "_global_scale", "F32", {1}};
+      entries.tensor_scale_divides = true;
+    }
   } else if (format.scaling == Scaling::mxfp8) {
-    entries.block_scales = {name + "_scale", "F8_E8M0", in_blocks(shape, 1, block.cols)};
+    entries.block_scales = {scale_name, "F8_E8M0", grid()};
   } else if (detail::has_blocks(format.scaling)) {
-    entries.block_scales = {name + "_scale_inv", "F32", in_blocks(shape, block.rows, block.cols)};
+    entries.block_scales = {name + "_scale_inv", "F32", grid()};
   } else if (detail::format_of(format.dtype).bits < 16) {
-    entries.scale_inv = {name + "_scale", "F32", {}};
+    entries.tensor_scale = {scale_name, "F32", {}};
   }
   return entries;
 }

@@ -14,14 +14,26 @@ namespace fp8opt::cli {
 
 using Shape = std::vector<std::int64_t>;
 
+struct WeightLayout {
+  TensorFormat format;
+  bool for_transformers = false;  // the scales have the names that its loaders look for
+
+  // Of the blocks that block_128x128 is stored in. A smaller one repeats the scales, and changes no value.
+  int block_side = 128;
+
+  // What a stored block scale covers. A scale of 16x16 NVFP4 is repeated for each of its rows.
+  detail::BlockShape stored_block() const;
+};
+
 struct WeightEntries {
   detail::SafetensorsEntry codes;
   std::optional<detail::SafetensorsEntry> block_scales{};
-  std::optional<detail::SafetensorsEntry> scale_inv{};
+  std::optional<detail::SafetensorsEntry> tensor_scale{};
+  bool tensor_scale_divides = false;
 };
 
-// Each matrix of a stack has blocks of its own. A 16x16 block's scale is repeated for each of its rows.
-WeightEntries entries_for(const std::string& name, const Shape& shape, TensorFormat format);
+// Each matrix of a stack has blocks of its own.
+WeightEntries entries_for(const std::string& name, const Shape& shape, const WeightLayout& layout);
 
 // Whole rows of one matrix, which start on a row of blocks.
 struct Band {

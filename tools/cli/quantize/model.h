@@ -7,27 +7,17 @@
 #include <string>
 #include <vector>
 
-#include "tensor/device.h"
-#include "tools/cli/quantize/layout.h"
+#include "tools/cli/quantize/stored_weight.h"
 
 namespace fp8opt::cli {
-
-// An entry that can be copied as it is.
-struct RawEntry {
-  std::shared_ptr<const detail::SafetensorsReader> file;
-  detail::SafetensorsEntry entry;
-
-  void read(std::int64_t offset, void* data, std::size_t bytes) const {
-    file->read(entry, offset, data, bytes);
-  }
-};
 
 struct ModelTensor {
   std::string name;
   Shape shape;
-  std::optional<DType> dtype{};   // of the weight; none if it holds no floats that we know
-  std::optional<RawEntry> raw{};  // none for a checkpoint's tensor, or one that has scales
-  std::int64_t bytes = 0;         // in the input, scales included
+  std::optional<DType> dtype{};    // of the weight; none if it holds no floats that we know
+  std::optional<FileEntry> raw{};  // none for a checkpoint's tensor, or one in FP8 or FP4
+  std::int64_t bytes = 0;          // in the input, scales included
+  std::size_t shard = 0;           // the input's files that have tensors are numbered from 0
 
   // Of any range, with the scales applied.
   std::function<void(detail::Range, float*)> read_floats{};
@@ -36,10 +26,13 @@ struct ModelTensor {
 struct Model {
   std::vector<ModelTensor> tensors;
   detail::SafetensorsMetadata metadata{};
+  std::optional<ModelConfig> config{};  // of a folder that has one
+  std::vector<std::string> notices{};   // of what was left out
 };
 
 // The path is a safetensors file, a folder of a model's shards, a checkpoint or a run. A checkpoint gives its
-// masters, and is verified first. Damage, or scales in an unknown layout, is a CheckpointError.
-Model open_model(const std::string& path, const std::shared_ptr<detail::Device>& cpu);
+// masters, and is verified first. Damage, or codes that cannot be decoded, is a CheckpointError. With
+// `allow_unscaled`, FP8 that has no scale is taken to hold values.
+Model open_model(const std::string& path, bool allow_unscaled, const std::shared_ptr<detail::Device>& cpu);
 
 }  // namespace fp8opt::cli

@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
 
 #include "base/text.h"
 #include "tools/cli/exclusions.h"
 #include "tools/cli/quantize/convert.h"
+#include "tools/cli/quantize/quantization_config.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -15,6 +18,7 @@ Recipe recipe_named(const std::string& name) {
   if (name == "blockwise") return {.bf16 = true, .fp8 = Fp8Format::e4m3, .fp8_recipe = Fp8Scaling::blockwise};
   if (name == "mxfp8") return {.bf16 = true, .fp8 = Fp8Format::e4m3, .fp8_recipe = Fp8Scaling::mxfp8};
   if (name == "nvfp4") return {.bf16 = true, .fp4 = DType::e2m1, .fp4_recipe = Scaling::nvfp4_1x16};
+  if (name == "hif8") detail::fail("HiF8 has no type in safetensors, and no loader to write it for");
   try {
     Recipe recipe = Recipe::named(name);
     if (recipe.low_precision()) return recipe;
@@ -40,6 +44,12 @@ std::int64_t count_layers(const Model& model) {
 
 bool is_named_weight(const ModelTensor& tensor) { return tensor.name.ends_with(".weight"); }
 
+TensorFormat stored_format(const Recipe& recipe) {
+  TensorFormat format = recipe.weight_format();
+  if (format.scaling == Scaling::delayed) format.scaling = Scaling::tensor;  // there is no history here
+  return format;
+}
+
 // In a file that follows PyTorch's naming, another matrix is a table or a cache.
 Conversion choose(const LayerPolicy& policy, const ModelTensor& tensor, bool names_weights) {
   if (!tensor.dtype) return {&tensor, std::nullopt, "not a weight's format"};
@@ -47,14 +57,33 @@ Conversion choose(const LayerPolicy& policy, const ModelTensor& tensor, bool nam
   const bool is_table =
       names_weights && tensor.shape.size() == 2 && tensor.name.find("weight") == std::string::npos;
   if (choice.low_precision() && is_table) choice.reason = "not a layer's weight";
-  if (choice.low_precision()) {
-    TensorFormat format = choice.product;
-    if (format.scaling == Scaling::delayed) format.scaling = Scaling::tensor;  // there is no history here
-    return {&tensor, format};
+  if (choice.low_precision()) return {&tensor, WeightLayout{stored_format(policy.recipe)}};
+  return leave_wide(tensor, policy.recipe.dtype(), choice.reason);
+}
+
+void report_quantized(const std::vector<Conversion>& conversions, Report& report) {
+  double quantized_bytes = 0;
+  double bytes = 0;
+  for (const Conversion& conversion : conversions) {
+    bytes += static_cast<double>(conversion.tensor->bytes);
+    if (conversion.quantizes()) quantized_bytes += static_cast<double>(conversion.tensor->bytes);
   }
-  if (tensor.raw) return {&tensor, std::nullopt, choice.reason};
-  const bool is_wide = detail::format_of(*tensor.dtype).bits >= 16;
-  return {&tensor, TensorFormat{is_wide ? *tensor.dtype : policy.recipe.dtype()}, choice.reason};
+  const std::int64_t count = std::ranges::count_if(conversions, &Conversion::quantizes);
+  report.field("quantized_tensors", {count, fmt::format("{} of {}", count, conversions.size())});
+  Cell share = share_cell(bytes == 0 ? 0 : quantized_bytes / bytes);
+  share.text += " of the input's bytes";
+  report.field("quantized_share", share);
+}
+
+std::string why_nothing_is_quantized(const std::vector<Conversion>& conversions) {
+  std::map<std::string, std::int64_t> bytes_by_reason;
+  for (const Conversion& conversion : conversions) {
+    if (LayerPolicy::layer_index(conversion.tensor->name) && conversion.tensor->shape.size() >= 2)
+      bytes_by_reason[conversion.note] += conversion.tensor->bytes;
+  }
+  const auto most =
+      std::ranges::max_element(bytes_by_reason, {}, [](const auto& pair) { return pair.second; });
+  return most == bytes_by_reason.end() ? "it has no matrices in numbered layers" : "mostly: " + most->first;
 }
 
 class QuantizeCommand final : public Command {
@@ -62,12 +91,12 @@ class QuantizeCommand final : public Command {
   Usage usage() override {
     Usage usage{"Write a model's or a checkpoint's weights in FP8 or FP4, and report each one's error",
                 arguments_.options(),
-                "The matrices of linear layers are quantized. "
-                "Embeddings, norms, biases and lm_head stay as they are.\n"
-                "`blockwise` writes Hugging Face's layout, with weight_scale_inv. "
-                "`fp8opt dequantize` is the way back.\n\n"
-                "Example: fp8opt quantize model.safetensors model-fp8.safetensors "
-                "--recipe blockwise --exclude mlp.gate"};
+                "The matrices of linear layers are quantized. Embeddings, norms, biases, routers and lm_head "
+                "stay as they are.\n"
+                "From a model's folder it writes a folder that transformers loads; nvfp4 also needs "
+                "compressed-tensors.\n"
+                "`fp8opt dequantize` is the way back, and --json has a row for every tensor.\n\n"
+                "Example: fp8opt quantize model model-fp8 --recipe blockwise"};
     usage.options.insert(
         usage.options.end(),
         {{"--recipe", &recipe_, "tensorwise, blockwise, mxfp8, nvfp4, or a name from `fp8opt recipes`", true},
@@ -78,9 +107,40 @@ class QuantizeCommand final : public Command {
   }
 
   ExitCode run(Report& report) override {
-    LayerPolicy policy = make_policy();
+    const LayerPolicy policy = make_policy();
     const auto cpu = detail::make_cpu_device({});
-    const Model model = open_model(arguments_.input, cpu);
+    const Model model = open_model(arguments_.input, arguments_.unscaled, cpu);
+    std::vector<Conversion> conversions = choose_all(policy, model);
+
+    // Of the single files, only that of blockwise has the names that transformers reads.
+    const TensorFormat format = stored_format(policy.recipe);
+    const bool is_folder = arguments_.writes_folder(model);
+    std::optional<LoaderPlan> plan;
+    if (model.config && (is_folder || format.scaling == Scaling::block_128x128))
+      plan = fit_to_transformers(*model.config, is_folder, format, policy.recipe.dtype(), conversions);
+    const bool quantizes = std::ranges::any_of(conversions, &Conversion::quantizes);
+    if (is_folder && !quantizes) {
+      detail::fail<CheckpointError>("nothing in {} can be quantized so that transformers loads it ({})",
+                                    detail::quote(arguments_.input), why_nothing_is_quantized(conversions));
+    }
+    const nlohmann::json quantization = plan && quantizes ? quantization_config(*plan, conversions) : nullptr;
+
+    report_quantized(conversions, report);
+    report.field("loader", plan && is_folder ? Cell(loader_name(*plan)) : Cell({}, "none"));
+    convert(arguments_, model, conversions, quantization, *cpu, report);
+    report.json_only("quantization_config", Cell(RawJson{quantization.dump()}, ""));
+    if (!quantizes) report.notice("nothing was quantized");
+    for (const std::string& notice : plan ? plan->notices : std::vector<std::string>()) report.notice(notice);
+    if (model.config && !is_folder) {
+      report.notice(fmt::format(
+          "a single file has no config.json{}; name a folder as OUT for a model that transformers loads",
+          quantization.is_null() ? "" : ", and --json gives the quantization_config that this one needs"));
+    }
+    return ExitCode::fine;
+  }
+
+ private:
+  std::vector<Conversion> choose_all(LayerPolicy policy, const Model& model) const {
     require_exclusions_match(excluded_, model.tensors);
     policy.layers = count_layers(model);
     if (policy.layers == 0 && keep_first_ + keep_last_ > 0) {
@@ -92,12 +152,9 @@ class QuantizeCommand final : public Command {
     conversions.reserve(model.tensors.size());
     for (const ModelTensor& tensor : model.tensors)
       conversions.push_back(choose(policy, tensor, names_weights));
-    convert(arguments_, model, conversions, *cpu, report);
-    report.field("quantized_tensors", std::ranges::count(conversions, "", &Conversion::note));
-    return ExitCode::fine;
+    return conversions;
   }
 
- private:
   LayerPolicy make_policy() const {
     LayerPolicy policy{recipe_named(recipe_)};
     policy.excluded.insert(policy.excluded.end(), excluded_.begin(), excluded_.end());
