@@ -14,6 +14,7 @@
 
 namespace fp8opt {
 
+// The settings that every optimizer has. Each uses those that it needs.
 struct Hyperparameters {
   double lr = 1e-3;
   double weight_decay = 0;
@@ -39,6 +40,7 @@ enum class MuonScaling : std::uint8_t {
   unit_rms,     // sqrt(r / c)
 };
 
+// The sets of (a, b, d) in NVIDIA's Emerging-Optimizers. `simple` is PyTorch's and DeepSpeed's.
 enum class MuonCoefficients : std::uint8_t { simple, quintic, polar_express, deepseek_v4 };
 
 namespace detail {
@@ -52,7 +54,15 @@ inline std::vector<std::string> usual_adamw_patterns() {
 
 }  // namespace detail
 
-// docs/muon.md has the update, and these settings for the other implementations.
+// For a matrix with the unscaled, clipped gradient g, a step is:
+// - `m = momentum * m + (1 - momentum) * g`. X is m, or with Nesterov `momentum * m + (1 - momentum) * g`.
+// - X is divided by its Frobenius norm, or by `eps` if that is larger.
+// - In each of `steps` iterations, with `R = X X'`, X becomes `(a + b R + d R^2) X`.
+// - `w = w * (1 - lr * weight_decay) - lr * s * X`, where s is the `scaling` times `extra_scale`.
+//
+// A shape [..., r, c] is a batch of matrices, but [out, in, h, w] with h and w up to 16 is a convolution's
+// filter, and one matrix. A single row or column is no matrix. The parts of a matrix that is split over ranks
+// need the same number of replicas.
 struct MuonConfig {
   double momentum = 0.95;
   bool nesterov = true;
@@ -66,10 +76,14 @@ struct MuonConfig {
   bool fp32_products = false;                             // otherwise bf16, wherever that is faster
 
   // AdamW takes what is no matrix, and what matches one of these, with the optimizer's betas, eps and decay.
+  // Its group is named "adamw", or "NAME.adamw" for a named group under Muon. Define that group to give it
+  // other settings or another optimizer.
   std::vector<std::string> adamw_patterns = detail::usual_adamw_patterns();
-  std::optional<double> adamw_lr{};  // unset is the optimizer's rate
+  // A named group's own rate comes first. Unset is the optimizer's rate.
+  std::optional<double> adamw_lr{};
 };
 
+// A built-in optimizer.
 struct OptimizerConfig : Hyperparameters {
   OptimizerType type = OptimizerType::adamw;
   bool bias_correction = true;  // Adam and AdamW
@@ -85,6 +99,7 @@ enum class SlotKind : std::uint8_t {
   fine,      // signed, and too sensitive for 8 bits; FP16
 };
 
+// One of a rule's values for each element, such as Adam's m. It starts at zero.
 struct Slot {
   const char* name;
   SlotKind kind;

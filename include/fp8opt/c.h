@@ -166,6 +166,9 @@ FP8OPT_API fp8opt_status fp8opt_zero_grad(fp8opt_optimizer* optimizer);
 FP8OPT_API fp8opt_status fp8opt_take_grad(fp8opt_optimizer* optimizer, const char* name,
                                           const fp8opt_view* grad);
 
+// Puts the loss into the history of the coming step, where `fp8opt doctor` looks for it.
+FP8OPT_API fp8opt_status fp8opt_report_loss(fp8opt_optimizer* optimizer, float loss);
+
 FP8OPT_API fp8opt_status fp8opt_loss_scale(fp8opt_optimizer* optimizer, float* scale);
 FP8OPT_API fp8opt_status fp8opt_loss_scale_pointer(fp8opt_optimizer* optimizer, const float** scale);
 FP8OPT_API fp8opt_status fp8opt_set_loss_scale(fp8opt_optimizer* optimizer, float scale);

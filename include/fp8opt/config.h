@@ -16,10 +16,16 @@
 
 namespace fp8opt {
 
-// How masters and moments are stored. docs/state.md has the formats and their bytes.
+// How masters and moments are stored. docs/state.md has the formats and their bytes. An fp32 weight is always
+// its own master, and a tensor of under 4096 elements always has `fp32` state.
+//
+// `minimal` refuses weights with block scales, and HiF8. It gives `lean` state to a vector of under 2^20
+// elements, judged by the whole tensor's shape. It cannot recognize gains that are stacked as [layers, n] or
+// lie inside one large arena, so give each of those as a parameter of its own.
 enum class StatePrecision : std::uint8_t { fp32, fp8, lean, minimal, compact };
 
-// What a group leaves unset is its optimizer's, and then the Config's.
+// What a group leaves unset is its optimizer's, and then the Config's. A group's own optimizer brings all its
+// settings, so its decay is not the Config's. There may be 4096 groups, with 256 patterns in each.
 struct ParameterGroup {
   std::string name;
   std::optional<double> lr{};
@@ -36,11 +42,14 @@ struct ParameterGroup {
   std::optional<int> max_dims{};
 
   std::optional<MuonConfig> muon{};
-  // For Muon: the sizes of the matrices that are fused in one, such as Q, K and V. They may repeat down the
-  // rows, or else along the columns.
+  // For Muon: the sizes of the matrices that are fused in one, such as Q, K and V. If they add up to a
+  // divisor of the rows they repeat, and each gathers its rows from all repeats, so Megatron's interleaved
+  // QKV takes the sizes of one query group. Otherwise they split the columns, as GPT-2's c_attn needs.
   std::vector<std::int64_t> split{};
 };
 
+// A dynamic scale is divided by `factor` after overflows, and multiplied by it after clean steps. A static
+// one still skips a step that overflows.
 struct LossScaleConfig {
   bool dynamic = false;
   double initial = 1;  // the scale itself, when it is static
@@ -50,10 +59,12 @@ struct LossScaleConfig {
   std::int64_t window = 1000;     // clean steps between growths
   bool grow_after_window = true;  // false waits one step more after an overflow, as DeepSpeed does
   int hysteresis = 2;             // overflows that it takes to lower the scale
+  // Every clean step restores that allowance. Otherwise only a growth does.
   bool consecutive_hysteresis = false;
 };
 
-// DeepSpeed's WarmupLR, WarmupDecayLR, WarmupCosineLR, OneCycle and LRRangeTest, step for step.
+// DeepSpeed's WarmupLR, WarmupDecayLR, WarmupCosineLR, OneCycle and LRRangeTest, step for step, and
+// transformers' get_wsd_schedule. They count applied steps, and run on the backend.
 enum class ScheduleType : std::uint8_t {
   constant,
   warmup,
@@ -72,7 +83,7 @@ struct ScheduleConfig {
   ScheduleType type = ScheduleType::constant;
   bool linear_warmup = false;   // the default ramp is logarithmic
   bool staircase = false;       // range_test
-  bool cycle_momentum = false;  // one_cycle: beta1 falls while the rate rises
+  bool cycle_momentum = false;  // one_cycle: beta1 falls while the rate rises; it stops at 0.999
 
   std::int64_t steps_before = 0;     // the schedule starts as if so many steps had been applied
   std::int64_t warmup_steps = 1000;  // under one_cycle, the rising part
@@ -102,7 +113,8 @@ struct ScheduleConfig {
   std::int64_t stage_start = 0;  // the applied steps of earlier stages, of which a new optimizer has none
 
   // warmup_stable_decay falls over so many steps before total_steps. While that is 0 the rate stays at its
-  // peak, and a load of such a run takes these three from the configuration.
+  // peak, and a load of such a run takes total_steps and these two from the configuration. A decay that
+  // should have begun already then begins at the load, and is shorter.
   std::int64_t decay_steps = 0;
   DecayShape decay_shape = DecayShape::linear;
 };
@@ -115,6 +127,10 @@ struct BatchSizes {
 };
 
 // Who keeps the gradients until they are applied. docs/gradients.md compares the three.
+//
+// `released` refuses gradient_clipping, spike_threshold, several micro-batches, Context::reduce_gradients,
+// sharded state, split tensors, and an Optimizer that takes all tensors at once. It has no measure, apply or
+// skip, and no zero_grad or set_lr once a step has begun.
 enum class GradientMode : std::uint8_t {
   borrowed,  // the loop, in Parameter::grad
   held,      // the library: take_grad adds each into a copy of its own
@@ -141,6 +157,12 @@ class FP8OPT_API ConfigValue {
 };
 
 // What the caller adds to a file. Keys are paths in it, such as "optimizer.params.lr" or "fp8opt.recipe".
+//
+// An "auto" without a value is an error, except for these:
+// - `fp16.enabled` and `bf16.enabled` are false if the other is true, or else follow the recipe.
+// - The other keys of `fp16`, `bf16` and `zero_optimization` take their defaults.
+// - `warmup_min_lr` is 0, and `warmup_max_lr` is the optimizer's rate, as in Hugging Face's Trainer.
+// - A batch size is derived from the other two, or stays unset.
 struct ConfigOptions {
   std::map<std::string, ConfigValue> auto_values;  // used only where the file says "auto"
   std::map<std::string, ConfigValue> overrides;    // used whatever the file says
@@ -148,6 +170,7 @@ struct ConfigOptions {
   std::vector<Recipe> recipes;                     // one's own, which a file may then name
 };
 
+// A file's "fp8opt" section can set every field here under its own name.
 struct FP8OPT_API Config {
   OptimizerConfig optimizer;
   std::vector<ParameterGroup> groups;
@@ -157,31 +180,41 @@ struct FP8OPT_API Config {
 
   StatePrecision state = StatePrecision::fp8;
   std::uint64_t seed = 0;              // of stochastic rounding
-  std::int64_t history_length = 1024;  // steps that history() and checkpoints remember
+  std::int64_t history_length = 1024;  // steps that history() and checkpoints remember, up to 1,000,000
   DelayedScaling delayed_scaling;
 
-  // These two act only where the Context has data-parallel ranks.
-  int zero_stage = 0;                          // 1 and 2 shard the state
-  std::optional<DType> communication_dtype{};  // of reduced gradients; unset is the gradients' own
+  // 1 and 2 shard the state over Context::data_parallel. Held gradients that the library reduces are sharded
+  // at stage 2, and at stage 1 unless batch.accumulation_steps is above 1. Where they are not sharded, only
+  // the last micro-batch travels.
+  int zero_stage = 0;
+  // The format in which reduced gradients travel: f32 or bf16, or f16, e4m3 or e5m2 with a scale for each 128
+  // elements. Unset is that of Parameter::grad, or f32 if that is HiF8 or FP4. Without one it is f32, or f16
+  // for held sums that are not f32.
+  std::optional<DType> communication_dtype{};
 
-  // These two are for the loop, which allocates the weights and runs the batches.
-  Recipe recipe;
-  BatchSizes batch;
+  Recipe recipe;     // for the loop, which allocates the weights
+  BatchSizes batch;  // for the loop, which runs the batches
 
   GradientMode gradients = GradientMode::borrowed;
   DType held_dtype = DType::f16;  // f32 or bf16, or f16 or e4m3 with a scale for each 128 elements
-  // Released gradients are clipped at this multiple of the running mean of their own norms; 0 does not clip.
+  // Released gradients are clipped at this multiple of the mean of their own earlier, clipped norms; 0 does
+  // not clip. The mean is a plain one for 100 updates, and then gives the newest a weight of 0.01. A tensor's
+  // first gradient is not clipped.
   double tensor_clipping = 0;
 
-  // The share of the masters and moments, from 0 to 1, that a GPU keeps in pinned host memory.
+  // The share of the masters and moments, from 0 to 1, that a GPU keeps in pinned host memory. Whole tensors
+  // go there, from the first on.
   double offload = 0;
 
   MuonConfig muon{};  // for OptimizerType::muon
 
-  // The decay, such as 0.999, of a running average of the weights; 0 keeps none. read_slot gives it as
-  // "weight_average".
+  // The decay, up to 0.99999, of a running average of the masters; 0 keeps none. It starts from the master
+  // after the first update, or after a load that brings no average. read_slot gives it as "weight_average".
   double weight_average = 0;
-  // A step is skipped if its norm is above this multiple of the recent ones; 0 skips none.
+  // A step is skipped if its norm is above this multiple of the recent ones; 0 skips none. The guard begins
+  // after 10 steps. Its mean is a plain one for 50 steps, and then gives the newest a weight of 0.02. A spike
+  // enters it as if it had just reached the limit. The fifth spike in a row is applied, and the mean starts
+  // again, as it does in a new stage.
   double spike_threshold = 0;
   // The last steps whose reports have each tensor's gradient norm, as far as 65536 norms go.
   std::int64_t tensor_norm_history = 0;
@@ -193,8 +226,11 @@ struct FP8OPT_API Config {
   // Sets `recipe`, and from it loss_scale, delayed_scaling and communication_dtype. Change those afterwards.
   void set_recipe(const Recipe& new_recipe);
 
-  // These log each notice. ResolvedConfig returns them instead.
+  // Reads Hjson, as DeepSpeed does, in UTF-8 or UTF-16, of up to 4 MiB, 32 levels and 50,000 values. A syntax
+  // error, a duplicate or misspelt key, and a setting that would change the numbers but is not supported are
+  // a ConfigError. Other settings without effect get a notice, which this logs and ResolvedConfig returns.
   static Config from_json(const std::string& text, const ConfigOptions& options = {});
+  // The same for a file. One that cannot be read is an IoError.
   static Config from_file(const std::string& path, const ConfigOptions& options = {});
 
   // A document that from_json reads back to the same settings.

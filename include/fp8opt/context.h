@@ -15,6 +15,7 @@ enum class Backend : std::uint8_t { cpu, cuda };
 // All give the same bits. Naming one that the processor lacks is an error.
 enum class InstructionSet : std::uint8_t { best, portable, avx2, avx512, neon };
 
+// The backend, the threads or the stream, and the other ranks. A copy is kept.
 struct Context {
   Backend backend = Backend::cpu;
 
@@ -29,9 +30,14 @@ struct Context {
   // The ranks of `world` that see other data through the same part of the model, whatever experts they hold.
   // Config::zero_stage shards the state over them. Given alone, it is also the world.
   std::shared_ptr<Communicator> data_parallel;
-  // Whether a step averages the gradients over `data_parallel`. If not, the loop has done so.
+  // Whether a step averages the gradients over `data_parallel`. The loop's gradients are only read, and a
+  // replica without one adds zeros. Add the gradients of a weight that is tied across pipeline stages first.
+  //
+  // If not, the loop supplies means. An expert's is the sum over its replicas, divided by the whole size of
+  // `data_parallel`.
   bool reduce_gradients = false;
-  // What a rank sends in one round of a reduction or a weight gather, at most.
+  // What a rank sends in one round of a reduction or a weight gather, at most. Messages take up to twice as
+  // much memory.
   std::int64_t bucket_bytes = std::int64_t{64} << 20;
 
   // Optional: your own thread pool, in place of OpenMP's, for all work on the CPU. It calls `work` at

@@ -30,8 +30,8 @@ class FP8OPT_API LossScaleError : public Error {
   using Error::Error;
 };
 
-// A checkpoint is damaged, foreign or newer, or does not fit the model. After a failure that left the
-// state incomplete, it also says that one has to be loaded.
+// A checkpoint is damaged, another program's or newer, or does not fit the model. After a failure that left
+// the state incomplete, it also says that one has to be loaded.
 class FP8OPT_API CheckpointError : public Error {
  public:
   using Error::Error;

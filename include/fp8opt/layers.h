@@ -27,6 +27,11 @@ FP8OPT_API std::shared_ptr<MatrixProducts> matrix_products(const Context& contex
 
 // The scratch memory and BLAS handle that a model's layers share. Copies are the same workspace, which lives
 // as long as a layer uses it. One thread at a time may call those layers.
+//
+// On the CPU, the layers spread fixed parts of each product over the Context's threads if OpenBLAS has only
+// one, and the bits do not depend on their number. On a GPU a call waits only when the workspace has to grow,
+// and cannot be captured in a graph. If cuBLASLt lacks a kernel, the product is made more slowly in fp32,
+// with one warning.
 class FP8OPT_API LayerWorkspace {
  public:
   explicit LayerWorkspace(const Context& context = {});
@@ -41,7 +46,8 @@ class FP8OPT_API LayerWorkspace {
   std::shared_ptr<detail::Workspace> workspace_;
 };
 
-// Megatron's two ways to split a layer over ranks.
+// Megatron's two ways to split a layer over ranks. Partial sums travel and add up in fp32, and a scale for a
+// whole tensor takes the largest amax of the ranks.
 enum class Split : std::uint8_t {
   none,
   column,  // a rank has 1/N of the output features, and so of the weight's rows and of the bias
@@ -69,7 +75,9 @@ struct LinearOptions {
   TensorParallel parallel;
 };
 
-// A weight that is not yet in the recipe's format is cast to it on each call.
+// A weight that is not yet in the recipe's format is cast to it on each call. Give an MXFP8 weight its
+// transposed copy, or the input's gradient rounds it twice. On a GPU a low-precision weight has to be aligned
+// to 16 bytes.
 struct LinearWeights {
   TensorView weight;      // [out, in]
   TensorView transposed;  // optional, [in, out], as Parameter::transposed
@@ -83,8 +91,10 @@ struct LinearGrads {
   bool accumulate = true;  // false overwrites them
 };
 
-// y = x * weight^T + bias. Operands are rounded to the recipe's formats, and sums are taken in fp32. Results
-// may be f32, bf16 or f16, which overflows to infinity. `tokens` counts those of all the ranks.
+// `y = x * weight^T + bias`, where x and dx are [tokens, in], and y and dy are [tokens, out]. `tokens` counts
+// those of all the ranks. Operands are rounded to the recipe's formats, sums are taken in fp32, and the
+// result is rounded once. Activations, biases and gradients may be f32, bf16 or f16. An f16 result overflows
+// to infinity, and a dy that is not finite makes every gradient so, which lets the optimizer see both.
 class FP8OPT_API Linear {
  public:
   Linear(const LayerWorkspace& workspace, const LinearOptions& options);

@@ -2,7 +2,8 @@
 //
 // NCCL itself waits for ever, so a thread watches the queued work. On an error, or when no operation has
 // finished for as long as the deadline, the NCCL communicator is aborted in the background. That frees the
-// stream, and every later call is a CommunicationError.
+// stream, and every later call is a CommunicationError. That time includes your own kernels ahead on the
+// stream. Replays of a captured step have no deadline.
 //
 // NCCL ends a communicator only when the CUDA graphs that use it are gone, so destroy those first. Otherwise
 // the destructor waits for up to the deadline and ten seconds, and then leaves the rest to the background.

@@ -45,11 +45,14 @@ class FP8OPT_API Optimizer {
   // which is its own master.
   virtual void attach(const std::vector<OptimizerTensor>& /*tensors*/, const Context& /*context*/) {}
 
-  // Called for each step that is not skipped. On a GPU, queue the work on the context's stream.
+  // Called for each step that is not skipped. On a GPU, queue the work on the context's stream. If it throws,
+  // the FP8Optimizer refuses to step or save until a load succeeds. Under tensor parallelism it sees this
+  // rank's part of each tensor.
   virtual void step(const std::vector<OptimizerTensor>& tensors, const Context& context) = 0;
 
-  // Any other state, as bytes. load_state runs before a load changes anything, and may throw to refuse it.
+  // Any other state, as bytes. If the ranks' bytes differ, the checkpoint resumes only on as many ranks.
   virtual std::string save_state() const { return {}; }
+  // It runs before a load changes anything, and may throw to refuse it.
   virtual void load_state(const std::string& /*bytes*/) {}
 
   // If so, its state is compressed, and is sharded by whole tensors. Each call of step() then gets one of

@@ -72,7 +72,9 @@ struct FP8OPT_API Recipe {
   static std::vector<Recipe> built_in();
   // Hyphens count as underscores, and `own` is searched first. An unknown name is a ConfigError.
   static Recipe named(const std::string& name, const std::vector<Recipe>& own = {});
-  // The recipe for a GPU: 89 is compute capability 8.9. FP4 on a GPU without it is a ConfigError.
+  // The recipe for a GPU, where 89 is compute capability 8.9. That is fp16 below 8.0, bf16 up to 8.7, FP8
+  // with a scale for each tensor on 8.9 and from 12.0, blockwise E4M3 on 9.0, and MXFP8 from 10.0. FP4 on a
+  // GPU before 10.0 is a ConfigError.
   static Recipe for_compute_capability(int compute_capability, bool want_fp4 = false);
 
   // Throws ConfigError if a field is out of range or contradicts another.
@@ -99,7 +101,15 @@ struct WeightChoice {
   bool low_precision() const { return reason.empty(); }
 };
 
-// Decides, by name and shape, which of a model's weights a recipe makes low-precision.
+// Decides, by name and shape, which of a model's weights a recipe makes low-precision. That is every matrix,
+// or stack of matrices, except:
+// - a norm's gain or a bias, even one stacked over heads, experts or layers, such as `q_norm` or llm.c's
+//   `ln1w`;
+// - a router of experts, such as `router` or `gate`. A `gate` inside an expert is a gated MLP's matrix, and
+//   so is one that has more than 1024 rows and at most 12 rows for each column;
+// - an embedding, or a part of an excluded module;
+// - one whose last two dimensions are not both multiples of 16;
+// - one in a layer that the recipe keeps in 16 bits.
 struct FP8OPT_API LayerPolicy {
   Recipe recipe;
   std::int64_t layers = 0;  // in the whole model; needed where the recipe keeps the last ones in 16 bits

@@ -17,6 +17,8 @@ enum class SkipReason : std::uint8_t {
   spike,           // the norm is far above its recent ones; see Config::spike_threshold
 };
 
+// A step of released gradients counts as skipped only if no tensor moved. It may be applied and still name an
+// overflow_parameter, which was left alone, and its clip_factor is the least of any tensor.
 struct StepReport {
   std::int64_t step = 0;  // counts from 1, skipped steps included
   bool skipped = false;
@@ -34,7 +36,8 @@ struct StepReport {
   int overflow_rank = -1;
 
   std::optional<double> loss{};  // the mean over the ranks that called report_loss
-  // The name and the gradient's norm of each tensor that had one; see Config::tensor_norm_history.
+  // The name of each tensor that had a gradient, and its norm: whole, unscaled and before clipping. See
+  // Config::tensor_norm_history.
   std::vector<std::pair<std::string, double>> tensor_norms{};
 };
 

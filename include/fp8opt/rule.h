@@ -14,7 +14,8 @@
 //   fp8opt::FP8Optimizer optimizer(parameters, config, fp8opt::make_rule(SignSgd{}, hyperparameters));
 //
 // A Real holds several elements and converts from numbers. It has + - * /, fma, sqrt, abs, min, max, sign and
-// if_greater(a, b, then, otherwise), all correctly rounded, so a rule gives the same bits everywhere.
+// if_greater(a, b, then, otherwise), all correctly rounded, so a rule gives the same bits everywhere. There
+// is no exp or pow, whose results differ between backends. Mark every function of a rule FP8OPT_INLINE.
 //
 // A rule runs on a GPU if nvcc compiles the call of make_rule. Define FP8OPT_CUDA_RULES as 0 to do without.
 #pragma once

@@ -29,6 +29,7 @@ struct CastOptions {
   // The source has this tensor's last two dimensions in the other order.
   bool transpose = false;
   // Stores NVFP4's Hadamard transform of each run of 16 along a row. A shorter last run stays as it is.
+  // Reading does not undo it, but it cancels in a product whose operands both have it.
   bool hadamard = false;
   // Scaling::delayed: records the amax, but keeps the scale for the next cast, as between micro-batches.
   bool hold_scale = false;

@@ -5,6 +5,9 @@
 
 namespace fp8opt {
 
+// Casts round to nearest with ties to even, or for HiF8 away from zero. Formats of 8 and 4 bits saturate
+// finite values. Inf and NaN stay non-finite, unlike in NVIDIA's saturating conversions, so a cast cannot
+// hide an overflow.
 enum class DType : std::uint8_t {
   f32,
   f16,
@@ -18,7 +21,13 @@ enum class DType : std::uint8_t {
 };
 
 // How a tensor's codes are scaled. Rows and columns are those of the tensor seen as a matrix whose columns
-// are its last dimension. Block scales are row-major, without padding, and multiply the codes.
+// are its last dimension, and blocks at its edges may be ragged. Block scales are row-major, without padding
+// or swizzling, and multiply the codes. Those that you supply may be any value of their type.
+//
+// The rules are Transformer Engine's, and MS-AMP's for tensor_pow2. With M the format's largest value, a cast
+// multiplies by M / amax, rounded down to a power of two for tensor_pow2, the block scalings, mxfp8 and
+// flat_128. NVFP4 multiplies by G / b, where G = 2688 / amax of the tensor and b = E4M3(G * amax / 6) of the
+// block.
 enum class Scaling : std::uint8_t {
   tensor_pow2,    // scale_inv is the power of two that fits the tensor's amax
   tensor,         // scale_inv maps the amax to the format's largest value
@@ -53,11 +62,13 @@ struct TensorView {
   void* block_scales = nullptr;
 };
 
-// The settings of Scaling::delayed.
+// The settings of Scaling::delayed, which casts with the scale that earlier casts chose, and saturates what
+// has outgrown it. A ScalingTensor starts at 1, and a weight at its own amax. The largest amax ignores NaN,
+// but an Inf freezes the scale until it has left the history.
 struct DelayedScaling {
-  int margin = 0;  // binades of headroom
-  int history_length = 1024;
-  bool most_recent = false;  // use the newest amax, not the largest in the history
+  int margin = 0;             // powers of two of headroom, from 0 to 64
+  int history_length = 1024;  // from 1 to 65536
+  bool most_recent = false;   // use the newest amax, not the largest in the history
 };
 
 }  // namespace fp8opt

@@ -41,12 +41,16 @@ struct ModelShape {
 
 enum class Pass : std::uint8_t { forward, training, training_with_recomputation };
 
+// The FLOPs of a step. For each token they are as below, with sequence s, L layers of which Lm have experts,
+// hidden size h, H heads of size d in G query groups, feed-forward size f, vocabulary V, and k of E experts
+// of size fm beside shared ones of size fs. g is 3 for a gated unit and otherwise 2. c is 1 for a forward
+// pass, 3 for training and 4 with recomputation.
 struct Flops {
-  double attention = 0;
-  double mlp = 0;
-  double logits = 0;
-  double routers = 0;
-  double shared_experts = 0;
+  double attention = 0;       // 4c L d (h (H + G) + H s)
+  double mlp = 0;             // 2c g h ((L - Lm) f + Lm k fm)
+  double logits = 0;          // 2 min(c, 3) h V
+  double routers = 0;         // 2c Lm h E
+  double shared_experts = 0;  // 2c g Lm h fs
 
   double total() const { return attention + mlp + logits + routers + shared_experts; }
 };
@@ -55,7 +59,7 @@ struct Flops {
 FP8OPT_API Flops step_flops(const ModelShape& model, std::int64_t batch, std::int64_t sequence,
                             Pass pass = Pass::training);
 
-// What one rank did in one step.
+// What one rank did in one step. Ranks that split a model also split its tokens and FLOPs.
 struct StepWork {
   std::int64_t tokens = 0;
   double flops = 0;             // that the model needs; MFU counts these
@@ -86,7 +90,8 @@ class FP8OPT_API FlopCounter {
   bool recomputing_ = false;
 };
 
-// Dense rates in TFLOP/s, with fp32 accumulation; 0 where the hardware lacks the type.
+// Dense rates in TFLOP/s, with fp32 accumulation; 0 where the hardware lacks the type. NVIDIA's pages often
+// print the sparse rate, which is twice as high.
 struct FP8OPT_API Gpu {
   std::string name;
   int compute_capability = 0;  // 90 is 9.0
@@ -97,8 +102,11 @@ struct FP8OPT_API Gpu {
   double fp8 = 0;
   double fp4 = 0;
 
+  // V100, A100, A10, A10G, L40S, RTX 4090, H100, H200, B200 and GB200, from third-party quotations of their
+  // data sheets.
   static std::vector<Gpu> built_in();
-  // By the name that the driver reports, or a short one such as "h100". `own` is searched first.
+  // By the name that the driver reports, or a short one such as "h100". Apart from brand and memory size the
+  // whole name has to match, so a MIG slice is unknown. `own` is searched first.
   static std::optional<Gpu> named(const std::string& name, const std::vector<Gpu>& own = {});
 
   // In FLOP/s.
@@ -118,6 +126,10 @@ struct Throughput {
   std::vector<StepReport> reports;  // of these steps, if step() was given the optimizer
 };
 
+// Each line of the JSON Lines file has a `kind`. A "step" has the fields of StepReport that apply, with
+// `tensor_norms` as an object of the 1024 largest, and `tensor_norms_left_out` for any others. A "throughput"
+// has the numbers of Throughput. A value that is not finite is null. If a write fails, the meter logs it once
+// and training goes on.
 struct MeterOptions {
   std::int64_t every = 10;                          // steps between reports
   std::optional<double> peak_flops{};               // of this rank's device, in FLOP/s

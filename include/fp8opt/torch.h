@@ -27,26 +27,53 @@ namespace fp8opt {
 using NamedTensors = torch::OrderedDict<std::string, torch::Tensor>;
 
 struct TorchOptions {
-  // Makes your own optimizer over the fp32 masters, in place of config.optimizer. The masters get their
-  // memory after this call. That of an f32 weight is the weight's own, and moves with it. Those in a group
-  // that has an optimizer of its own are then taken out of yours.
+  // Makes your own optimizer over the fp32 masters, in place of config.optimizer. Its step may need no
+  // closure, and it has to optimize every master once. The masters get their memory after this call. That of
+  // an f32 weight is the weight's own, and moves with it. Those in a group that has an optimizer of its own
+  // are then taken out of yours.
+  //
+  // The configured schedule and set_lr multiply its rates, relative to that of its first group. Its state is
+  // saved as libtorch serializes it, for the same number of ranks. Its saved options win on a load, except
+  // that keep_settings and a new stage scale its rates to that of the new first group. It works with held
+  // gradients, but not with released ones.
   std::function<std::shared_ptr<torch::optim::Optimizer>(const NamedTensors& masters)> optimizer{};
 
-  // May set a parameter's name, group, expert, place or save_frozen.
+  // May set a parameter's name, group, expert, place or save_frozen. Give an expert its index in the whole
+  // model, and take any local one out of its name.
   std::function<void(Parameter& parameter)> describe{};
 
   // For ranks and threads. The backend and the device are the parameters', and the stream is libtorch's.
-  // So are Muon's products, unless these are set.
+  // Gradients travel as fp32, or in held_dtype if they are held, unless communication_dtype is set.
+  //
+  // Muon's products are ATen's unless these are set, in bf16 on a GPU and with AVX-512 BF16. Autocast and
+  // TF32 do not reach them, for which oneDNN may be switched off during an fp32 product, for other threads
+  // too. Their bits may depend on ATen's number of threads. Take one step before capturing one, so that
+  // libtorch has made its cuBLAS handle.
   Context context{};
 
   // What checkpoints call your own optimizer. The default is its class's name.
   std::string optimizer_name{};
 };
 
-// The parameters are f32, f16 or bf16, and keep their type, shape and device: convert the model before making
-// its optimizer. Weights that libtorch writes, or moves to other memory, are taken up.
-// Held and released gradients are taken as autograd makes them, so a parameter's grad() stays undefined.
-// On a GPU, every call is ordered with the stream that is current then.
+// Its calls are those of FP8Optimizer. The parameters are contiguous f32, f16 or bf16 tensors on one device,
+// and keep their type, shape and device: convert the model before making its optimizer. Those without
+// requires_grad then are frozen. To thaw one, make a new optimizer and load. Buffers are saved for each rank,
+// and one that is missing or has changed its type or shape refuses a load.
+//
+// **Weights that libtorch writes**, or moves to other memory, are taken up. It does not count a write through
+// data(), data_ptr() or an alias, so follow that with torch::autograd::impl::bump_version or
+// refresh_masters(). After a write that is not finite, steps and saves throw on that rank until you write
+// finite values or load. Call core() after a write between the replays of a graph.
+//
+// **Held and released gradients** are taken as autograd makes them, so a parameter's grad() stays undefined.
+// One that you assign is taken by the next backward pass or step. With ranks, use backward() here, which
+// tells where a micro-batch ends. Autograd refuses a pass that needs a released weight again. libtorch keeps
+// one hook after a gradient's accumulation, so the constructor refuses another's, and a second TorchOptimizer
+// takes over from the first.
+//
+// **On a GPU**, every call is ordered with the stream that is current then, and joins its capture. Call
+// setters and getters on the stream of the replays, or on one that has waited for it. The optimizer has a
+// stream from libtorch's pool, which no other thread may use during a capture.
 class TorchOptimizer : private FP8Optimizer {
  public:
   TorchOptimizer(const torch::nn::Module& model, const Config& config, const TorchOptions& options = {})
