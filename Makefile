@@ -2,6 +2,7 @@
 # Pass more options to CMake like this: make test CMAKE_OPTIONS=-DFP8OPT_WERROR=ON
 JOBS ?= $(shell nproc)
 CMAKE_OPTIONS ?=
+PREFIX ?= $(HOME)/.local
 # In a build folder from release 1.0, that variable names a file that is gone.
 CONFIGURE := cmake --log-level=WARNING -U CMAKE_PROJECT_fp8opt_INCLUDE
 # Tests run side by side, so idle threads should sleep, not spin.
@@ -10,7 +11,7 @@ CTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 # As for a build with tests: this machine's GPU, or sm_90 without one.
 GPU_ARCHITECTURES = $(or $(shell nvidia-smi --id=0 --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*'),90)
 
-.PHONY: all packages configure demo test test-python sanitize lint package wheel gpu-bundle gpu-bundle-all clean
+.PHONY: all packages configure demo test test-python sanitize lint install package wheel reference gpu-bundle gpu-bundle-all clean
 .NOTPARALLEL:
 
 all: configure
@@ -24,7 +25,7 @@ configure: packages
 
 demo: configure
 	cmake --build --preset release --parallel $(JOBS) --target train_gpt fp8opt_cli
-	@examples/train_gpt/demo.sh
+	@examples/train_gpt/demo.py
 
 test: all
 	$(CTEST) --test-dir build
@@ -41,6 +42,11 @@ lint:
 	@tools/install_packages.sh build lint
 	tools/dev/lint.sh
 
+install: packages
+	$(CONFIGURE) --preset package $(CMAKE_OPTIONS)
+	cmake --build --preset package --parallel $(JOBS)
+	cmake --install build-package --prefix $(PREFIX)
+
 package:
 	@tools/install_packages.sh build package
 	$(CONFIGURE) --preset package $(CMAKE_OPTIONS)
@@ -48,6 +54,11 @@ package:
 
 wheel: packages
 	tools/dev/python.sh wheel
+
+reference: packages
+	@tools/install_packages.sh reference
+	tools/dev/reference/cpp.sh
+	CMAKE_ARGS='$(CMAKE_OPTIONS)' CUDAARCHS=$(GPU_ARCHITECTURES) tools/dev/python.sh wheel reference
 
 gpu-bundle: configure
 	CUDAARCHS=$(GPU_ARCHITECTURES) tools/dev/python.sh wheel

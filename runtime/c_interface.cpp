@@ -228,6 +228,10 @@ fp8opt_status fp8opt_take_grad(fp8opt_optimizer* optimizer, const char* name, co
   });
 }
 
+fp8opt_status fp8opt_report_loss(fp8opt_optimizer* optimizer, float loss) {
+  return guarded([&] { optimizer_of(optimizer).report_loss(loss); });
+}
+
 fp8opt_status fp8opt_loss_scale(fp8opt_optimizer* optimizer, float* scale) {
   return guarded([&] { *given(scale, "scale") = optimizer_of(optimizer).loss_scale(); });
 }

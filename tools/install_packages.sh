@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian or Ubuntu packages that are missing for each purpose named: build, lint or package.
+# Installs the Debian or Ubuntu packages that are missing for each purpose named: build, lint, package or reference.
 set -euo pipefail
 
 # "a|b" is the first of a and b that the distribution has.
@@ -36,8 +36,9 @@ for purpose in "${@:-none}"; do
     build) wanted+=("${build_packages[@]}") ;;
     lint) wanted+=("${lint_packages[@]}") ;;
     package) wanted+=("${package_packages[@]}") ;;
+    reference) wanted+=(doxygen python3-dev python3-venv) ;;
     *)
-      echo "usage: $0 build|lint|package..." >&2
+      echo "usage: $0 build|lint|package|reference..." >&2
       exit 2
       ;;
   esac

@@ -91,6 +91,7 @@ int main(int argc, char** argv) {
       for (int i = 0; i < INPUTS; ++i) x[i] = next_random(&random);
       loss += forward_and_backward(x, scale / BATCH) / BATCH;
     }
+    check(fp8opt_report_loss(optimizer, loss));
     check(fp8opt_step(optimizer));
     check(fp8opt_zero_grad(optimizer));
 

@@ -22,6 +22,13 @@ if(TARGET fp8opt_cli)
   set_tests_properties(docs PROPERTIES ENVIRONMENT FP8OPT=$<TARGET_FILE:fp8opt_cli>)
 endif()
 
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("int main() { return static_cast<int>(_Float16{}); }" FP8OPT_HAS_FLOAT16)
+if(TARGET fp8opt_cli AND FP8OPT_INSTALL AND FP8OPT_HAS_FLOAT16)
+  add_test(NAME tutorial COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/tutorial_test.py)
+  set_tests_properties(tutorial PROPERTIES ENVIRONMENT FP8OPT_BUILD=${PROJECT_BINARY_DIR})
+endif()
+
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/*.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 function(fp8opt_compile_docs kind extension)
   set(source docs_${kind}.${extension})

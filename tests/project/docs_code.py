@@ -14,7 +14,7 @@ PRELUDES = {
     "mpi": CPP,
     "torch": CPP
     + "extern torch::nn::Linear model;\nextern torch::Device device;\ntorch::Tensor next_loss();\n",
-    "c": "extern void *w8, *g16, *w32;\nextern float scale_inv;\nextern int training;\n"
+    "c": "extern void *g16, *w32;\nextern int training;\n"
     "void fail(const char*);\nvoid check(int);\nvoid forward_and_backward(float);\n",
 }
 
@@ -33,7 +33,7 @@ def source(kind: str) -> str:
     includes, bodies = [], []
     for page, line, code in blocks("c" if kind == "c" else "cpp"):
         needs = next((name for name in ("mpi", "torch", "c") if f"<fp8opt/{name}.h>" in code), "cpp")
-        if needs != kind:
+        if needs != kind or "int main(" in code:  # tutorial_test.py runs whole programs
             continue
         includes += re.findall(r"^#include.*", code, re.MULTILINE)
         body = re.sub(r"^#include.*", "", code, flags=re.MULTILINE)

@@ -4,29 +4,17 @@
 #include <fp8opt/fp8opt.h>
 #include <fp8opt/layers.h>
 
-#include <cmath>
-#include <numeric>
-
 extern bool training, due;
 extern int accumulation;
-extern std::int64_t tokens, batch, sequence, step;
-extern float scale_inv;
-extern void *w8, *w16, *w32, *g16, *dy16, *stream;
-extern std::string device_name;
+extern std::int64_t tokens, batch, sequence;
+extern void *g16, *stream;
 
 extern fp8opt::Config config;
-extern fp8opt::ConfigOptions config_options;
 extern fp8opt::Context context;
 extern fp8opt::FP8Optimizer opt;
-extern fp8opt::FlopCounter counter;
 extern fp8opt::Hyperparameters hyperparameters;
-extern fp8opt::LayerWorkspace workspace;
-extern fp8opt::LinearOptions options;
 extern fp8opt::Parameter parameter;
 extern fp8opt::TensorView x, y, dx, dy, bias, bias_grad;
-extern fp8opt::ThroughputMeter meter;
-extern std::shared_ptr<fp8opt::Communicator> communicator;
-extern std::vector<fp8opt::LinearWeights> weights;
 extern std::vector<fp8opt::Parameter> params;
 
 struct Loader {

@@ -1,9 +1,13 @@
 #!/usr/bin/env python3
-"""Checks the docs' links, commands, settings and Python. FP8OPT names the built command."""
+"""Checks the docs' links, commands and settings, and the examples for checkpoints.
+
+FP8OPT names the built command.
+"""
 
 import importlib.util
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import tempfile
@@ -25,13 +29,8 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-def checkpoint_functions():
-    """tests/python/docs_test.py runs the other pages' Python, which needs the package."""
-    functions = {}
-    for page, _, code in blocks("python"):
-        if page.name.startswith("checkpoint"):
-            exec(code, functions)
-    return functions
+def example(name):
+    return runpy.run_path(ROOT / "examples/python" / name)
 
 
 class Docs(unittest.TestCase):
@@ -69,7 +68,7 @@ class Docs(unittest.TestCase):
 
     @unittest.skipUnless(importlib.util.find_spec("torch"), "needs PyTorch")
     def test_the_reader_agrees_with_export(self):
-        docs = checkpoint_functions()
+        docs = example("read_checkpoint.py")
         for state in "lean", "compact":
             fixture = ROOT / "tests/data" / f"checkpoint-v2-{state}"
             fp8opt("export", fixture, self.scratch / state)
@@ -83,7 +82,7 @@ class Docs(unittest.TestCase):
     def test_adamw_travels_through_a_checkpoint(self):
         import torch
 
-        docs = checkpoint_functions()
+        docs = example("read_checkpoint.py") | example("adamw_file.py")
 
         def start(seed):
             torch.manual_seed(seed)

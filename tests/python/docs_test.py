@@ -1,12 +1,12 @@
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from fp8opt.torch import AdamW
 from frameworks_test import STEPS, gpt, with_trainer
 from support import end_rank, run_ranks
@@ -18,28 +18,18 @@ def python_in(page):
     return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/pytorch.md"])
-def test_the_manuals_python_trains(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_manuals_python_runs_as_it_stands_and_trains(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    model = torch.nn.Linear(64, 64)
-    before = model.weight.detach().bfloat16().float()
-    names = {
-        "torch": torch,
-        "transformers": transformers,
-        "model": model,
-        "batches": torch.randn(3, 2, 64).bfloat16(),
-    }
+    names = {}
     for code in python_in(page):
         exec(code, names)
-    assert 0 < (model.weight.float() - before).norm() < 0.1 * before.norm()
+    assert names["loss"] < 0.5  # an output of zero would cost 1
 
 
 def train_with_the_callback(folder):
-    def callback_for(optimizer):
-        names = {"transformers": transformers, "optimizer": optimizer}
-        exec(next(code for code in python_in("docs/pytorch.md") if "class Consolidate" in code), names)
-        return names["Consolidate"]()
+    callback_for = runpy.run_path(ROOT / "examples/python/consolidate.py")["Consolidate"]
 
     def train(name, resume=None, **arguments):
         return with_trainer(folder / name, gpt(torch.bfloat16), AdamW, arguments, resume, callback_for)

@@ -30,6 +30,7 @@ SETTLE_SECONDS = 0.03  # lets the other side's idle threads stop spinning
 # The arguments of each of our trainers. Released gradients are clipped in their own way.
 OURS: dict[str, dict[str, Any]] = {
     "fp8opt": {"max_grad_norm": 1},
+    "fp8opt autocast": {"max_grad_norm": 1},
     "held": {"max_grad_norm": 1, "gradients": "held", "held_dtype": "e4m3"},
     "released": {"tensor_clipping": 2, "gradients": "released"},
 }
@@ -106,7 +107,7 @@ def trainer(kind: str, device: str, tokens: int, connection: Connection) -> None
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.set_default_device(device if device != "cpu" else None)
-    torch.set_default_dtype(torch.float32 if kind == "autocast" else torch.bfloat16)
+    torch.set_default_dtype(torch.float32 if "autocast" in kind else torch.bfloat16)
     model = GPT2LMHeadModel(GPT2Config())
     batch = torch.randint(50257, (1, tokens))
     weights = list(model.parameters())
@@ -116,7 +117,7 @@ def trainer(kind: str, device: str, tokens: int, connection: Connection) -> None
         optimizer = torch.optim.AdamW(weights, 1e-4, fused=True)
 
     def step() -> None:
-        with torch.autocast(device, torch.bfloat16, enabled=kind == "autocast"):
+        with torch.autocast(device, torch.bfloat16, enabled="autocast" in kind):
             loss = model(batch, labels=batch).loss
         loss.backward()
         if kind not in OURS:
@@ -138,6 +139,7 @@ def print_training(device: str, tokens: int, rounds: int) -> None:
         "fp8opt": "fp8opt, bf16 weights",
         "held": "fp8opt, gradients held in E4M3",
         "released": "fp8opt, gradients released",
+        "fp8opt autocast": "fp8opt, fp32 weights under autocast",
         "autocast": "PyTorch, fp32 weights under autocast",
         "bf16": "PyTorch, all in bf16",
     }
@@ -156,10 +158,11 @@ def print_training(device: str, tokens: int, rounds: int) -> None:
         return ask
 
     times = in_turns([asking(connection, True) for connection in connections], rounds)
-    print(f"\n| A training step on {tokens} tokens | ms | Over ours | Peak MiB |\n|---|--:|--:|--:|")
+    pytorch = times[list(labels).index("autocast")]
+    print(f"\n| A training step on {tokens} tokens | ms | Times as fast | Peak MiB |\n|---|--:|--:|--:|")
     for label, own, connection in zip(labels.values(), times, connections, strict=True):
         peak = asking(connection, False)() / 2**20
-        print(f"| {label} | {statistics.median(own):.0f} | {median_ratio(own, times[0]):.2f} | {peak:.0f} |")
+        print(f"| {label} | {statistics.median(own):.0f} | {median_ratio(pytorch, own):.2f} | {peak:.0f} |")
 
 
 def main() -> None:

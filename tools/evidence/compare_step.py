@@ -52,6 +52,7 @@ CASES = {
     "default": Case(),
     "avx2": Case(options=("--isa", "avx2")),
     "fp32": Case(all_fp32=True, options=("--weights", "f32", "--grads", "f32", "--state", "fp32")),
+    "compact-fp32": Case(all_fp32=True, options=("--weights", "f32", "--grads", "f32", "--state", "compact")),
     "small-tensors": Case(model="small-tensors"),
     "1.2b": Case(model="1.2b"),
     "bf16": Case(options=BF16),

@@ -116,14 +116,6 @@ def print_table(name: str, rows: list[Row], results: list[list[dict[str, float]]
     return within_limits
 
 
-def plot_states(rows: list[Row], results: list[list[dict[str, float]]], path: Path) -> None:
-    from charts import figure
-
-    with figure(path, "train_gpt: a line for each seed", "validation loss, nats per byte") as axes:
-        for runs in zip(*results, strict=True):
-            axes.plot([row.label.strip("`") for row in rows], [run["validation_loss"] for run in runs], "o-")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", required=True, help="the text to learn")
@@ -131,7 +123,6 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="runs at a time")
     parser.add_argument("--program", type=Path, default=ROOT / "build/bin/train_gpt")
-    parser.add_argument("--plot", type=Path, help="an SVG file for the table of states; needs matplotlib")
     parser.add_argument("arguments", nargs="*", help="for train_gpt")
     args = parser.parse_args()
     if not args.program.is_file():
@@ -148,8 +139,6 @@ def main() -> int:
         finally:
             pool.shutdown(cancel_futures=True)
         within_limits &= print_table(name, rows, results)
-        if args.plot and name == "states":
-            plot_states(rows, results, args.plot)
     return 0 if within_limits else 1
 
 

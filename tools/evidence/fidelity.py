@@ -3,7 +3,7 @@
 
 The error is that of the total displacement, relative to it, in the L2 norm. The first table has the rivals,
 and the second unusual settings. Exits with 1 if a state is outside its bound in the first. Needs PyTorch,
-torchao, bitsandbytes and matplotlib.
+torchao and bitsandbytes.
 """
 
 import argparse
@@ -15,9 +15,7 @@ from pathlib import Path
 
 import torch
 from bitsandbytes.optim import AdamW8bit as BitsAndBytesAdamW
-from charts import figure
 from fp8opt_ctypes import FP8Optimizer, call, library
-from matplotlib.colors import TABLEAU_COLORS
 from storages import adamw_through, flash_optim, ms_amp
 from stream_errors import Method, Table, print_table, with_torch
 from streams import STEPS, Settings, Stream, all_streams, unusual_settings
@@ -54,7 +52,7 @@ def states(names: tuple[str, ...], weights: str) -> dict[str, Method]:
 
 
 BESIDE_RIVALS: dict[str, Method] = {
-    **states(("fp32", "compact", "minimal"), "bf16"),
+    **states(("fp32", "compact", "fp8", "lean", "minimal"), "bf16"),
     **states(("compact", "fp8", "lean", "minimal"), "E4M3"),
     "FlashOptim's storage": partial(adamw_through, flash_optim),
     "torchao, 8 bits": partial(with_torch, AdamW8bit),
@@ -79,7 +77,6 @@ def is_within_bounds(table: Table) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="for the recorded gradients")
-    parser.add_argument("--plot", type=Path, help="an SVG file to write")
     args = parser.parse_args()
     torch.set_num_threads(1)
     library.fp8opt_log_to(None, None)
@@ -87,15 +84,6 @@ def main() -> int:
 
     table = print_table(all_streams(args.text), BESIDE_RIVALS)
     print_table(unusual_settings(), states(("fp32", "compact", "fp8", "lean", "minimal"), "bf16"))
-    if args.plot:
-        with figure(args.plot, "Error against fp32 AdamW", "relative error", 4) as axes:
-            axes.set_prop_cycle(color=[*TABLEAU_COLORS, "black"])
-            for method in list(BESIDE_RIVALS)[1:]:
-                style = "o-" if method.startswith("`") else "x:"
-                axes.semilogy(
-                    list(table), [row[method] for row in table.values()], style, label=method.replace("`", "")
-                )
-            axes.tick_params("x", rotation=90)
     return 0 if is_within_bounds(table) else 1
 
 

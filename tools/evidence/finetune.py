@@ -4,7 +4,7 @@
 All runs see the same batches, without dropout, in a bf16 model. That is slow on a CPU without bf16
 arithmetic. One more run of PyTorch's takes the batches in another order, which shows how large a difference
 is noise. Exits with 1 if a state with a master and bf16 weights gets under 98% of PyTorch's drop. Needs
-PyTorch, transformers and matplotlib.
+PyTorch and transformers.
 """
 
 import argparse
@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from charts import figure
 from fp8opt_ctypes import FP8Optimizer, library
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -90,7 +89,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=500, help=f"each on one sequence of {CONTEXT} tokens")
-    parser.add_argument("--plot", type=Path, help="an SVG file to write")
     args = parser.parse_args()
     library.fp8opt_log_to(None, None)
 
@@ -111,13 +109,6 @@ def main() -> int:
         reference = reference or (before, after)
         shares[name] = (reference[0] - after) / (reference[0] - reference[1])
         print(f"| {name} | {before:.4f} | {after:.4f} | {shares[name]:.1%} |", flush=True)
-    if args.plot:
-        with figure(args.plot, "Fine-tuning distilgpt2: share of PyTorch's drop in validation loss") as axes:
-            bars = axes.barh(
-                [name.replace("`", "") for name in shares], [100 * share for share in shares.values()]
-            )
-            axes.bar_label(bars, fmt=" %.1f%%")
-            axes.invert_yaxis()
     return 0 if all(shares[f"`{state}`, bf16"] >= 0.98 for state in STATES if state != "minimal") else 1
 
 
