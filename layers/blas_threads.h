@@ -6,14 +6,14 @@
 #include <functional>
 
 #include "fp8opt/context.h"
-#include "fp8opt/detail/base/process.h"
 #include "fp8opt/detail/tensor/tensor_ref.h"
+#include "tensor/cpu/thread_team.h"
 
 namespace fp8opt::detail {
 
 class BlasThreads {
  public:
-  explicit BlasThreads(const Context& context);
+  explicit BlasThreads(const Context& context) : team_(context) {}
 
   // Calls multiply(matrix, rows, cols), which must not throw, for parts that cover `count` results once.
   template <class Multiply>
@@ -44,9 +44,7 @@ class BlasThreads {
   static bool blas_has_threads();
   void run(std::int64_t tasks, const std::function<void()>& work) const;
 
-  int threads_;
-  decltype(Context::run_on_threads) run_on_threads_;
-  Process lender_;  // a pool's threads stay there
+  ThreadTeam team_;
 };
 
 }  // namespace fp8opt::detail

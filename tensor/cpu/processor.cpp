@@ -1,7 +1,6 @@
 #include "tensor/cpu/processor.h"
 
 #include "base/text.h"
-#include "tensor/cpu/default_threads.h"
 #include "tensor/cpu/targets.h"
 
 #include <hwy/targets.h>
@@ -41,21 +40,9 @@ std::string_view name_of(InstructionSet instruction_set) {
 }
 
 Processor::Processor(const Context& context)
-    : threads_(context.threads == 0 ? default_thread_count() : context.threads),
-      instruction_set_(resolve(context.instruction_set)),
-      run_on_threads_(context.run_on_threads) {
+    : team_(context), instruction_set_(resolve(context.instruction_set)) {
   if (context.threads < 0 || context.threads > kMaxThreads) {
     fail("Context::threads is {}; it must be from 0 to {}", context.threads, kMaxThreads);
-  }
-}
-
-void Processor::run(const std::function<void()>& work, bool in_parallel) const {
-  if (!in_parallel || threads_ == 1) {
-    work();
-  } else if (run_on_threads_ && lender_.is_current()) {
-    run_on_threads_(threads_, work);
-  } else {
-    run_on_default_threads(threads_, work);
   }
 }
 
