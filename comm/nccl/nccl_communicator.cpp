@@ -18,6 +18,7 @@ namespace {
 
 using detail::check_cuda;
 using detail::DeviceGuard;
+using detail::new_event;
 using detail::Seconds;
 using Clock = std::chrono::steady_clock;
 
@@ -49,12 +50,6 @@ std::string failure_text(int rank, int size, const char* operation, ncclResult_t
   }
   return fmt::format("{} failed on rank {} of {}: {}; NCCL_DEBUG=WARN tells more", operation, rank, size,
                      ncclGetErrorString(result));
-}
-
-cudaEvent_t new_event() {
-  cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-  return event;
 }
 
 void prepare_own_thread(int device) {

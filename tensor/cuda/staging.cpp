@@ -35,11 +35,7 @@ Staging::Slot& Staging::next_slot(std::size_t bytes) {
   constexpr std::size_t kSmallest = std::size_t{64} << 10;
   Slot& slot = slots_[turn_++ % slots_.size()];
   slot.wait();
-  if (!slot.copied) {
-    cudaEvent_t event = nullptr;
-    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    slot.copied.reset(event);
-  }
+  if (!slot.copied) slot.copied.reset(new_event());
   if (slot.capacity < bytes) {
     const std::size_t capacity = std::max(kSmallest, std::bit_ceil(bytes));
     slot.memory = allocate_pinned(capacity, "staging copies");

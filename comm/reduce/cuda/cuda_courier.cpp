@@ -19,7 +19,7 @@ class CudaCourier final : public Courier {
     side_.reset(stream);
     context.stream = stream;
     jobs_ = make_cuda_job_runner(context);
-    queued_by_loop_ = new_event();
+    queued_by_loop_.reset(new_event());
   }
 
   JobRunner& jobs() override { return *jobs_; }
@@ -37,7 +37,7 @@ class CudaCourier final : public Courier {
 
   void mark(std::size_t number) override {
     const DeviceGuard guard(loop_.device());
-    while (marks_.size() <= number) marks_.push_back(new_event());
+    while (marks_.size() <= number) marks_.emplace_back(new_event());
     check_cuda(cudaEventRecord(marks_[number].get(), side_.get()), "recording an event");
   }
 
@@ -57,12 +57,6 @@ class CudaCourier final : public Courier {
     }
   };
   using Event = std::unique_ptr<CUevent_st, Destroy>;
-
-  static Event new_event() {
-    cudaEvent_t event = nullptr;
-    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    return Event(event);
-  }
 
   std::shared_ptr<Communicator> communicator_;
   CudaStream loop_;

@@ -20,6 +20,13 @@ FP8OPT_API void check_cuda(cudaError_t status, std::string_view doing);
 // For destructors: a failure is logged.
 FP8OPT_API void warn_cuda(cudaError_t status, std::string_view doing) noexcept;
 
+// For ordering work, not for timing it. The caller destroys it, so it is inline, to use the caller's runtime.
+inline cudaEvent_t new_event() {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  return event;
+}
+
 // Makes a device current, and puts the caller's back.
 class FP8OPT_API DeviceGuard {
  public:
