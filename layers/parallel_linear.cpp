@@ -32,12 +32,6 @@ std::int64_t share_of(std::int64_t features, const char* name, bool split, const
   return features / parts;
 }
 
-bool overlap(const TensorRef& a, const TensorRef& b) {
-  if (a.empty() || b.empty() || a.size() == 0 || b.size() == 0) return false;
-  const auto start = [](const TensorRef& matrix) { return reinterpret_cast<std::uintptr_t>(matrix.data); };
-  return start(a) < start(b) + bytes_of(b) && start(b) < start(a) + bytes_of(a);
-}
-
 // The same memory, with its elements in rows of another length.
 TensorRef reshaped(TensorRef matrix, std::int64_t rows) {
   matrix.cols = matrix.size() / rows;
@@ -61,10 +55,7 @@ TensorRef ParallelLinear::checked(const TensorView& view, std::int64_t rows, std
   if (view.empty()) return {.rows = rows, .cols = cols};
   const std::string what = what_ + ", " + name;
   const TensorRef tensor = make_ref(view, {rows, cols}, what);
-  if (tensor.size() == 0) return tensor;
-  for (const void* pointer : {tensor.data, static_cast<void*>(tensor.scale_inv), tensor.block_scales}) {
-    if (pointer != nullptr) workspace_->device()->check_pointer(pointer, what);
-  }
+  if (tensor.size() != 0) workspace_->device()->check_pointers(tensor, what);
   return tensor;
 }
 
@@ -97,7 +88,7 @@ TensorRef ParallelLinear::output_side(const TensorView& view, std::int64_t token
 void ParallelLinear::check_apart(const TensorRef& result, const char* name,
                                  std::initializer_list<TensorRef> others) const {
   for (const TensorRef& other : others) {
-    if (overlap(result, other)) fail("{}: {} overlaps another argument", what_, name);
+    if (codes_overlap(result, other)) fail("{}: {} overlaps another argument", what_, name);
   }
 }
 

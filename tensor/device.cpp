@@ -6,6 +6,12 @@
 
 namespace fp8opt::detail {
 
+void Device::check_pointers(const TensorRef& tensor, std::string_view what) {
+  for (const void* pointer : {tensor.data, static_cast<void*>(tensor.scale_inv), tensor.block_scales}) {
+    if (pointer != nullptr) check_pointer(pointer, what);
+  }
+}
+
 std::shared_ptr<Device> make_device(const Context& context) {
   switch (context.backend) {
     case Backend::cpu: return make_cpu_device(context);
@@ -17,7 +23,7 @@ std::shared_ptr<Device> make_device(const Context& context) {
 std::vector<float> download_floats(const std::shared_ptr<Device>& device, const TensorRef& tensor,
                                    Range range) {
   constexpr std::int64_t kStagingElements = std::int64_t{1} << 18;
-  const Buffer<float> staging(device, std::min(range.size(), kStagingElements), "reading state");
+  const Buffer<float> staging(device, std::min(range.size(), kStagingElements), "reading a tensor");
   std::vector<float> values(range.size());
   for (std::int64_t begin = range.begin; begin < range.end; begin += kStagingElements) {
     const Range piece{begin, std::min(begin + kStagingElements, range.end)};

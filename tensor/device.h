@@ -54,6 +54,8 @@ class Device {
 
   // Throws ArgumentError, starting with `what`, if this backend cannot use the pointer.
   virtual void check_pointer(const void* pointer, std::string_view what) = 0;
+  // The same for a tensor's codes, and for any scales that it has.
+  void check_pointers(const TensorRef& tensor, std::string_view what);
 
   // The host memory is free again on return. Up to kSmallUpload bytes never wait.
   virtual void upload(void* destination, const void* host, std::size_t bytes) = 0;

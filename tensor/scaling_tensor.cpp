@@ -13,7 +13,6 @@ using detail::fail;
 using detail::TensorRef;
 
 constexpr std::string_view kName = "ScalingTensor";
-constexpr std::int64_t kReadChunk = std::int64_t{1} << 20;
 
 void check_amax_target(float target, DType dtype) {
   const float limit = std::max(detail::default_amax_target(dtype), detail::format_of(dtype).max);
@@ -37,13 +36,6 @@ TensorRef checked_layout(const std::vector<std::int64_t>& shape, DType dtype, Sc
   detail::check_format(dtype, scaling, shape, kName);
   layout.scaling = scaling;
   return layout;
-}
-
-bool codes_overlap(const TensorRef& a, const TensorRef& b) {
-  const auto at = [](const TensorRef& tensor, std::int64_t element) {
-    return reinterpret_cast<std::uintptr_t>(tensor.codes_at(element));
-  };
-  return at(a, 0) < at(b, b.size()) && at(b, 0) < at(a, a.size());
 }
 
 }  // namespace
@@ -77,10 +69,8 @@ struct ScalingTensor::Storage {
     const TensorRef other = detail::make_ref(view, view_shape, what);
     if (other.size() == 0) return other;
     if (other.empty()) fail("{} is null", what);
-    for (const void* pointer : {view.data, static_cast<void*>(view.scale_inv), view.block_scales}) {
-      if (pointer != nullptr) device->check_pointer(pointer, what);
-    }
-    if (codes_overlap(other, tensor)) fail("{} overlaps the tensor's own codes", what);
+    device->check_pointers(other, what);
+    if (detail::codes_overlap(other, tensor)) fail("{} overlaps the tensor's own codes", what);
     return other;
   }
 
@@ -167,15 +157,7 @@ std::size_t ScalingTensor::block_scale_bytes() const { return storage().block_sc
 
 std::vector<float> ScalingTensor::read() const {
   const Storage& own = storage();
-  const std::int64_t size = own.tensor.size();
-  std::vector<float> values(size);
-  const Buffer<float> staging(own.device, std::min(size, kReadChunk), "reading a ScalingTensor");
-  for (std::int64_t begin = 0; begin < size; begin += kReadChunk) {
-    const detail::Range chunk{begin, std::min(begin + kReadChunk, size)};
-    own.device->cast(own.tensor, detail::float_ref(staging.data(), own.tensor, chunk), chunk, {});
-    own.device->download(values.data() + begin, staging.data(), chunk.size() * sizeof(float));
-  }
-  return values;
+  return detail::download_floats(own.device, own.tensor, own.tensor.all());
 }
 
 float ScalingTensor::amax() const {

@@ -110,6 +110,15 @@ TensorRef make_ref(const TensorView& view, const std::vector<std::int64_t>& shap
   return tensor;
 }
 
+bool codes_overlap(const TensorRef& a, const TensorRef& b) {
+  if (a.empty() || b.empty() || a.size() == 0 || b.size() == 0) return false;
+  const auto begin = [](const TensorRef& tensor) { return reinterpret_cast<std::uintptr_t>(tensor.data); };
+  const auto end = [&](const TensorRef& tensor) {
+    return begin(tensor) + code_bytes(tensor.dtype, tensor.size());
+  };
+  return begin(a) < end(b) && begin(b) < end(a);
+}
+
 Range scale_span(const TensorRef& layout, Range range) {
   const auto bytes_before = [&](std::int64_t element) {
     if (layout.reads_as_one_row()) return block_scale_bytes(layout.scaling, 1, element);

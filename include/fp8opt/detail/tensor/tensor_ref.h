@@ -126,6 +126,9 @@ inline TensorRef float_ref(const float* values, const TensorRef& like, Range ran
   return {.data = const_cast<float*>(values), .first = range.begin, .rows = like.rows, .cols = like.cols};
 }
 
+// Whether the codes of two whole tensors share memory. One that is empty or has no elements shares none.
+bool codes_overlap(const TensorRef& a, const TensorRef& b);
+
 // The bytes of the whole tensor's block scales that belong to a range, which is cut on granules.
 Range scale_span(const TensorRef& layout, Range range);
 
