@@ -25,17 +25,8 @@ struct alignas(8) uint2 {
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
-struct alignas(8) float2 {
-  float x, y;
-};
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
 
 inline void __syncthreads(int line = __builtin_LINE()) { fp8opt::emulation::block_barrier(line); }
-
-inline void __threadfence() {}
-inline void __threadfence_system() {}
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, unsigned source_lane) {
@@ -58,7 +49,6 @@ inline unsigned __ballot_sync(unsigned mask, bool predicate) {
 }
 
 inline bool __any_sync(unsigned mask, bool predicate) { return __ballot_sync(mask, predicate) != 0; }
-inline void __syncwarp(unsigned mask = 0xFFFFFFFF) { __ballot_sync(mask, false); }
 
 inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
   return fp8opt::emulation::warp_collective(fp8opt::emulation::WarpOperation::max, mask, value);
@@ -80,11 +70,6 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
 template <class T>
 T atomicMax(T* address, std::type_identity_t<T> value) {
   return atomicExch(address, std::max(*address, value));
-}
-
-template <class T>
-T atomicMin(T* address, std::type_identity_t<T> value) {
-  return atomicExch(address, std::min(*address, value));
 }
 
 template <class T>
