@@ -198,12 +198,6 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return wait_until(lock, target, [&] { return target.queue.empty(); });
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) {
-  const auto lock = lock_runtime();
-  Stream& target = resolve(stream);
-  return query(target, [&] { return target.queue.empty(); });
-}
-
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const auto lock = lock_runtime();
   Stream& target = resolve(stream);

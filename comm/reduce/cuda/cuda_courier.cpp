@@ -37,7 +37,7 @@ class CudaCourier final : public Courier {
 
   void mark(std::size_t number) override {
     const DeviceGuard guard(loop_.device());
-    while (marks_.size() <= number) marks_.emplace_back(new_event());
+    while (marks_.size() <= number) marks_.push_back(Event(new_event()));
     check_cuda(cudaEventRecord(marks_[number].get(), side_.get()), "recording an event");
   }
 
