@@ -32,10 +32,13 @@ class BlasProducts final : public MatrixProducts {
   explicit BlasProducts(const Context& context) : threads_(context) {}
 
   void multiply(const Product& product, void* /*stream*/) override {
-    if (product.dtype != DType::f32) fail("BLAS has no {} products", name_of(product.dtype));
+    if (product.dtype != DType::f32)
+      fail("matrix_products multiplies only f32 matrices on the CPU, but was given {}",
+           name_of(product.dtype));
     const std::int64_t longest = std::max({product.rows, product.depth, product.left.row_stride,
                                            product.right.row_stride, product.result.row_stride});
-    if (longest > INT_MAX) fail("a matrix has a side of {}, over {}, the limit of BLAS", longest, INT_MAX);
+    if (longest > INT_MAX)
+      fail("a matrix has a side of {} elements, but BLAS takes at most {}", longest, INT_MAX);
     threads_.for_each_patch(
         product.count, {0, product.rows}, {0, product.cols},
         [&](std::int64_t matrix, Range rows, Range cols) { multiply_part(product, matrix, rows, cols); });

@@ -20,10 +20,12 @@ class GroupRows {
  public:
   GroupRows(const TokenGroups& tokens, std::size_t groups, const std::string& what) {
     if (tokens.counts.size() != groups) {
-      fail("{}: it has {} groups, but there are {} counts", what, groups, tokens.counts.size());
+      fail("{}: the layer has {} groups, but TokenGroups::counts has {} entries; give one for each group",
+           what, groups, tokens.counts.size());
     }
     if (tokens.alignment < 1 || tokens.alignment > INT_MAX) {
-      fail("{}: the groups' alignment is {}, not from 1 to {}", what, tokens.alignment, INT_MAX);
+      fail("{}: TokenGroups::alignment is {}, but must be from 1 to {} tokens", what, tokens.alignment,
+           INT_MAX);
     }
     for (const std::int64_t count : tokens.counts) {
       if (count < 0 || count > INT_MAX) {
@@ -54,7 +56,9 @@ class GroupRows {
 };
 
 void check_entries(std::size_t entries, const char* name, std::size_t groups, const std::string& what) {
-  if (entries != groups) fail("{}: it has {} groups, but {} has {} entries", what, groups, name, entries);
+  if (entries != groups)
+    fail("{}: the layer has {} groups, but {} has {} entries; give one for each group", what, groups, name,
+         entries);
 }
 
 }  // namespace
@@ -84,7 +88,8 @@ GroupedLinear::GroupedLinear(const LayerWorkspace& workspace, const LinearOption
                              std::int64_t groups) {
   const std::string what = "grouped layer " + detail::quote(options.name);
   if (groups < 1 || groups > kMaxGroups) fail("{}: groups is {}, not from 1 to {}", what, groups, kMaxGroups);
-  if (options.parallel.sequence_parallel) fail("{}: groups cannot be sequence-parallel", what);
+  if (options.parallel.sequence_parallel)
+    fail("{}: a GroupedLinear cannot be sequence-parallel; turn TensorParallel::sequence_parallel off", what);
   for (std::int64_t index = 0; index < groups; ++index) {
     LinearOptions own = options;
     own.name = fmt::format("{}[{}]", options.name, index);
@@ -133,7 +138,9 @@ void GroupedLinear::backward(const TokenGroups& tokens, const TensorView& x,
 }
 
 Linear& GroupedLinear::group(std::int64_t index) {
-  if (index < 0 || index >= std::ssize(groups_)) fail("there is no group {} among {}", index, groups_.size());
+  if (index < 0 || index >= std::ssize(groups_))
+    fail("GroupedLinear::group: there is no group {}; the groups are 0 to {}", index,
+         std::ssize(groups_) - 1);
   return groups_[index];
 }
 

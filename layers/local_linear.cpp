@@ -59,8 +59,10 @@ LocalLinear::LocalLinear(Workspace& workspace, const LinearOptions& options, std
   if (!options.recipe.fp8_wgrad) wide_.emplace(workspace, CasterSettings{{options.recipe.dtype()}}, what_);
   const std::int64_t multiple = std::lcm(input_.rules().size_multiple, is_fp4_ ? 2 : 1);
   if (in % multiple != 0 || out % multiple != 0) {
-    fail("{}: its weight here is {} x {}, but {} products need multiples of {}", what_, out, in,
-         name_of(format_for(options, Role::weight).dtype), multiple);
+    fail(
+        "{}: the weight on this rank is {} x {}, but {} products need both sides to be multiples of {}; pad "
+        "the layer, or set LinearOptions::low_precision to false for it",
+        what_, out, in, name_of(format_for(options, Role::weight).dtype), multiple);
   }
 }
 
@@ -146,10 +148,13 @@ std::string LocalLinear::save_state() const {
 
 void LocalLinear::load_state(std::string_view bytes) {
   const std::string before = save_state();
-  if (!bytes.starts_with(kStateTag)) fail<CheckpointError>("{}: these bytes are not a layer's state", what_);
+  if (!bytes.starts_with(kStateTag))
+    fail<CheckpointError>("{}: load_state was given bytes that do not come from a layer's save_state", what_);
   if (bytes.size() != before.size()) {
-    fail<CheckpointError>("{}: the saved state has {} bytes, but this recipe's has {}", what_, bytes.size(),
-                          before.size());
+    fail<CheckpointError>(
+        "{}: the saved state has {} bytes, but this layer's has {}; load it into a layer with the recipe and "
+        "the fp8_amax_history_len that it was saved with",
+        what_, bytes.size(), before.size());
   }
   try {
     adopt_state(bytes);

@@ -16,9 +16,16 @@ TensorParallel checked_parallel(const TensorParallel& parallel, const Context& c
     if (parallel.sequence_parallel) fail("{}: sequence parallelism needs a column or a row split", what);
     return parallel;
   }
-  if (parallel.ranks == nullptr) fail("{}: it is split, but TensorParallel::ranks is null", what);
+  if (parallel.ranks == nullptr)
+    fail(
+        "{}: TensorParallel::split is set, but TensorParallel::ranks is null; give it the communicator of "
+        "the ranks that share the layer",
+        what);
   if (parallel.ranks->backend() != context.backend) {
-    fail("{}: its communicator and its workspace are for different backends", what);
+    fail(
+        "{}: TensorParallel::ranks and the LayerWorkspace are for different backends; both must be for the "
+        "CPU, or both for CUDA",
+        what);
   }
   return parallel;
 }
@@ -28,7 +35,8 @@ std::int64_t share_of(std::int64_t features, const char* name, bool split, const
   if (features < 1 || features > INT_MAX)
     fail("{}: {} is {}, not from 1 to {}", what, name, features, INT_MAX);
   const int parts = split ? parallel.ranks->size() : 1;
-  if (features % parts != 0) fail("{}: {} is {}, which {} ranks cannot share", what, name, features, parts);
+  if (features % parts != 0)
+    fail("{}: {} is {}, which is not divisible by the {} tensor-parallel ranks", what, name, features, parts);
   return features / parts;
 }
 
@@ -73,7 +81,8 @@ std::int64_t ParallelLinear::rows_on(Split unsplit_side, std::int64_t tokens) co
   if (tokens < 0 || tokens > INT_MAX) fail("{}: tokens is {}, not from 0 to {}", what_, tokens, INT_MAX);
   if (!parallel_.sequence_parallel || parallel_.split != unsplit_side) return tokens;
   const int ranks = parallel_.ranks->size();
-  if (tokens % ranks != 0) fail("{}: tokens is {}, which {} ranks cannot share", what_, tokens, ranks);
+  if (tokens % ranks != 0)
+    fail("{}: tokens is {}, which is not divisible by the {} sequence-parallel ranks", what_, tokens, ranks);
   return tokens / ranks;
 }
 
@@ -88,7 +97,8 @@ TensorRef ParallelLinear::output_side(const TensorView& view, std::int64_t token
 void ParallelLinear::check_apart(const TensorRef& result, const char* name,
                                  std::initializer_list<TensorRef> others) const {
   for (const TensorRef& other : others) {
-    if (codes_overlap(result, other)) fail("{}: {} overlaps another argument", what_, name);
+    if (codes_overlap(result, other))
+      fail("{}: {} overlaps another argument in memory; give it a buffer of its own", what_, name);
   }
 }
 

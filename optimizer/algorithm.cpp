@@ -26,7 +26,9 @@ Algorithm::Algorithm(const OptimizerConfig& built_in) : built_in_(built_in) {
 }
 
 Algorithm::Algorithm(Rule rule) : rule_(std::move(rule)) {
-  if (rule_.compiled.cpu_kernel == nullptr) fail("rule {} does not come from make_rule", quote(name()));
+  if (rule_.compiled.cpu_kernel == nullptr)
+    fail("rule {} has no compiled code; create it with make_rule, rather than filling in a Rule by hand",
+         quote(name()));
   for (const Slot& slot : slots()) slot_names_.emplace_back(slot.name != nullptr ? slot.name : "");
   check_names();
 }
@@ -57,16 +59,22 @@ bool Algorithm::is_adam() const {
 }
 
 void Algorithm::check_names() const {
-  if (name().empty()) fail("the optimizer has no name");
+  if (name().empty())
+    fail(
+        "the optimizer has no name; give the rule or the Optimizer subclass one, since checkpoints record "
+        "it");
   if (slots().size() > kMaxSlots) {
-    fail("optimizer {} has {} slots; the limit is {}", quote(name()), slots().size(), kMaxSlots);
+    fail("optimizer {} has {} slots (arrays of state for each parameter); the limit is {}", quote(name()),
+         slots().size(), kMaxSlots);
   }
   // Checkpoints keep the master and a frozen weight beside the slots.
   std::set<std::string_view> taken{"", "master", "weight"};
   for (const std::string& slot : slot_names_) {
     if (taken.insert(slot).second && printable(slot) == slot) continue;
-    fail("optimizer {} has a slot named {}, which is empty, repeated or reserved", quote(name()),
-         quote(slot));
+    fail(
+        "optimizer {} has a slot named {}; each slot needs a printable name of its own, and 'master' and "
+        "'weight' are reserved",
+        quote(name()), quote(slot));
   }
 }
 

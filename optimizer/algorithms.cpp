@@ -31,8 +31,10 @@ Algorithms::Algorithms(Config& config, const OptimizerChoice& choice) {
     Algorithm algorithm = algorithm_for(choice_of_group(config, group, choice), settings.optimizer);
     states_.push_back(algorithm.state(settings.state));
     if (config.weight_average != 0 && std::ranges::count(algorithm.slot_names(), kAverageSlot) != 0) {
-      fail("optimizer {} has a slot named {}, which Config::weight_average needs", quote(algorithm.name()),
-           quote(kAverageSlot));
+      fail(
+          "optimizer {} has a slot named {}, but Config::weight_average keeps its average under that name; "
+          "rename the slot",
+          quote(algorithm.name()), quote(kAverageSlot));
     }
     const auto known = std::ranges::find_if(
         algorithms_, [&](const Algorithm& other) { return other.updates_like(algorithm); });

@@ -151,7 +151,10 @@ void complete_groups(Config& config) {
       const std::string name = adamw_group_name(group_at(config, group).name);
       if (!find_group(config, name)) config.groups.push_back({name});
       if (optimizer_of_group(config, group_index(config, name, "Muon")).type != OptimizerType::muon) continue;
-      fail<ConfigError>("group {} takes what Muon leaves, so it needs another optimizer", quote(name));
+      fail<ConfigError>(
+          "group {} holds the parameters that Muon cannot update, such as biases and embeddings, so it needs "
+          "another optimizer, such as AdamW",
+          quote(name));
     }
     const ParameterGroup& given = group_at(config, group);
     if (!has_optimizer(given) || std::holds_alternative<OptimizerConfig>(given.optimizer)) continue;

@@ -66,9 +66,16 @@ StateLayout with_master_in_weight(StateLayout layout, DType weight) {
 
 void require_own_master(DType dtype, Scaling scaling, std::string_view what) {
   if (has_blocks(scaling)) {
-    fail("{}: the minimal state needs a weight with one scale, not {} scaling", what, name_of(scaling));
+    fail(
+        "{}: the minimal state keeps no master weight, so it needs one scale for the whole weight, not {} "
+        "scaling; choose another state, such as compact",
+        what, name_of(scaling));
   }
-  if (dtype == DType::hif8) fail("{}: the minimal state cannot keep a hif8 weight as its own master", what);
+  if (dtype == DType::hif8)
+    fail(
+        "{}: the minimal state keeps no master weight, which a hif8 weight needs; choose another state, such "
+        "as compact",
+        what);
 }
 
 std::int64_t StateLayout::state_bytes(std::int64_t count) const {

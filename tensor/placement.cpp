@@ -36,15 +36,19 @@ Placement box_placement(const std::vector<std::int64_t>& shape, const Place& pla
     if (fits) placement.base = placement.base * whole[dim] + place.offsets[dim];
   }
   if (!fits) {
-    fail("{}: a box of shape {} at offsets {} and flat_offset {} does not lie in the whole shape {}", what,
-         shape_text(shape), shape_text(place.offsets), place.flat_offset, shape_text(whole));
+    fail(
+        "{}: its shape {} at place.offsets {} and place.flat_offset {} does not lie in the whole shape {}; "
+        "give an offset for each dimension, and leave flat_offset at 0",
+        what, shape_text(shape), shape_text(place.offsets), place.flat_offset, shape_text(whole));
   }
   if (element_count(shape, what) == 0) return placement;
 
   const std::vector<Axis> axes = merged_axes(shape, whole);
   if (axes.size() > 3) {
-    fail("{}: the box {} cuts {} along more than two dimensions after the first", what, shape_text(shape),
-         shape_text(whole));
+    fail(
+        "{}: this rank's shape {} cuts the whole shape {} along more than two dimensions after the first, "
+        "which is not supported",
+        what, shape_text(shape), shape_text(whole));
   }
   if (axes.size() > 1) {
     placement.width = axes[0].extent;
@@ -59,7 +63,11 @@ Placement box_placement(const std::vector<std::int64_t>& shape, const Place& pla
 
 Placement make_placement(const std::vector<std::int64_t>& shape, const Place& place, std::string_view what) {
   if (place.whole_shape.empty()) {
-    if (!place.offsets.empty() || place.flat_offset != 0) fail("{}: its place has no whole_shape", what);
+    if (!place.offsets.empty() || place.flat_offset != 0)
+      fail(
+          "{}: its place has offsets or a flat_offset, but no whole_shape; set that to the shape of the "
+          "tensor before it was split",
+          what);
     return {};
   }
   const std::int64_t whole_size = element_count(place.whole_shape, what);

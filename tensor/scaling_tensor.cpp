@@ -25,7 +25,9 @@ std::shared_ptr<Communicator> amax_ranks(const Context& context, const ScalingOp
   const std::shared_ptr<Communicator>& ranks = context.world ? context.world : context.data_parallel;
   if (!options.reduce_amax || !ranks) return nullptr;
   if (ranks->backend() != context.backend) {
-    fail("{}: the context's communicator takes the memory of another backend", kName);
+    fail(
+        "{}: reduce_amax needs a communicator for Context::backend, but the context's is for another backend",
+        kName);
   }
   return ranks;
 }
@@ -70,7 +72,8 @@ struct ScalingTensor::Storage {
     if (other.size() == 0) return other;
     if (other.empty()) fail("{} is null", what);
     device->check_pointers(other, what);
-    if (detail::codes_overlap(other, tensor)) fail("{} overlaps the tensor's own codes", what);
+    if (detail::codes_overlap(other, tensor))
+      fail("{} overlaps the tensor's own memory; cast through a separate buffer", what);
     return other;
   }
 

@@ -54,14 +54,15 @@ void check_format(DType dtype, Scaling scaling, const std::vector<std::int64_t>&
     fail("{}: {} cannot have {} scaling", what, name_of(dtype), name_of(scaling));
   }
   if (dtype == DType::e2m1 && (shape.empty() || shape.back() % 2 != 0)) {
-    fail("{}: e2m1 packs pairs along a row, so the last dimension of {} must be even", what,
+    fail("{}: e2m1 packs two values of a row into each byte, so the last dimension of {} must be even", what,
          shape_text(shape));
   }
 }
 
 std::vector<std::int64_t> transposed_shape(std::vector<std::int64_t> shape, Scaling scaling,
                                            std::string_view what) {
-  if (shape.size() < 2) fail("{}: shape {} has no transpose", what, shape_text(shape));
+  if (shape.size() < 2)
+    fail("{}: shape {} has no transpose, as it has fewer than two dimensions", what, shape_text(shape));
   std::int64_t& rows = shape[shape.size() - 2];
   std::int64_t& cols = shape.back();
   const int side = std::max(block_of(scaling).rows, 1);
@@ -91,7 +92,8 @@ TensorRef make_ref(const TensorView& view, const std::vector<std::int64_t>& shap
   const std::int64_t cols = shape.empty() ? 1 : shape.back();
   TensorRef tensor{.rows = cols == 0 ? 0 : size / cols, .cols = cols};
   if (format_of(view.dtype).bits == 0) fail("{}: {} is not a DType", what, static_cast<int>(view.dtype));
-  if (view.dtype == DType::i16) fail("{}: i16 holds only the optimizer's own state", what);
+  if (view.dtype == DType::i16)
+    fail("{}: i16 holds only the optimizer's own state; use a floating-point DType", what);
   tensor.dtype = view.dtype;
   if (view.empty()) return tensor;
 

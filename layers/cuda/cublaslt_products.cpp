@@ -61,8 +61,8 @@ class BatchKernel {
     lt::set(operation_.get(), CUBLASLT_MATMUL_DESC_TRANSA, operation(problem.a));
     lt::set(operation_.get(), CUBLASLT_MATMUL_DESC_TRANSB, operation(problem.b));
     lt::check(library.choose(call(), problem.alignments, algorithm_),
-              fmt::format("choosing a kernel for Muon's {} {} results of {} x {}", problem.count,
-                          name_of(problem.dtype), problem.d.cols, problem.d.rows));
+              fmt::format("choosing a kernel for Muon, to compute a batch of {} {} matrices of {} x {}",
+                          problem.count, name_of(problem.dtype), problem.d.cols, problem.d.rows));
   }
 
   lt::Call call() const { return {operation_.get(), a_.get(), b_.get(), d_.get()}; }
@@ -95,7 +95,8 @@ class CublasLtProducts final : public MatrixProducts {
 
   void multiply(const Product& product, void* stream) override {
     if (product.dtype != DType::f32 && product.dtype != DType::bf16)
-      fail("matrix_products lends no {} products", name_of(product.dtype));
+      fail("matrix_products multiplies only f32 and bf16 matrices on a GPU, but was given {}",
+           name_of(product.dtype));
     stream_.require_own_process();
     const DeviceGuard guard(stream_.device());
     const BatchProblem problem = problem_of(product);

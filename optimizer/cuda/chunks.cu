@@ -21,7 +21,7 @@ void fill_chunk_owners(const CudaStream& stream, const std::int64_t* first, std:
     thrust::upper_bound(thrust::cuda::par_nosync.on(stream.get()), first + 1, first + 1 + parameter_count,
                         chunks, chunks + chunk_count, owners);
   } catch (const std::runtime_error& error) {
-    throw DeviceError(std::string("CUDA failed while dividing the work: ") + error.what());
+    throw DeviceError(std::string("CUDA failed while setting up the optimizer: ") + error.what());
   }
 }
 

@@ -10,7 +10,7 @@
 namespace fp8opt::detail {
 namespace {
 
-constexpr std::string_view kDivision = "the division of the work";
+constexpr std::string_view kDivision = "the tables that divide a step among the GPU's threads";
 
 // Owns the tables of a Chunks.
 class ChunkTables {
@@ -46,7 +46,7 @@ Range panel_extent(const ParameterPlan& parameter) {
 
 PinnedMemory allocate_fault_flag(int device) {
   const DeviceGuard guard(device);
-  PinnedMemory flag = allocate_pinned(sizeof(std::uint32_t), "the fault flag");
+  PinnedMemory flag = allocate_pinned(sizeof(std::uint32_t), "the flag that reports a LossScaleError");
   std::fill_n(flag.get(), sizeof(std::uint32_t), std::byte{0});
   return flag;
 }

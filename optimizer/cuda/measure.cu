@@ -54,7 +54,7 @@ __global__ void clear_tally_kernel(const __grid_constant__ PassArguments pass) {
 }  // namespace gpu
 
 void launch_clear_tally(const CudaUpdateLaunch& launch) {
-  launch.run("clearing the tally", gpu::clear_tally_kernel, 1, gpu::kNormThreads);
+  launch.run("clearing the gradient norm", gpu::clear_tally_kernel, 1, gpu::kNormThreads);
 }
 
 void launch_measure(const CudaUpdateLaunch& launch) {

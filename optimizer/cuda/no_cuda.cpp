@@ -6,7 +6,9 @@
 
 namespace fp8opt::detail {
 
-constexpr const char* kNoCuda = "the context asks for CUDA, but fp8opt was built without the CUDA Toolkit";
+constexpr const char* kNoCuda =
+    "the context asks for CUDA, but fp8opt was built without the CUDA Toolkit; build it again with nvcc on "
+    "the PATH and -DFP8OPT_CUDA=ON";
 
 std::shared_ptr<Device> make_cuda_device(const Context& /*context*/) { throw DeviceError(kNoCuda); }
 std::shared_ptr<JobRunner> make_cuda_job_runner(const Context& /*context*/) { throw DeviceError(kNoCuda); }

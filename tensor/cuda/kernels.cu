@@ -91,8 +91,8 @@ void launch_amax(const CudaStream& stream, const TensorRef& source, Range range,
 void launch_follow_weight(const CudaStream& stream, const TensorRef& weight, const TensorRef& master,
                           Range range) {
   const unsigned grid = stream.grid_for(ceil_div(range.size(), gpu::kThreads), gpu::kResidentFollowers);
-  stream.launch("taking up a written weight", gpu::follow_weight_kernel, grid, gpu::kThreads, weight, master,
-                range);
+  stream.launch("updating a master from its changed weight", gpu::follow_weight_kernel, grid, gpu::kThreads,
+                weight, master, range);
 }
 
 void launch_cast(const CudaStream& stream, const TensorRef& source, const TensorRef& destination, Range range,

@@ -25,8 +25,11 @@ void require_device(int device) {
                       CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, take_error(status));
   }
   if (status != cudaSuccess) {
-    fail<DeviceError>("the context asks for CUDA, but there is no usable GPU: {}{}", take_error(status),
-                      is_forked_child() ? ". A forked child has none if its parent had used CUDA" : "");
+    fail<DeviceError>(
+        "the context asks for CUDA, but there is no usable GPU: {}{}", take_error(status),
+        is_forked_child()
+            ? ". A forked child has none if its parent had used CUDA; start it with spawn instead"
+            : "");
   }
   if (device < 0 || device >= count) {
     fail<DeviceError>("the context asks for CUDA device {}, but the devices are 0 to {}", device, count - 1);
@@ -95,8 +98,10 @@ void CudaStream::check_loaded(cudaError_t status) const {
 
 void CudaStream::require_own_process() const {
   if (in_own_process()) return;
-  fail<DeviceError>("this process was forked from the one that set up CUDA device {}, and cannot use it",
-                    device_);
+  fail<DeviceError>(
+      "this process was forked from the one that set up CUDA device {}, and cannot use it; start it with "
+      "spawn instead",
+      device_);
 }
 
 bool CudaStream::is_capturing() const { return captures(*this, "asking about the stream"); }

@@ -146,11 +146,11 @@ class Emulated(Kit):
 
 class Nvcc(Kit):
     def test_an_edit_is_compiled_and_linked_before_the_gpu_is_missed(self):
-        self.edit("optimizer/cuda/measure.cu", "clearing the tally", "clearing the edited tally")
+        self.edit("optimizer/cuda/measure.cu", "clearing the gradient norm", "clearing the edited norm")
         summary = self.run_kit(status=2, CUDA_VISIBLE_DEVICES="")
         self.assertRegex(summary.pop("build"), "^passed")
         self.assertEqual(self.compiled(), ["measure.cu"])
-        self.assertTrue(b"the edited tally" in (self.kit / "build/bin/gpu_tests").read_bytes())
+        self.assertTrue(b"the edited norm" in (self.kit / "build/bin/gpu_tests").read_bytes())
         self.assertIn("suites", summary)
         for line in summary.values():
             self.assertRegex(line, "^NOT RUN .* no GPU")

@@ -180,7 +180,7 @@ TEST_F(Layers, RefuseBadGroupsBeforeComputingAny) {
     return [=, &layer, &x, &y] { layer.forward(tokens, x.view(), weights, y.view()); };
   };
   const LinearWeights good{x.view()};
-  expect_refusal(forward({{4}}, {good, good}), "it has 2 groups, but there are 1 counts");
+  expect_refusal(forward({{4}}, {good, good}), "has 2 groups, but TokenGroups::counts has 1 entries");
   expect_refusal(forward({{4, -1}}, {good, good}), "group 1 has -1 tokens");
   expect_refusal(forward({{4, 4}, 0}, {good, good}), "alignment is 0");
   expect_refusal(forward({{4, 4}}, {good}), "weights has 1 entries");

@@ -121,7 +121,7 @@ TEST(LentProducts, LeaveTheParentsPoolAloneInAForkedChild) {
 
 TEST(LentProducts, RefuseATypeThatTheyLack) {
   const auto multiply = [] { matrix_products(test_context())->multiply({.dtype = DType::f16}, nullptr); };
-  EXPECT_TRUE(throws_naming(multiply, {"no f16 products"}));
+  EXPECT_TRUE(throws_naming(multiply, {"multiplies only f32", "was given f16"}));
 }
 
 // The iteration acts on each singular value alone, and those of a diagonal matrix are its elements.

@@ -152,7 +152,7 @@ TEST(EmulatedProducts, ReplayFromAGraph) {
 TEST(EmulatedProducts, NameTheProductThatHasNoKernel) {
   EmulatedMuon muon;
   emulation::kernel_gap = {[](const emulation::Kernel& /*kernel*/) { return true; }};
-  EXPECT_TRUE(throws_naming<DeviceError>([&] { muon.step(); }, {"Muon's 2 bf16 results of 4 x 4"}));
+  EXPECT_TRUE(throws_naming<DeviceError>([&] { muon.step(); }, {"Muon", "2 bf16 matrices of 4 x 4"}));
   emulation::kernel_gap = {};
 }
 

@@ -205,7 +205,9 @@ int run(const Options& options) {
     std::ranges::copy_if(
         all_cases(std::int64_t{1} << options.log2_elements), std::back_inserter(cases),
         [&](const Case& each) { return fnmatch(pattern.c_str(), each.name.c_str(), 0) == 0; });
-    if (cases.size() == before) throw ArgumentError("no case of this size is named like " + pattern);
+    if (cases.size() == before)
+      throw ArgumentError("no case matches '" + pattern +
+                          "' at this --size; try a pattern such as 'state/*'");
   }
   cudaStream_t stream = nullptr;
   detail::check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
