@@ -1,14 +1,11 @@
 // The step on CUDA beside the step on the CPU, for what the suites of every backend do not reach.
-#include <cuda_runtime.h>
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <functional>
 
-#include "fp8opt/detail/tensor/cuda/stream.h"
 #include "fp8opt/rule.h"
 #include "tests/checkpoint/scratch.h"
-#include "tests/cuda/graph.h"
+#include "tests/cuda/twins.h"
 #include "tests/cuda/user_rules.h"
 #include "tests/support/errors.h"
 #include "tests/support/model.h"
@@ -22,42 +19,6 @@ using Names = std::vector<std::string>;
 
 constexpr StatePrecision kEveryState[] = {StatePrecision::fp32, StatePrecision::fp8, StatePrecision::lean,
                                           StatePrecision::minimal, StatePrecision::compact};
-
-// The same model on both backends.
-struct Twins {
-  explicit Twins(const std::vector<TensorSpec>& specs) : cpu(specs, Context{}), gpu(specs) {
-    cpu.make_slices_of_matrices();
-    gpu.make_slices_of_matrices();
-  }
-
-  void write_gradient(std::size_t tensor, const Floats& values) {
-    cpu[tensor].grad.write(values, 0.03F);
-    gpu[tensor].grad.copy_from(cpu[tensor].grad);
-  }
-
-  void write_gradients(int step) {
-    for (std::size_t i = 0; i < cpu.size(); ++i) {
-      write_gradient(i, gaussian(cpu[i].parameter.shape[0], 100 * step + i));
-    }
-  }
-
-  void expect_equal(const FP8Optimizer& on_cpu, const FP8Optimizer& on_gpu, const Names& slots = {"m", "v"}) {
-    EXPECT_EQ(on_gpu.last_step().grad_norm, on_cpu.last_step().grad_norm);
-    EXPECT_EQ(on_gpu.last_step().lr, on_cpu.last_step().lr);
-    EXPECT_EQ(on_gpu.loss_scale(), on_cpu.loss_scale());
-    EXPECT_TRUE(gpu.snapshot(on_gpu, slots) == cpu.snapshot(on_cpu, slots));
-    for (std::size_t i = 0; i < gpu.size(); ++i) EXPECT_TRUE(gpu[i].weight.guards_intact());
-  }
-
-  Model cpu;
-  Model gpu;
-};
-
-std::vector<TensorSpec> small_model() {
-  return {{"fp8", gaussian(8192 + 77, 1, 0.02), DType::e4m3, DType::f16},
-          {"bf16", gaussian(4096, 2, 0.02), DType::bf16, DType::bf16},
-          {"bias", gaussian(33, 3, 0.02), DType::f32, DType::f32}};
-}
 
 void expect_the_cpus_bits_after_steps(const std::vector<TensorSpec>& specs, const Config& config, int steps,
                                       const Names& slots = {"m", "v"}) {
@@ -283,75 +244,6 @@ TEST(CudaRule, WithoutGpuCodeIsRefused) {
                     {"'busy'", "nvcc"}));
 }
 
-TEST(CudaGraph, ReplaysFollowRatesOverflowsAndGradientViews) {
-  Twins twins(small_model());
-  const Config config = Config::from_json(R"({
-    "fp16": {"enabled": true, "initial_scale_power": 4, "loss_scale_window": 2, "hysteresis": 1},
-    "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
-    "scheduler": {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 3, "total_num_steps": 10}}})");
-  FP8Optimizer on_cpu = twins.cpu.optimizer(config);
-  FP8Optimizer on_gpu = twins.gpu.optimizer(config);
-  const Graph graph([&] {
-    on_gpu.step();
-    on_gpu.zero_grad();
-  });
-  EXPECT_EQ(on_gpu.counts().applied, 0);
-
-  for (int step = 1; step <= 9; ++step) {
-    SCOPED_TRACE(step);
-    twins.write_gradients(step);
-    if (step == 3 || step == 4) twins.write_gradient(2, Floats(33, INFINITY));
-    for (FP8Optimizer* optimizer : {&on_cpu, &on_gpu}) {
-      if (step == 6) optimizer->set_lr(0.03);
-      if (step == 8) optimizer->set_grad("bf16", {});
-    }
-    on_cpu.step();
-    graph.replay();
-    twins.expect_equal(on_cpu, on_gpu);
-    EXPECT_THAT(twins.gpu[0].grad.read(), testing::Each(0));
-  }
-  EXPECT_EQ(on_gpu.counts().applied, 7);
-  EXPECT_EQ(on_gpu.counts().skipped, 2);
-  EXPECT_EQ(on_gpu.counts("bf16").updates, 5);
-  EXPECT_GT(on_gpu.times().update, 0);
-}
-
-TEST(CudaGraph, AGetterIsRefusedAndLeavesTheCaptureWhole) {
-  Model model{{.initial = {1}}};
-  FP8Optimizer optimizer = model.optimizer(sgd(0.25));
-  model[0].grad.write({1});
-  const Graph graph([&] {
-    optimizer.step();
-    EXPECT_TRUE(throws_naming([&] { optimizer.last_step(); }, {"captured"}));
-    EXPECT_TRUE(throws_naming([&] { optimizer.read_master("w"); }, {"captured"}));
-  });
-  graph.replay();
-  graph.replay();
-  EXPECT_EQ(optimizer.read_master("w"), Floats{0.5});
-}
-
-TEST(CudaGraph, ReplaysTakeUpWrittenWeightsAndFollowMovedOnes) {
-  Model model{{.initial = {1, 1}, .weight = DType::bf16}};
-  FP8Optimizer optimizer = model.optimizer(sgd(0.25));
-  model[0].grad.write({1, 1});
-  TestArray elsewhere(test_context(), DType::bf16, 2, 0);
-  const Parameter moved{"w", {2}, elsewhere.view()};
-  const Graph taking([&] {
-    optimizer.take_weights(model.parameters());
-    EXPECT_TRUE(throws_naming([&] { optimizer.take_weights({moved}); }, {"'w'", "captured"}));
-  });
-  const Graph stepping([&] { optimizer.step(); });
-  model[0].weight.write({5, NAN});
-  taking.replay();
-  stepping.replay();
-  EXPECT_EQ(model[0].weight.read(), (Floats{4.75, 0.75}));
-
-  elsewhere.write({2, 3});
-  optimizer.take_weights({moved});
-  stepping.replay();
-  EXPECT_EQ(elsewhere.read(), (Floats{1.75, 2.75}));
-}
-
 TEST(CudaStep, WrittenWeightsGiveTheMastersOfTheCpu) {
   for (const StatePrecision state : {StatePrecision::fp8, StatePrecision::lean, StatePrecision::compact}) {
     Twins twins({{"f16", gaussian(5001, 1, 1e-4), DType::f16}, {"bf16", gaussian(5001, 2), DType::bf16}});
@@ -366,23 +258,6 @@ TEST(CudaStep, WrittenWeightsGiveTheMastersOfTheCpu) {
     on_gpu.take_weights(twins.gpu.parameters());
     EXPECT_TRUE(twins.cpu.snapshot(on_cpu) == twins.gpu.snapshot(on_gpu));
   }
-}
-
-TEST(CudaGraph, AFaultMakesLaterReplaysDoNothingUntilItIsThrown) {
-  Model model{{.initial = {1}}};
-  Config config = sgd(0.25);
-  config.loss_scale = {.dynamic = true, .initial = 1, .hysteresis = 1};
-  FP8Optimizer optimizer = model.optimizer(config);
-  const Graph graph([&] { optimizer.step(); });
-  model[0].grad.write({NAN});
-  graph.replay();
-  model[0].grad.write({1});
-  graph.replay();
-  detail::CudaStream(test_context()).wait();
-  EXPECT_TRUE(throws_naming<LossScaleError>([&] { optimizer.step(); }, {"step 1", "'w'"}));
-  EXPECT_EQ(optimizer.read_master("w"), Floats{1});
-  graph.replay();
-  EXPECT_EQ(optimizer.read_master("w"), Floats{0.75});
 }
 
 TEST(CudaStep, SetGradIsOrderedWithQueuedSteps) {
