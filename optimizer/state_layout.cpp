@@ -18,6 +18,7 @@ Storage master_storage(StatePrecision state, DType weight) {
   if (weight == DType::f32 || state == StatePrecision::minimal) return plain_storage(weight);
   if (state == StatePrecision::fp32) return Storage::f32;
   const bool is_compact = state == StatePrecision::compact;
+  // An integer's steps are alike throughout its block. That suits Adam, whose steps ignore a weight's size.
   if (format_of(weight).bits < 16) return is_compact ? Storage::scaled_i16 : Storage::scaled_f16;
   if (state == StatePrecision::fp8) return Storage::f32;
   if (is_compact) return weight == DType::bf16 ? Storage::split_bf16_8 : Storage::split_f16_8;

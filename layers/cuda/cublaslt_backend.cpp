@@ -1,4 +1,4 @@
-// Hands each MatmulPlan to cuBLASLt.
+// Hands each MatmulPlan to cuBLASLt. Fast accumulation stays off, so FP8 sums move on to fp32 as they grow.
 #include <memory>
 #include <set>
 #include <tuple>

@@ -112,7 +112,7 @@ class CublasLtProducts final : public MatrixProducts {
  private:
   CudaStream stream_;
   lt::Library library_;
-  std::map<BatchProblem, BatchKernel> kernels_;
+  std::map<BatchProblem, BatchKernel> kernels_;  // kept, so that later steps only launch
 };
 
 }  // namespace

@@ -66,7 +66,8 @@ OperandRules cublaslt_rules(TensorFormat format, int compute_capability, std::st
                       capability_text(compute_capability));
   }
   if (!is_narrow(format.dtype)) return {};
-  // 16 bytes hold 32 FP4 values, and an MXFP8 block is never ragged.
+  // cuBLASLt takes FP8 and FP4 only in the TN layout, with rows of a multiple of 16 bytes. Those hold 32 FP4
+  // values, and an MXFP8 block is never ragged.
   const bool needs_32 = format.dtype == DType::e2m1 || format.scaling == Scaling::mxfp8;
   return {
       .takes_transposed = false, .size_multiple = needs_32 ? 32 : 16, .address_multiple = kNarrowAlignment};

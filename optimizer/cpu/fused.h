@@ -1,5 +1,6 @@
 // Kernels for whole blocks in the common formats. They give the bits of the tile operations, with fewer
-// passes over a tile. Each is compiled for the storages of its own stage, so their numbers add up.
+// passes over a tile. Each is compiled for the storages of its own stage, so their numbers add up and do
+// not multiply. Short loops are also quicker than a long one, whose instructions a processor cannot overlap.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// One update kernel for all built-in optimizers, with straight-line loops for the usual layouts.
+// One update kernel for all built-in optimizers, with straight-line loops for the usual layouts. Any other
+// chunk, such as a ragged or misaligned one, takes the general loop, which gives the same bits.
 #include "fp8opt/detail/optimizer/cuda/update.h"
 
 #include "fp8opt/detail/optimizer/rules.h"

@@ -1,5 +1,5 @@
-// Two vectors' worth of 16-bit lanes in one register, which halves the cost of each operation on codes.
-// Included once for each target.
+// A pair is two vectors' worth of 16-bit lanes in one register, which halves the cost of each operation on
+// codes. Included once for each target.
 #if defined(FP8OPT_TENSOR_CPU_PAIRS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FP8OPT_TENSOR_CPU_PAIRS_INL_H
 #undef FP8OPT_TENSOR_CPU_PAIRS_INL_H

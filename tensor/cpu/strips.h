@@ -26,7 +26,7 @@ struct alignas(64) Panel {
   float rows[kPanelRows][kPanelRows + 16];
 };
 
-// Rows of a source on their way into the columns of a Panel.
+// Some rows of a source on their way into the columns of a Panel.
 struct alignas(64) Slab {
   float rows[kHadamardRun][kPanelRows];
 };

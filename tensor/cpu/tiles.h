@@ -1,4 +1,5 @@
-// Moves tiles, which fit the L1 cache, between any element-wise format and floats.
+// A tile is consecutive elements that a thread holds as floats, few enough for the L1 cache. This moves tiles
+// between any element-wise format and floats.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,14 @@
-// What tests may set and see of the emulated GPU.
+// What tests may set and see of the emulated GPU. The backend's own sources are compiled against it by the
+// host's compiler. It catches
+//
+//   - missing or divergent barriers and wrong shuffle masks, as threads are fibers in a changing order;
+//   - missing waits and wrong streams, as a stream's work is deferred until something waits for it;
+//   - host code that touches device memory, and kernels that leave an allocation or its alignment;
+//   - a wait or an allocation in a step, which it counts;
+//   - bytes that depend on how FP8 is converted or on a NaN's bits, as it models both.
+//
+// It cannot see timing, races between blocks that run at once, faults of nvcc, or anything that the real
+// runtime does against its manual. tools/dev/check_ptx.py and sass_report.py look at the compiled kernels.
 #pragma once
 
 #include <cstdint>

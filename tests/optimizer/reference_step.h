@@ -1,4 +1,4 @@
-// Adam and AdamW as docs/state.md defines them for a matrix, one element at a time, on the tests' own codec.
+// Adam and AdamW in every state, for a matrix, one element at a time, on the tests' own codec.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,9 @@
 #!/usr/bin/env python3
-"""Reports on the sm_90 machine code of the two passes, and exits with 1 if the update misses a goal.
+"""Reports on the sm_90 machine code of the two passes, and exits with 1 if the update exceeds a limit.
+
+The table gives the instructions per element on a thread's way through a whole chunk, without the slow paths
+for extreme or non-finite values. They are counts, not timings. The update fails with too many of them, with a
+store that leaves a sector partly written, with a spill, or with a branch for each root or division.
 
 Needs nvcc and cuobjdump with nvdisasm (conda-forge: cuda-cuobjdump, cuda-nvdisasm). Nothing runs on a GPU.
 """
@@ -194,7 +198,7 @@ def report_norm(kernel: Kernel) -> Iterator[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cubin", type=Path, nargs="?", help="a compiled update.cu, to report on alone")
     cubin = parser.parse_args().cubin
     if missing := [program for program in ("nvcc", "cuobjdump", "nvdisasm") if not shutil.which(program)]:

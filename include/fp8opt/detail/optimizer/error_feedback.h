@@ -1,5 +1,7 @@
 // Error feedback for a weight that is its own master (ECO, arXiv 2601.22101). What the rounding of the weight
 // lost goes into Adam's momentum, which pays it back over the next steps.
+//
+//   m += (1 - 1 / beta1) / lr * (Adam's denominator) * (ideal weight - stored weight)
 #pragma once
 
 #include <array>

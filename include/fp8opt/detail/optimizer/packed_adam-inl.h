@@ -1,5 +1,12 @@
-// Adam's arithmetic on packed moments, written once for every backend; docs/state.md has the reasons. This
-// text is included after the codecs, in their namespace, with FP8OPT_LANE defined. For each block, in order:
+// Adam's arithmetic on packed moments, written once for every backend.
+//
+// Five bits are enough for the direction, m / (root + offset), for two reasons. A block's directions are of
+// one size, however far apart its gradients are. And a rounding is paid for at once: its error would move the
+// weight by beta1 / (1 - beta1) steps as m fades, so the same step moves the master as far the other way. The
+// errors then cancel and do not add up, at the price of a jitter in each step that grows as 1 / (1 - beta1).
+// The step divides by the root as it is stored, so that a raised root cannot inflate m.
+//
+// This text is included after the codecs, in their namespace, with FP8OPT_LANE defined. For each block:
 //
 //   advance_packed -> the root of v -> its scale -> rounded_root -> direction = m / (root + offset)
 //     -> its scale -> anchored_count -> packed_movement -> move_master

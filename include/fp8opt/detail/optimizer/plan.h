@@ -144,10 +144,11 @@ struct GroupState {
   bool bias_correction = true;
 };
 
-// The words that measure fills, and that one integer all-reduce sums over the ranks. After this header comes
-// a word for each rank: 0, or the complement of the lowest id whose gradient is not finite there. A second
-// for each is 0, or a ReportedLoss. If gradients are released, a third follows: 0, or the complement of the
-// bits of the least clip factor among the tensors that were updated there. Last come any TensorSums.
+// The tally is the words that measure fills, and that one integer all-reduce sums over the ranks. After this
+// header comes a word for each rank: 0, or the complement of the lowest id whose gradient is not finite
+// there. A second for each is 0, or a ReportedLoss. If gradients are released, a third follows: 0, or the
+// complement of the bits of the least clip factor among the tensors that were updated there. Last come any
+// TensorSums.
 struct Tally {
   ExactSum dense;
   ExactSum expert;

@@ -10,7 +10,9 @@
 
 namespace fp8opt::detail {
 
-// Elements that share a scale in compressed state, and the side of a blockwise recipe's blocks.
+// A block is the elements that share a scale; CUDA's is always called a block of threads. These are its size
+// in compressed state, and its side in a blockwise recipe. With a scale for each block, one pass stores the
+// state, an outlier harms only its neighbours, and shards need no requantizing.
 inline constexpr int kStateBlock = 128;
 inline constexpr int kBlockwise = 128;
 

@@ -7,10 +7,11 @@
 //
 //   m = count * unit * (root + offset)
 //
-// The offset is Adam's eps, in the root's terms, at the step that stored the word. A block with anything that
-// is not finite has both scale codes 255, and words of all ones.
+// The offset is eps * sqrt(1 - beta2^t) at the step that stored the word. Each tensor keeps it, so that m
+// keeps its value when eps or the betas change. A block with anything that is not finite has both scale codes
+// 255, and words of all ones.
 
-// The two elements of each lane.
+// The two neighbouring elements whose 16-bit codes share a 32-bit lane.
 struct Twins {
   Float even;
   Float odd;

@@ -136,7 +136,9 @@ FP8OPT_LANE BlockScale mxfp8_scale(Bits amax) {
   return {code, e8m0_value(splat_bits(254) - code)};
 }
 
-// A block with Inf or NaN stores NaN, which nothing else in this format can hold.
+// The block's amax over E2M1's largest value, times the tensor's scale, as the nearest E4M3. The operations
+// are in Transformer Engine's order; torchao's differs, and so now and then does a code. A block with Inf or
+// NaN stores NaN, which nothing else in this format can hold.
 FP8OPT_LANE BlockScale nvfp4_scale(Bits amax, float tensor_scale) {
   constexpr DType kScale = DType::e4m3;
   const Float wanted = mul(to_float(amax), splat(tensor_scale * (1 / Minifloat<DType::e2m1>::kMax)));

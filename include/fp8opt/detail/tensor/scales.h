@@ -1,4 +1,5 @@
 // How a tensor's amax becomes its scale, which multiplies values before a cast. scale_inv is 1 / scale.
+// The rules are Transformer Engine's, and MS-AMP's for Scaling::tensor_pow2.
 #pragma once
 
 #include <cstdint>
@@ -39,7 +40,8 @@ FP8OPT_HOST_DEVICE inline float current_scale(Scaling scaling, float amax, float
   return scaling == Scaling::tensor_pow2 ? round_down_to_pow2(scale) : scale;
 }
 
-// Records the amax of cast number `count` in the ring, and returns the scale for the next cast.
+// Records the amax of cast number `count` in the ring, and returns the scale for the next cast. The largest
+// ignores a NaN, but an Inf freezes the scale until it has left the ring.
 FP8OPT_HOST_DEVICE inline float advance_delayed_scale(const DelayedScaling& settings, float target,
                                                       float* history, std::int64_t count, float amax,
                                                       float scale) {

@@ -1,4 +1,6 @@
-// How an array is kept: as a value that state_layout chooses, and as a type that kernels are compiled for.
+// An array is one of a parameter's tensors: its gradient, its weight, its master, or a slot such as a moment.
+// Its storage is how it is kept: as a value that state_layout chooses, and as a form, which is the same as a
+// type that kernels are compiled for.
 #pragma once
 
 #include <cstdint>
@@ -33,6 +35,7 @@ FP8OPT_HOST_DEVICE constexpr Storage plain_storage(DType code) { return static_c
 
 // A moment keeps its relative precision down to its code's least normal number, and below that it errs toward
 // the smaller step. Unbiased rounding would now and then make a tiny value a whole step, many times itself.
+// That limit is about 5e-5 of its block's largest value for E4M3, and 1e-9 for FP16 and E5M3.
 enum class Floor : std::uint8_t {
   none,
   truncated,  // toward zero, for a momentum

@@ -96,7 +96,8 @@ FP8OPT_HOST_DEVICE inline Arrangement transposing_into(const TensorRef& destinat
   return {.transpose = true, .matrix_rows = destination.cols};
 }
 
-// A square of this side holds whole blocks and runs, whatever the scaling.
+// A panel is a square of this side, in which a cast transposes or follows a matrix's blocks. It holds whole
+// blocks and runs, whatever the scaling.
 inline constexpr int kPanelRows = 128;
 
 inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
@@ -132,7 +133,8 @@ bool codes_overlap(const TensorRef& a, const TensorRef& b);
 // The bytes of the whole tensor's block scales that belong to a range, which is cut on granules.
 Range scale_span(const TensorRef& layout, Range range);
 
-// Work may be cut at multiples of this without splitting a block of the state or a row of a matrix's blocks.
+// A tensor's granule is the number of elements at whose multiples work may be cut, without splitting a block
+// of the state or a row of a matrix's blocks.
 std::int64_t granule_of(const TensorRef& tensor);
 
 // The same for the source of a cast with an Arrangement.

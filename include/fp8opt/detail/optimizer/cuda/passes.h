@@ -1,4 +1,5 @@
-// The launches behind the CUDA Engine. None of them waits.
+// The launches behind the CUDA Engine. None of them waits. A step of one rank is seven: clear, measure,
+// decide, prepare, update, settle and recast. Weights that are cast in panels add an eighth.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +11,9 @@
 
 namespace fp8opt::detail {
 
-// Each parameter's elements are cut into chunks, which are numbered through all parameters. The kernels
-// choose their size, so that tuning it recompiles no host code.
+// A chunk is a range of one parameter that a block of threads takes as a unit. Chunks are numbered through
+// all parameters, so the number of launches does not grow with theirs. The kernels choose the size, so that
+// tuning it recompiles no host code.
 std::int64_t chunk_elements();
 
 // Enough panels to be worth a block's preparations, and few enough that the blocks end together.

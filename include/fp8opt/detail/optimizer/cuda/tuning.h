@@ -1,5 +1,6 @@
-// The constants that decide a step's speed and none of its bits. The GPU kit's sweep tries other values.
-// These come from the machine code's registers and accesses, and have not been timed on a GPU.
+// The constants that decide a step's speed and none of its bits. The GPU kit's sweep tries other values, as
+// in VARIANTS='CHUNK=4096 ELEMENTS=8,RESIDENT=6' run.sh sweep. These come from the machine code's registers
+// and accesses, and have not been timed on a GPU.
 #pragma once
 
 // Elements in a chunk, which is the work of one block of threads in the update.
@@ -16,6 +17,8 @@
 #endif
 
 // The elements that a thread of the update holds at once (8 or 16), and how many of them are consecutive.
+// With 8 elements, six blocks are resident without a spill, but each element takes more instructions. A piece
+// of 16 leaves the sectors of 16-bit arrays half written. A state with an fp32 array always has pieces of 4.
 #ifndef FP8OPT_TUNE_ELEMENTS
 #define FP8OPT_TUNE_ELEMENTS 16
 #endif

@@ -19,8 +19,9 @@ inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 inline constexpr int kVectorBytes = 16;
 
-// A thread's N elements of an array, in pieces of consecutive ones. Where there are several pieces, those of
-// neighbouring lanes interleave to fill a block, so that a warp's accesses leave no gaps.
+// A run is the N elements of an array that a thread holds in registers, in pieces of consecutive ones. Where
+// there are several pieces, those of neighbouring lanes interleave to fill a block, so that a warp's stores
+// fill whole sectors of 32 bytes.
 template <int N, int Piece = N>
 struct RunOf {
   static constexpr int kStride = kStateBlock / N * Piece;  // from one piece to the next
