@@ -20,6 +20,17 @@ namespace {
 constexpr int kWrong = 1;
 constexpr int kCannotRun = 2;
 
+constexpr const char* kColumns =
+    R"(A case is the whole step, of AdamW unless its name says otherwise. Its row has:
+  B/elem   the fewest bytes that the step has to read and write for each parameter
+  ms/step  milliseconds for a step: the median of the rounds
+  ms/1e9   the same, for a billion parameters
+  share    those bytes per second, as a share of the speed of a plain copy that is timed just before
+  bits     "same" if the timed run gave the CPU's gradient norm, and its weights and state for the last
+           tensor of each kind
+Then come the microseconds of a step that is replayed as a CUDA graph, and those of each kernel. Kernels are
+timed between CUDA events, which add a little to the small ones.)";
+
 struct Options {
   int log2_elements = 29;
   int rounds = 5;
@@ -106,8 +117,9 @@ class Benchmark {
     for (std::size_t filled = 0; filled < copied_.size() / 2; filled += values.size()) {
       device_->upload(copied_.data() + filled, values.data(), values.size() * sizeof(float));
     }
-    fmt::print("A copy moves {:.0f} GB/s. Share: the fewest bytes of a step, per second, beside that.\n",
-               copy_bandwidth() / 1e9);
+    fmt::print(
+        "A copy moves {:.0f} GB/s. The share is a step's speed beside that; --help explains the columns.\n",
+        copy_bandwidth() / 1e9);
     fmt::print("{:<25} {:>6} {:>8} {:>7} {:>6}  {:<5}  {}\n", "case", "B/elem", "ms/step", "ms/1e9", "share",
                "bits", "microseconds as a graph, and of each kernel");
   }
@@ -224,12 +236,16 @@ int run(const Options& options) {
 int main(int argc, char** argv) {
   fp8opt::tools::Options options;
   CLI::App app("Times the step on a GPU, with clipping on, and checks its results against the CPU");
-  app.add_option("cases", options.patterns, "Patterns of their names, such as 'state/*'; all by default");
-  app.add_option("--size", options.log2_elements, "A case has 2 to this power of elements")
+  app.add_option("cases", options.patterns,
+                 "The cases to run, as patterns such as 'state/*'; all by default");
+  app.add_option("--size", options.log2_elements, "Give each case 2 to this power of parameters")
       ->check(CLI::Range(15, 31))
       ->capture_default_str();
-  app.add_option("--rounds", options.rounds, "Of timing")->check(CLI::Range(1, 100))->capture_default_str();
+  app.add_option("--rounds", options.rounds, "Time this many rounds, each of this many queued steps")
+      ->check(CLI::Range(1, 100))
+      ->capture_default_str();
   app.add_flag("--probe", options.probe, "Only say which GPUs there are");
+  app.footer(kColumns);
   spdlog::set_level(spdlog::level::warn);
   try {
     app.parse(argc, argv);

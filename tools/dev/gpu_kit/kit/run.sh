@@ -4,22 +4,48 @@ set -uo pipefail
 
 usual_stages=(smoke timings suites layers ranks nccl libtorch python profile sanitizers)
 
+# From the comments at the top of a stage's script.
+describe() {
+  printf '  %-11s %s\n' "$(basename "$1" .sh)" "$(sed -n '2s/^# //p' "$1")"
+  sed -n 's/^# Needs: /              Needs /p' "$1"
+}
+
 usage() {
   cat <<END
 usage: run.sh [--logs FOLDER] [--limit SECONDS] [--total SECONDS] [STAGE...]
 
-  --logs FOLDER    takes STAGE.log for each stage, and summary.log; the default is logs
-  --limit SECONDS  for each stage, in place of its own limit
-  --total SECONDS  for all stages together; the default, $total, fits a command of ten minutes
+Links fp8opt's test programs, and then checks and times them on this machine's GPU.
 
-A stage is a script in stages/. Without one, all but sweep are run.
-$(for file in "$KIT"/stages/*.sh; do printf '  %-11s %s\n' "$(basename "$file" .sh)" "$(sed -n '2s/^# //p' "$file")"; done)
+  --logs FOLDER    where to write STAGE.log for each stage, and summary.log (default: logs)
+  --limit SECONDS  the time limit of every stage, in place of each one's own
+  --total SECONDS  the time limit of the whole run (default: $total)
 
-Variables: VARIANTS (for sweep), CASES (patterns of the benchmark's cases), BENCH_OPTIONS, RANKS, PYTHON (an
-interpreter that has PyTorch), CUDA_VISIBLE_DEVICES, and BUILD (the folder to build in).
+The host needs no network. It needs Linux on the kind of processor that made the kit, nvcc and a driver for
+the kit's CUDA version, CMake 3.22, Ninja, 16 GB of GPU memory, and a g++ and C library no older than the kit's.
 
-The status is 0 if every chosen stage passed, 1 if one failed or ran out of time, 2 if nothing could run, and
-3 if none failed but one was left out.
+If you name no stage, these run: ${usual_stages[*]}.
+One that fails or hangs does not stop the next. One that lacks what it needs is LEFT OUT.
+$(for file in "$KIT"/stages/*.sh; do describe "$file"; done)
+
+To add a stage, put a script in stages/. Its last line of output goes into the summary, and the exit status 77
+means that it was left out. You may edit the kernels in src/, and the next run compiles those that have changed.
+A change to a structure that they share with the host's code needs a new kit.
+
+Environment variables:
+  VARIANTS              for sweep, such as 'CHUNK=4096 ELEMENTS=8,RESIDENT=6' for two variants; the constants
+                        are in src/include/fp8opt/detail/optimizer/cuda/tuning.h
+  CASES                 the benchmark's cases, such as 'state/* grad/f32'
+  BENCH_OPTIONS         options for the benchmark; build/bin/gpu_bench --help explains them and its columns
+  RANKS                 the number of ranks in the stages ranks and nccl (default: 4)
+  PYTHON                an interpreter that has PyTorch (default: python3)
+  CUDA_VISIBLE_DEVICES  the GPUs to use
+  BUILD                 the folder to build in (default: build, inside the kit)
+
+Exit status:
+  0  Every chosen stage passed.
+  1  A stage failed, timed out, or was not reached in time.
+  2  Nothing ran: there is no GPU, the build failed, or an argument is wrong.
+  3  Nothing failed, but a stage was left out.
 END
 }
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Tests the layers on cuBLASLt.
+# Needs: cuBLASLt, from the CUDA Toolkit or from pip.
 # Limit: 90 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds and tests the libtorch adapter, against this machine's PyTorch.
+# Needs: PyTorch with CUDA.
 # Limit: 240 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Tests many ranks over NCCL, with a GPU for each.
+# Needs: NCCL, from the system or from pip, and two GPUs.
 # Limit: 120 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Profiles the kernels that pass over tensors, with Nsight Compute.
+# Needs: ncu.
 # Limit: 120 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"

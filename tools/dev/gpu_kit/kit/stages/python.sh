@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the wheel, and tests and times the Python package on this machine's PyTorch.
+# Needs: PyTorch with CUDA, in a Python that the wheel supports.
 # Limit: 400 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"

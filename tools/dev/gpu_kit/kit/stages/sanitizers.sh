@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the kernels under compute-sanitizer's four tools.
+# Needs: compute-sanitizer.
 # Limit: 240 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"

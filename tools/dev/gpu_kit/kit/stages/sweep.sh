@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds the VARIANTS side by side, and checks and times each beside the kernels as they are.
+# Needs: VARIANTS.
 # Limit: 400 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"

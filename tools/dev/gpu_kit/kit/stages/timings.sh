@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Times the benchmark's cases, and PyTorch's fused AdamW.
+# Needs: PyTorch with CUDA, for the comparison.
 # Limit: 180 s
 # shellcheck source=tools/dev/gpu_kit/kit/common.sh
 source "$KIT/common.sh"
