@@ -32,9 +32,10 @@ class BlasProducts final : public MatrixProducts {
   explicit BlasProducts(const Context& context) : threads_(context) {}
 
   void multiply(const Product& product, void* /*stream*/) override {
-    if (product.dtype != DType::f32)
+    if (product.dtype != DType::f32) {
       fail("matrix_products multiplies only f32 matrices on the CPU, but was given {}",
            name_of(product.dtype));
+    }
     const std::int64_t longest = std::max({product.rows, product.depth, product.left.row_stride,
                                            product.right.row_stride, product.result.row_stride});
     if (longest > INT_MAX)

@@ -56,9 +56,10 @@ class GroupRows {
 };
 
 void check_entries(std::size_t entries, const char* name, std::size_t groups, const std::string& what) {
-  if (entries != groups)
+  if (entries != groups) {
     fail("{}: the layer has {} groups, but {} has {} entries; give one for each group", what, groups, name,
          entries);
+  }
 }
 
 }  // namespace
@@ -138,9 +139,10 @@ void GroupedLinear::backward(const TokenGroups& tokens, const TensorView& x,
 }
 
 Linear& GroupedLinear::group(std::int64_t index) {
-  if (index < 0 || index >= std::ssize(groups_))
+  if (index < 0 || index >= std::ssize(groups_)) {
     fail("GroupedLinear::group: there is no group {}; the groups are 0 to {}", index,
          std::ssize(groups_) - 1);
+  }
   return groups_[index];
 }
 

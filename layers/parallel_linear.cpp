@@ -16,11 +16,12 @@ TensorParallel checked_parallel(const TensorParallel& parallel, const Context& c
     if (parallel.sequence_parallel) fail("{}: sequence parallelism needs a column or a row split", what);
     return parallel;
   }
-  if (parallel.ranks == nullptr)
+  if (parallel.ranks == nullptr) {
     fail(
         "{}: TensorParallel::split is set, but TensorParallel::ranks is null; give it the communicator of "
         "the ranks that share the layer",
         what);
+  }
   if (parallel.ranks->backend() != context.backend) {
     fail(
         "{}: TensorParallel::ranks and the LayerWorkspace are for different backends; both must be for the "

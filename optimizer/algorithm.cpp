@@ -26,9 +26,10 @@ Algorithm::Algorithm(const OptimizerConfig& built_in) : built_in_(built_in) {
 }
 
 Algorithm::Algorithm(Rule rule) : rule_(std::move(rule)) {
-  if (rule_.compiled.cpu_kernel == nullptr)
+  if (rule_.compiled.cpu_kernel == nullptr) {
     fail("rule {} has no compiled code; create it with make_rule, rather than filling in a Rule by hand",
          quote(name()));
+  }
   for (const Slot& slot : slots()) slot_names_.emplace_back(slot.name != nullptr ? slot.name : "");
   check_names();
 }
@@ -59,10 +60,11 @@ bool Algorithm::is_adam() const {
 }
 
 void Algorithm::check_names() const {
-  if (name().empty())
+  if (name().empty()) {
     fail(
         "the optimizer has no name; give the rule or the Optimizer subclass one, since checkpoints record "
         "it");
+  }
   if (slots().size() > kMaxSlots) {
     fail("optimizer {} has {} slots (arrays of state for each parameter); the limit is {}", quote(name()),
          slots().size(), kMaxSlots);

@@ -72,11 +72,12 @@ void require_own_master(DType dtype, Scaling scaling, std::string_view what) {
         "scaling; choose another state, such as compact",
         what, name_of(scaling));
   }
-  if (dtype == DType::hif8)
+  if (dtype == DType::hif8) {
     fail(
         "{}: the minimal state keeps no master weight, which a hif8 weight needs; choose another state, such "
         "as compact",
         what);
+  }
 }
 
 std::int64_t StateLayout::state_bytes(std::int64_t count) const {

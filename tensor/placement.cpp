@@ -63,11 +63,12 @@ Placement box_placement(const std::vector<std::int64_t>& shape, const Place& pla
 
 Placement make_placement(const std::vector<std::int64_t>& shape, const Place& place, std::string_view what) {
   if (place.whole_shape.empty()) {
-    if (!place.offsets.empty() || place.flat_offset != 0)
+    if (!place.offsets.empty() || place.flat_offset != 0) {
       fail(
           "{}: its place has offsets or a flat_offset, but no whole_shape; set that to the shape of the "
           "tensor before it was split",
           what);
+    }
     return {};
   }
   const std::int64_t whole_size = element_count(place.whole_shape, what);

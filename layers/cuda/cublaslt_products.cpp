@@ -94,9 +94,10 @@ class CublasLtProducts final : public MatrixProducts {
   bool prefers_bf16() const override { return true; }  // as does every GPU that the library runs on
 
   void multiply(const Product& product, void* stream) override {
-    if (product.dtype != DType::f32 && product.dtype != DType::bf16)
+    if (product.dtype != DType::f32 && product.dtype != DType::bf16) {
       fail("matrix_products multiplies only f32 and bf16 matrices on a GPU, but was given {}",
            name_of(product.dtype));
+    }
     stream_.require_own_process();
     const DeviceGuard guard(stream_.device());
     const BatchProblem problem = problem_of(product);

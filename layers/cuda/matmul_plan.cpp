@@ -53,9 +53,10 @@ LtMatrix lt_matrix(const TensorRef& tensor, bool transpose) {
 }  // namespace
 
 OperandRules cublaslt_rules(TensorFormat format, int compute_capability, std::string_view what) {
-  if (format.dtype == DType::hif8)
+  if (format.dtype == DType::hif8) {
     fail<DeviceError>(
         "{}: no CUDA device can multiply hif8 matrices; choose another recipe, or the CPU backend", what);
+  }
   const Capabilities needed = capabilities_for(format);
   if (compute_capability < needed.first || compute_capability > needed.last) {
     const bool has_scaling = is_narrow(format.dtype);

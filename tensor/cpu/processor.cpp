@@ -11,10 +11,11 @@ namespace {
 constexpr int kMaxThreads = 4096;
 
 InstructionSet resolve(InstructionSet wanted) {
-  if (!is_available(wanted))
+  if (!is_available(wanted)) {
     fail<DeviceError>(
         "this processor lacks the instruction set {}; leave instruction_set at 'best' to have one chosen",
         name_of(wanted));
+  }
   if (wanted != InstructionSet::best) return wanted;
   for (const InstructionSet candidate :
        {InstructionSet::avx512, InstructionSet::avx2, InstructionSet::neon}) {

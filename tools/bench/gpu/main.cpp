@@ -245,7 +245,7 @@ int main(int argc, char** argv) {
       ->check(CLI::Range(1, 100))
       ->capture_default_str();
   app.add_flag("--probe", options.probe, "Only say which GPUs there are");
-  app.footer(kColumns);
+  app.footer(fp8opt::tools::kColumns);
   spdlog::set_level(spdlog::level::warn);
   try {
     app.parse(argc, argv);

@@ -1,6 +1,5 @@
-// The constants that decide a step's speed and none of its bits. The GPU kit's sweep tries other values, as
-// in VARIANTS='CHUNK=4096 ELEMENTS=8,RESIDENT=6' run.sh sweep. These come from the machine code's registers
-// and accesses, and have not been timed on a GPU.
+// The constants that decide a step's speed and none of its bits. The GPU kit's sweep tries other values.
+// These come from the machine code's registers and accesses, and have not been timed on a GPU.
 #pragma once
 
 // Elements in a chunk, which is the work of one block of threads in the update.
