@@ -16,9 +16,17 @@ TensorParallel checked_parallel(const TensorParallel& parallel, const Context& c
     if (parallel.sequence_parallel) fail("{}: sequence parallelism needs a column or a row split", what);
     return parallel;
   }
-  if (parallel.ranks == nullptr) fail("{}: it is split, but TensorParallel::ranks is null", what);
+  if (parallel.ranks == nullptr) {
+    fail(
+        "{}: TensorParallel::split is set, but TensorParallel::ranks is null; give it the communicator of "
+        "the ranks that share the layer",
+        what);
+  }
   if (parallel.ranks->backend() != context.backend) {
-    fail("{}: its communicator and its workspace are for different backends", what);
+    fail(
+        "{}: TensorParallel::ranks and the LayerWorkspace are for different backends; both must be for the "
+        "CPU, or both for CUDA",
+        what);
   }
   return parallel;
 }
@@ -28,14 +36,9 @@ std::int64_t share_of(std::int64_t features, const char* name, bool split, const
   if (features < 1 || features > INT_MAX)
     fail("{}: {} is {}, not from 1 to {}", what, name, features, INT_MAX);
   const int parts = split ? parallel.ranks->size() : 1;
-  if (features % parts != 0) fail("{}: {} is {}, which {} ranks cannot share", what, name, features, parts);
+  if (features % parts != 0)
+    fail("{}: {} is {}, which is not divisible by the {} tensor-parallel ranks", what, name, features, parts);
   return features / parts;
-}
-
-bool overlap(const TensorRef& a, const TensorRef& b) {
-  if (a.empty() || b.empty() || a.size() == 0 || b.size() == 0) return false;
-  const auto start = [](const TensorRef& matrix) { return reinterpret_cast<std::uintptr_t>(matrix.data); };
-  return start(a) < start(b) + bytes_of(b) && start(b) < start(a) + bytes_of(a);
 }
 
 // The same memory, with its elements in rows of another length.
@@ -61,10 +64,7 @@ TensorRef ParallelLinear::checked(const TensorView& view, std::int64_t rows, std
   if (view.empty()) return {.rows = rows, .cols = cols};
   const std::string what = what_ + ", " + name;
   const TensorRef tensor = make_ref(view, {rows, cols}, what);
-  if (tensor.size() == 0) return tensor;
-  for (const void* pointer : {tensor.data, static_cast<void*>(tensor.scale_inv), tensor.block_scales}) {
-    if (pointer != nullptr) workspace_->device()->check_pointer(pointer, what);
-  }
+  if (tensor.size() != 0) workspace_->device()->check_pointers(tensor, what);
   return tensor;
 }
 
@@ -82,7 +82,8 @@ std::int64_t ParallelLinear::rows_on(Split unsplit_side, std::int64_t tokens) co
   if (tokens < 0 || tokens > INT_MAX) fail("{}: tokens is {}, not from 0 to {}", what_, tokens, INT_MAX);
   if (!parallel_.sequence_parallel || parallel_.split != unsplit_side) return tokens;
   const int ranks = parallel_.ranks->size();
-  if (tokens % ranks != 0) fail("{}: tokens is {}, which {} ranks cannot share", what_, tokens, ranks);
+  if (tokens % ranks != 0)
+    fail("{}: tokens is {}, which is not divisible by the {} sequence-parallel ranks", what_, tokens, ranks);
   return tokens / ranks;
 }
 
@@ -97,7 +98,8 @@ TensorRef ParallelLinear::output_side(const TensorView& view, std::int64_t token
 void ParallelLinear::check_apart(const TensorRef& result, const char* name,
                                  std::initializer_list<TensorRef> others) const {
   for (const TensorRef& other : others) {
-    if (overlap(result, other)) fail("{}: {} overlaps another argument", what_, name);
+    if (codes_overlap(result, other))
+      fail("{}: {} overlaps another argument in memory; give it a buffer of its own", what_, name);
   }
 }
 

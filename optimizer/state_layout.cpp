@@ -18,6 +18,7 @@ Storage master_storage(StatePrecision state, DType weight) {
   if (weight == DType::f32 || state == StatePrecision::minimal) return plain_storage(weight);
   if (state == StatePrecision::fp32) return Storage::f32;
   const bool is_compact = state == StatePrecision::compact;
+  // An integer's steps are alike throughout its block. That suits Adam, whose steps ignore a weight's size.
   if (format_of(weight).bits < 16) return is_compact ? Storage::scaled_i16 : Storage::scaled_f16;
   if (state == StatePrecision::fp8) return Storage::f32;
   if (is_compact) return weight == DType::bf16 ? Storage::split_bf16_8 : Storage::split_f16_8;
@@ -66,9 +67,17 @@ StateLayout with_master_in_weight(StateLayout layout, DType weight) {
 
 void require_own_master(DType dtype, Scaling scaling, std::string_view what) {
   if (has_blocks(scaling)) {
-    fail("{}: the minimal state needs a weight with one scale, not {} scaling", what, name_of(scaling));
+    fail(
+        "{}: the minimal state keeps no master weight, so it needs one scale for the whole weight, not {} "
+        "scaling; choose another state, such as compact",
+        what, name_of(scaling));
   }
-  if (dtype == DType::hif8) fail("{}: the minimal state cannot keep a hif8 weight as its own master", what);
+  if (dtype == DType::hif8) {
+    fail(
+        "{}: the minimal state keeps no master weight, which a hif8 weight needs; choose another state, such "
+        "as compact",
+        what);
+  }
 }
 
 std::int64_t StateLayout::state_bytes(std::int64_t count) const {

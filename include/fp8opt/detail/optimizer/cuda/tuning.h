@@ -16,6 +16,8 @@
 #endif
 
 // The elements that a thread of the update holds at once (8 or 16), and how many of them are consecutive.
+// With 8 elements, six blocks are resident without a spill, but each element takes more instructions. A piece
+// of 16 leaves the sectors of 16-bit arrays half written. A state with an fp32 array always has pieces of 4.
 #ifndef FP8OPT_TUNE_ELEMENTS
 #define FP8OPT_TUNE_ELEMENTS 16
 #endif
