@@ -90,7 +90,8 @@ fp8opt::FP8Optimizer& optimizer_of(fp8opt_optimizer* handle) { return given(hand
 fp8opt::TensorView view_of(const fp8opt_view& view, const std::string& name, std::string_view part) {
   const auto require = [&](std::int32_t value, int last, std::string_view field) {
     if (value < 0 || value > last) {
-      fail("parameter {}: {}.{} is {}", fp8opt::detail::quote(name), part, field, value);
+      fail("parameter {}: {}.{} is {}, which is none of the values in fp8opt/c.h",
+           fp8opt::detail::quote(name), part, field, value);
     }
   };
   require_unreserved(view);

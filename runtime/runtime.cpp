@@ -34,7 +34,8 @@ Runtime::Runtime(const std::vector<Parameter>& parameters, Config config, const 
   if (config.recipe.low_precision() && config.recipe.fp8_param_gather &&
       std::ranges::none_of(table.entries(), is_narrow)) {
     log_warning(
-        "the recipe stores its matrices in FP8, but no weight here is; LayerPolicy says what to allocate");
+        "the recipe stores its matrices in FP8, but no weight that the optimizer was given is FP8; allocate "
+        "each in the format that LayerPolicy::choose gives");
   }
 }
 

@@ -127,7 +127,10 @@ void check_progress(const Manifest& manifest) {
 void require_within_limits(std::int64_t tensors, std::int64_t pieces) {
   if (tensors > kMaxTensors) fail("the model has {} tensors, and the limit is {}", tensors, kMaxTensors);
   if (pieces > kMaxPieces) {
-    fail("the ranks hold the model in {} pieces, and a checkpoint's limit is {}", pieces, kMaxPieces);
+    fail(
+        "the ranks hold the model in {} pieces, and a checkpoint's limit is {}. A tensor that is split over "
+        "N ranks counts as N pieces",
+        pieces, kMaxPieces);
   }
 }
 

@@ -71,8 +71,10 @@ std::int64_t checked_version(std::string_view text, std::string_view what) {
   const std::int64_t version = version_of(text);
   if (version < 1) fail<CheckpointError>("{} is truncated or corrupt: it has no version", what);
   if (version > kManifestVersion) {
-    fail<CheckpointError>("{} has format version {}, from a newer fp8opt; this one reads up to version {}",
-                          what, version, kManifestVersion);
+    fail<CheckpointError>(
+        "{} has format version {}, from a newer fp8opt; this one reads up to version {}. Upgrade fp8opt to "
+        "read it",
+        what, version, kManifestVersion);
   }
   return version;
 }

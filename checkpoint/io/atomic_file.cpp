@@ -8,10 +8,13 @@ namespace fp8opt::detail {
 
 AtomicFile::AtomicFile(std::shared_ptr<FileSystem> files, const std::string& path, bool replace)
     : files_(std::move(files)), path_(path), part_path_(path + std::string(kPartSuffix)) {
-  if (!replace && files_->exists(path_)) fail<IoError>("{} exists already", quote(path_));
+  if (!replace && files_->exists(path_))
+    fail<IoError>("{} exists already; remove it, or choose another path", quote(path_));
   if (files_->exists(part_path_)) {
-    fail<IoError>("{} is being written, or was left by an interrupted command; remove it then",
-                  quote(part_path_));
+    fail<IoError>(
+        "{} is being written, or was left by an interrupted command. If no such command is running, remove "
+        "the file and try again",
+        quote(part_path_));
   }
   try_a_rename();
   file_ = files_->create(part_path_);
@@ -44,8 +47,10 @@ void AtomicFile::try_a_rename() {
 
 void AtomicFile::rename(const std::string& from, const std::string& to) {
   if (files_->rename(from, to)) return;
-  fail<IoError>("the file system of {} cannot rename a file; write to another, and copy the result",
-                quote(path_));
+  fail<IoError>(
+      "the file system of {} cannot rename a file; write to another file system, such as a local disk, and "
+      "copy the result",
+      quote(path_));
 }
 
 }  // namespace fp8opt::detail

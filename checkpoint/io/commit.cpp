@@ -42,7 +42,10 @@ void check_destination(FileSystem& files, const Destination& destination) {
   const std::string directory = destination.directory();
   if (destination.keep_last < 0) fail("keep_last is {}; it cannot be negative", destination.keep_last);
   if (destination.keep_last > 0 && is_checkpoint(files, path)) {
-    fail<IoError>("{} holds a manifest.json, so it cannot be a run directory", quote(path));
+    fail<IoError>(
+        "{} holds a manifest.json, so it cannot be a run directory of numbered checkpoints; save to it "
+        "without keep_last, or choose another path",
+        quote(path));
   }
   if (destination.keep_last == 0 && !is_checkpoint(files, path) && !checkpoints_at(files, path).empty()) {
     fail<IoError>("{} is a run directory; set keep_last to save into it", quote(path));
@@ -54,7 +57,8 @@ void check_destination(FileSystem& files, const Destination& destination) {
     const std::optional<Manifest> present = peek_at_manifest(files, directory);
     if (present && present->finite && present->optimizer_state) {
       fail<IoError>(
-          "{} holds this step with its optimizer state, which a save of the weights alone would lose",
+          "{} holds this step with its optimizer state, which a save of the weights alone would lose; save "
+          "the weights to another path",
           quote(directory));
     }
   }

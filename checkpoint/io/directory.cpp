@@ -117,7 +117,8 @@ bool has_leftovers(FileSystem& files, const std::string& directory) {
 std::unique_ptr<FileLock> lock_directory(FileSystem& files, const std::string& path) {
   make_durable_directory(files, path);
   std::unique_ptr<FileLock> lock = files.lock(join_path(path, kLockName));
-  if (lock == nullptr) fail<IoError>("another writer is saving to {}", quote(path));
+  if (lock == nullptr)
+    fail<IoError>("another writer is saving to {}; wait for it to finish, or save elsewhere", quote(path));
   return lock;
 }
 
@@ -151,7 +152,10 @@ std::int64_t remove_leftovers(FileSystem& files, const std::string& directory) {
 }
 
 void warn_of_leftovers(const std::exception& cause) noexcept {
-  unless_out_of_memory([&] { log_warning(fmt::format("files were left behind: {}", cause.what())); });
+  unless_out_of_memory([&] {
+    log_warning(fmt::format(
+        "old or unfinished checkpoint files were left behind, which only wastes space: {}", cause.what()));
+  });
 }
 
 }  // namespace fp8opt::detail

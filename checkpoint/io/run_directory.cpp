@@ -106,9 +106,11 @@ void RunDirectory::branch_to(std::int64_t step, std::int64_t follows) {
     abandoned_[other] = true;
   }
   if (left.empty()) return;
-  log_warning(fmt::format(
-      "step {} is on another branch of {}, so a load now prefers it to the {} checkpoints of steps {} to {}",
-      step, quote(path_), left.size(), left.front(), left.back()));
+  log_warning(
+      fmt::format("step {} is on another branch of {}: this run went back to an earlier step, or started "
+                  "afresh. So a load now prefers it to the {} checkpoints of steps {} to {}. To return to "
+                  "one of those, load its own directory",
+                  step, quote(path_), left.size(), left.front(), left.back()));
 }
 
 // A mark whose number a crash has lost stands for a branch of that one checkpoint.

@@ -46,8 +46,9 @@ void gather_values(const CheckpointReader& reader, const TensorRecord& tensor, s
     }
   }
   if (filled != wanted.range.size()) {
-    fail<CheckpointError>("{} holds {} of the {} elements wanted of {}", quote(reader.path()), filled,
-                          wanted.range.size(), quote(label_of(tensor.key())));
+    fail<CheckpointError>(
+        "{} holds {} of the {} elements wanted of {}; the ranks that saved it had only part of that tensor",
+        quote(reader.path()), filled, wanted.range.size(), quote(label_of(tensor.key())));
   }
 }
 

@@ -100,8 +100,10 @@ std::optional<CoverFlaw> find_cover_flaw(const std::vector<const Declaration*>& 
     const Declaration& piece = *pieces[index];
     if (const std::optional<Range> range = range_of(piece)) {
       if (shape.size() > kMaxMixedDimensions) {
-        fail("{} has both boxes and ranges as pieces, which needs at most {} dimensions, not {}",
-             tensor_text(piece.name, piece.expert), kMaxMixedDimensions, shape.size());
+        fail(
+            "some ranks hold consecutive elements of {} and others a rectangular part, a mix that works for "
+            "at most {} dimensions, not {}",
+            tensor_text(piece.name, piece.expert), kMaxMixedDimensions, shape.size());
       }
       append_range(*range, shape, index, boxes);
     } else {

@@ -39,7 +39,8 @@ struct Decoder {
   template <class T>
   void value(T& field) {
     if (rest.size() < sizeof field) {
-      fail<CommunicationError>("another rank's list of parameters is cut short; do all run one version?");
+      fail<CommunicationError>(
+          "another rank's list of parameters is cut short; do all ranks run the same version of fp8opt?");
     }
     rest.copy(reinterpret_cast<char*>(&field), sizeof field);
     rest.remove_prefix(sizeof field);

@@ -62,11 +62,11 @@ void check_cover(const Tensor& tensor) {
   const std::string where =
       fmt::format("element {} of {}", shape_text(flaw->element), shape_text(any.whole_shape()));
   if (flaw->covered_by.empty()) {
-    fail("the pieces of parameter {} leave a gap: no rank holds {}", tensor_text(any.name, any.expert),
-         where);
+    fail("the pieces of parameter {} leave a gap: no rank holds {}. Check each rank's Parameter::place",
+         tensor_text(any.name, any.expert), where);
   }
-  fail("the pieces of parameter {} overlap: ranks {} and {} both hold {}", tensor_text(any.name, any.expert),
-       ranks[flaw->covered_by[0]], ranks[flaw->covered_by[1]], where);
+  fail("the pieces of parameter {} overlap: ranks {} and {} both hold {}. Check each rank's Parameter::place",
+       tensor_text(any.name, any.expert), ranks[flaw->covered_by[0]], ranks[flaw->covered_by[1]], where);
 }
 
 std::vector<Tensor> collect_tensors(const std::vector<Roster>& rosters) {

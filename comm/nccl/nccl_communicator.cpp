@@ -308,7 +308,8 @@ ncclUniqueId share_id(Communicator& host, int device) {
   if (made != ncclSuccess)
     throw CommunicationError(failure_text(0, host.size(), "ncclGetUniqueId", made, {}));
   if (shared.failures != 0) {
-    throw CommunicationError(fmt::format("{} of {} ranks cannot start NCCL", shared.failures, host.size()));
+    throw CommunicationError(fmt::format("{} of {} ranks cannot start NCCL; their own errors say why",
+                                         shared.failures, host.size()));
   }
   return shared.id;
 }
@@ -323,7 +324,9 @@ std::shared_ptr<Communicator> nccl_communicator(ncclComm_t comm, std::chrono::du
 std::shared_ptr<Communicator> nccl_communicator_from(const std::shared_ptr<Communicator>& host, int device,
                                                      std::chrono::duration<double> deadline) {
   if (!host || host->backend() != Backend::cpu) {
-    throw ArgumentError("nccl_communicator_from needs a communicator of the CPU backend");
+    throw ArgumentError(
+        "nccl_communicator_from needs a communicator of the CPU backend, such as "
+        "mpi_communicator(MPI_COMM_WORLD)");
   }
   detail::checked_deadline(deadline);
   const ncclUniqueId id = share_id(*host, device);

@@ -216,18 +216,19 @@ void check_gradients(const Config& config) {
           "0, or finite and above 1");
   if (config.gradients != GradientMode::released) {
     require(multiple == 0, "tensor_clipping", multiple,
-            "0 unless gradients are released; gradient_clipping clips the others");
+            "0 unless gradients are released; to clip borrowed or held ones, set gradient_clipping");
     return;
   }
   require(config.gradient_clipping == 0, "gradient_clipping", config.gradient_clipping,
           "0 when gradients are released, since updates begin before the global norm is known; "
-          "set tensor_clipping, or hold the gradients");
+          "set tensor_clipping, or hold the gradients (gradients = \"held\")");
   require(config.spike_threshold == 0, "spike_threshold", config.spike_threshold,
           "0 when gradients are released, since updates begin before the global norm is known; "
-          "set tensor_clipping, or hold the gradients");
+          "set tensor_clipping, or hold the gradients (gradients = \"held\")");
   const std::int64_t micro_batches = config.batch.accumulation_steps.value_or(1);
   require(micro_batches == 1, "batch.accumulation_steps", micro_batches,
-          "1 when gradients are released, since nothing adds them up; hold them instead");
+          "1 when gradients are released, since nothing adds up the micro-batches; hold them instead "
+          "(gradients = \"held\")");
 }
 
 void check_splits(const Config& config) {

@@ -32,7 +32,8 @@ std::size_t role_of_weight(const CheckpointReader& reader, const TensorRecord& t
   const GroupRecord& group = reader.manifest().groups[tensor.group];
   if (!group.averaged) {
     fail(
-        "{} has no average of the weights, which takes fp8opt.weight_average and a save with optimizer state",
+        "{} has no average of the weights, which a checkpoint holds only if its run set "
+        "fp8opt.weight_average and saved the optimizer state",
         quote(reader.path()));
   }
   return group.slots.size();
@@ -41,7 +42,8 @@ std::size_t role_of_weight(const CheckpointReader& reader, const TensorRecord& t
 void export_array(const CheckpointReader& reader, const TensorRecord& tensor, std::size_t role,
                   SafetensorsWriter& writer, std::size_t entry, const OnProgress& on_progress) {
   if (tensor.stored_size() != tensor.size())
-    fail<CheckpointError>("only part of {} was saved", quote(label_of(tensor.key())));
+    fail<CheckpointError>("only part of {} was saved, so it cannot be exported as a whole tensor",
+                          quote(label_of(tensor.key())));
   std::vector<float> values;
   for (const Range range : chunks_of({0, tensor.size()})) {
     values.resize(range.size());

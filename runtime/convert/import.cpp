@@ -75,11 +75,14 @@ Source source_of(const SafetensorsReader& file, const SafetensorsEntry& weight, 
   const std::string theirs =
       metadata_or(file, weight.name + "/optimizer", metadata_or(file, "optimizer", algorithm.name()));
   if (source.arrays.size() != 1 && theirs != algorithm.name()) {
-    fail<CheckpointError>("{} has the moments of {}, and the settings are for {}", quote(weight.name),
-                          quote(theirs), quote(algorithm.name()));
+    fail<CheckpointError>(
+        "{} has the moments of {}, and the settings are for {}; give the settings of the run that wrote the "
+        "file with --config",
+        quote(weight.name), quote(theirs), quote(algorithm.name()));
   }
   if (source.arrays.size() != 1 + slots.size() && (source.arrays.size() != 1 || source.average != nullptr)) {
-    fail<CheckpointError>("{} has only some of the moments [{}]", quote(weight.name), fmt::join(slots, ", "));
+    fail<CheckpointError>("{} has only some of the moments [{}]; it needs all of them or none",
+                          quote(weight.name), fmt::join(slots, ", "));
   }
   return source;
 }
@@ -126,8 +129,8 @@ std::vector<Source> find_sources(const SafetensorsReader& file, const Config& co
     if (!can_import(entry)) continue;
     const SafetensorsEntry* weight = weight_of(file, entry);
     if (weight != nullptr && !can_import(*weight)) {
-      fail<CheckpointError>("{} belongs to {}, which is {}", quote(entry.name), quote(weight->name),
-                            weight->dtype);
+      fail<CheckpointError>("{} belongs to {}, which is {}; only F32, F16 and BF16 weights can have moments",
+                            quote(entry.name), quote(weight->name), weight->dtype);
     }
     const int group = group_of(file, config, weight != nullptr ? *weight : entry);
     if (weight == nullptr) {
@@ -137,8 +140,10 @@ std::vector<Source> find_sources(const SafetensorsReader& file, const Config& co
     const std::vector<std::string>& slots = algorithms.of(group).slot_names();
     const std::string slot = entry.name.substr(weight->name.size() + 1);
     if (slot != kAverageSlot && std::ranges::count(slots, slot) == 0) {
-      fail<CheckpointError>("{} is not among the configured optimizer's slots, [{}]", quote(entry.name),
-                            fmt::join(slots, ", "));
+      fail<CheckpointError>(
+          "{} is not among the configured optimizer's slots, [{}], which are the moments that it keeps; give "
+          "the settings of the run that wrote the file with --config",
+          quote(entry.name), fmt::join(slots, ", "));
     }
   }
   return sources;
@@ -177,8 +182,9 @@ void copy_entry(const SafetensorsReader& file, const SafetensorsEntry& entry, bo
     const auto bad = std::ranges::find_if(
         values, [&](float value) { return !std::isfinite(value) || (is_variance && value < 0); });
     if (bad != values.end()) {
-      fail<CheckpointError>("element {} of {} is {}", range.begin + (bad - values.begin()), quote(entry.name),
-                            *bad);
+      fail<CheckpointError>(
+          "element {} of {} is {}; weights and moments must be finite, and a variance cannot be negative",
+          range.begin + (bad - values.begin()), quote(entry.name), *bad);
     }
     widened.reset({}, range);
     widened.encode(values.data());

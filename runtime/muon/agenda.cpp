@@ -67,7 +67,7 @@ void require_splittable(const Entry& entry, MatrixShape shape, const std::vector
   if (split.empty() || shape.rows % period_of(split) == 0 || shape.cols % period_of(split) == 0) return;
   fail(
       "{} has matrices of {} x {}, and the split [{}] of its group fills neither their rows nor their "
-      "columns",
+      "columns. The sum of its sizes must divide one of the two, as that of [768, 768, 768] divides 2304",
       entry.label, shape.rows, shape.cols, fmt::join(split, ", "));
 }
 
@@ -195,9 +195,8 @@ class AgendaBuilder {
     if (jobs) return std::move(*jobs);
     const TensorLayout& tensor = sharding_.layout().tensors[id];
     fail(
-        "Muon needs whole matrices, so the ranks of Context::world have to hold every piece of parameter {}, "
-        "and "
-        "each piece equally often",
+        "Muon needs whole matrices, so the ranks of Context::world have to hold all of parameter {} between "
+        "them, with the same number of replicas of each part. Check Context::world and each Parameter::place",
         tensor_text(tensor.name, tensor.expert));
   }
 

@@ -67,11 +67,12 @@ void MuonUpdater::update(Range parameters) {
     first = std::ranges::lower_bound(all, parameters.begin, {}, parameter_of);
     last = std::ranges::lower_bound(all, parameters.end, {}, parameter_of);
   }
-  state_.changing_state("Muon's products or messages failed in the middle of a step", [&] {
-    for (; first != last; ++first) {
-      if (!is_idle(*first)) run(*first, rounds_[first - all.begin()]);
-    }
-  });
+  state_.changing_state(
+      "Muon's matrix products, or its exchange with other ranks, failed in the middle of a step", [&] {
+        for (; first != last; ++first) {
+          if (!is_idle(*first)) run(*first, rounds_[first - all.begin()]);
+        }
+      });
 }
 
 std::int64_t MuonUpdater::scratch_bytes() const {

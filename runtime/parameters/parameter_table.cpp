@@ -35,18 +35,23 @@ void check_name(const Parameter& parameter) {
   if (printable(parameter.name) != parameter.name) {
     fail("the name {} holds control characters or is not UTF-8", quote(parameter.name));
   }
-  if (parameter.expert < -1) fail("{}: expert is {}", parameter_label(parameter.name, -1), parameter.expert);
+  if (parameter.expert < -1)
+    fail("{}: expert is {}; it must be the expert's index in the whole model, or -1 for a dense parameter",
+         parameter_label(parameter.name, -1), parameter.expert);
 }
 
 void check_weight(const TensorRef& weight, const std::string& what) {
   if (weight.size() == 0) return;
   if (weight.empty()) fail("{} is null", what);
   if (!is_among(weight.storage(), kCommonStorages | kRecipeStorages)) {
-    fail("{}: {} with {} scaling is a format of optimizer state", what, name_of(weight.dtype),
-         name_of(weight.scaling));
+    fail("{}: {} with {} scaling is a format of optimizer state, which a weight cannot have", what,
+         name_of(weight.dtype), name_of(weight.scaling));
   }
   if (format_of(weight.dtype).bits < 16 && !has_blocks(weight.scaling) && weight.scale_inv == nullptr) {
-    fail("{} is {} and needs a scale_inv for the library to write", what, name_of(weight.dtype));
+    fail(
+        "{} is {} and needs a scale_inv for the library to write: the address of a float that turns the "
+        "weight's codes into values",
+        what, name_of(weight.dtype));
   }
 }
 
@@ -144,7 +149,8 @@ void ParameterTable::add(const Parameter& parameter, const Config& config, Devic
     if (earlier != index && entries_[earlier].weight.size() == entry.weight.size()) index = earlier;
   }
   if (!index_[parameter.name].try_emplace(parameter.expert, index).second)
-    fail("{} is given twice", entry.label);
+    fail("{} is given twice; each parameter needs a name of its own, or its own Parameter::expert",
+         entry.label);
   if (index == entries_.size()) {
     entries_.push_back(std::move(entry));
   } else {
@@ -212,7 +218,9 @@ const Entry& ParameterTable::at(const std::string& name, std::int64_t expert) co
   const std::map<std::int64_t, std::size_t>& experts = named->second;
   const auto found = expert == -1 && experts.size() == 1 ? experts.begin() : experts.find(expert);
   if (found != experts.end()) return entries_[found->second];
-  if (expert == -1) fail("{} experts have a {}; say which", experts.size(), parameter_label(name, -1));
+  if (expert == -1)
+    fail("{} experts have a {}; say which by passing the expert's index", experts.size(),
+         parameter_label(name, -1));
   fail("there is no {}", parameter_label(name, expert));
 }
 

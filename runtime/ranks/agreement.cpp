@@ -28,12 +28,13 @@ Settings settings_of(const Ranks& ranks, const Algorithms& algorithms, Config co
   const MatrixProducts* products = ranks.context().products.get();
   const bool iterates_in_bf16 = algorithms.with_reach(Algorithm::Reach::matrix) != nullptr &&
                                 products != nullptr && products->prefers_bf16();
-  Settings settings{{"the optimizer", fmt::to_string(fmt::join(names, ", "))},
-                    {"the number of slots", fmt::to_string(fmt::join(slot_counts, ", "))},
-                    {"the start", start == Start::from_weights ? "the weights" : "a checkpoint"},
-                    {"the size of Context::data_parallel", fmt::to_string(ranks.data_parallel().size())},
-                    {"Context::reduce_gradients", fmt::to_string(ranks.context().reduce_gradients)},
-                    {"Context::bucket_bytes", fmt::to_string(ranks.context().bucket_bytes)}};
+  Settings settings{
+      {"the optimizer", fmt::to_string(fmt::join(names, ", "))},
+      {"the number of slots", fmt::to_string(fmt::join(slot_counts, ", "))},
+      {"the source of the first values", start == Start::from_weights ? "the weights" : "a checkpoint"},
+      {"the size of Context::data_parallel", fmt::to_string(ranks.data_parallel().size())},
+      {"Context::reduce_gradients", fmt::to_string(ranks.context().reduce_gradients)},
+      {"Context::bucket_bytes", fmt::to_string(ranks.context().bucket_bytes)}};
   for (const Field& field : fields_of(config)) {
     // Pipeline stages and the like may use other formats and batches. Only held gradients travel by the count
     // of micro-batches.

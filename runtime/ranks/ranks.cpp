@@ -31,7 +31,7 @@ void check_context(const Context& context) {
   if (context.reduce_gradients && !context.data_parallel) {
     fail(
         "Context::reduce_gradients needs Context::data_parallel; "
-        "under plain data parallelism it is the world");
+        "if all ranks hold the same model, set it to the same communicator as Context::world");
   }
 }
 

@@ -36,8 +36,8 @@ bool shards_state(const Ranks& ranks, const Algorithms& algorithms, const Config
   if (needs_all != nullptr && ranks.world().rank() == 0) {
     log_warning(
         fmt::format("optimizer {} works on whole tensors, so its state is not sharded, despite ZeRO stage "
-                    "{}, and nor is any "
-                    "other; see Optimizer::takes_one_tensor_at_a_time",
+                    "{}, and nor is that of any other optimizer here. If it can update each tensor by "
+                    "itself, override Optimizer::takes_one_tensor_at_a_time to return true",
                     quote(needs_all->name()), config.zero_stage));
   }
   return needs_all == nullptr;
@@ -84,7 +84,7 @@ DType own_wire(std::uint32_t grad_dtypes, const Config& config) {
 void require_releasable(const Ranks& ranks, const Algorithms& algorithms, const Layout& layout,
                         bool sharded) {
   const auto refuse = [](const std::string& what) {
-    fail<ConfigError>("gradients cannot be released {}; hold them instead", what);
+    fail<ConfigError>("gradients cannot be released {}; hold them instead (gradients = \"held\")", what);
   };
   if (const Algorithm* needs_all = algorithms.with_reach(Algorithm::Reach::all))
     refuse(

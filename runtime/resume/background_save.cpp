@@ -101,7 +101,11 @@ void BackgroundSave::wait_for_peers() {
     const std::string path = join_path(directory, job_.manifest.files[rank].name);
     while (!job_.files->has_appeared(path + std::string(kDoneSuffix))) {
       std::unique_lock lock(mutex_);
-      if (Clock::now() >= deadline_) fail<IoError>("rank {} did not finish {} in time", rank, quote(path));
+      if (Clock::now() >= deadline_)
+        fail<IoError>(
+            "rank {} did not finish {} in time, so the checkpoint was not saved; that rank may be dead or "
+            "stalled",
+            rank, quote(path));
       changed_.wait_for(lock, kPollInterval);
     }
   }

@@ -30,7 +30,10 @@ class Load {
       const std::string identity = fmt::format("step {} ({:016x})", manifest().step(), reader_->identity());
       const std::string root_identity = world_.broadcast(identity);
       if (identity != root_identity)
-        fail<ReplacedError>("{} holds {} here, and {} on rank 0", what(), identity, root_identity);
+        fail<ReplacedError>(
+            "{} holds {} here, and {} on rank 0; all ranks must load the same checkpoint, from one shared "
+            "directory",
+            what(), identity, root_identity);
     });
     if (must_be_finite) {
       world_.together([&] {
@@ -149,7 +152,9 @@ class Load {
     const bool same_ranks = std::ssize(ranks) == world_.size();
     if (!same_ranks && std::ranges::count(ranks, checksum(ranks[0]), checksum) != std::ssize(ranks)) {
       fail<CheckpointError>(
-          "in {}, each of {} ranks has its own Optimizer::save_state, which {} ranks cannot share out",
+          "in {}, each of {} ranks has its own Optimizer::save_state, which {} ranks cannot share out. Load "
+          "it on as many ranks as saved it, or turn off LoadOptions::optimizer_state to load the weights "
+          "alone",
           what(), ranks.size(), world_.size());
     }
     optimizer_blob_ = ranks[same_ranks ? world_.rank() : 0].optimizer_data;

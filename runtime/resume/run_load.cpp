@@ -59,7 +59,9 @@ void require_agreed(const LoadOptions& options, const HostCollectives& world) {
                   options.keep_settings, options.stage, options.grow_rows ? ", grow_rows" : "");
   const std::string root_terms = world.broadcast(terms);
   world.together([&] {
-    if (terms != root_terms) fail("this rank loads with {}, and rank 0 with {}", terms, root_terms);
+    if (terms != root_terms)
+      fail("this rank loads with {}, and rank 0 with {}; all ranks must pass the same options", terms,
+           root_terms);
     if (options.stage < 0 || options.stage > kMaxSteps)
       fail("LoadOptions::stage is {}; it must be from 0 to 2^52", options.stage);
   });
@@ -73,8 +75,9 @@ RunLoad::RunLoad(const StepState& state, const Algorithms& algorithms, const std
       saved_groups_(saved_groups(manifest, state.config(), algorithms)) {
   if (options.stage != 0 && options.stage < theirs_.schedule.stage) {
     fail<CheckpointError>(
-        "{} is from stage {} of its run, and LoadOptions::stage asks for the earlier stage {}", what,
-        theirs_.schedule.stage, options.stage);
+        "{} is from stage {} of its run, and LoadOptions::stage asks for the earlier stage {}; pass 0 to go "
+        "on with the saved stage",
+        what, theirs_.schedule.stage, options.stage);
   }
   starts_stage_ = options.stage > theirs_.schedule.stage;
   keep_settings_ = options.keep_settings || starts_stage_;

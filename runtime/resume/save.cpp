@@ -67,7 +67,11 @@ class Save {
         fmt::format("step {}, optimizer_state {}, keep_last {}, background {}", destination_.step,
                     options_.optimizer_state, options_.keep_last, options_.background);
     const std::string root_terms = world_.broadcast(terms);
-    if (terms != root_terms) fail("this rank saves with {}, and rank 0 with {}", terms, root_terms);
+    if (terms != root_terms)
+      fail(
+          "this rank saves with {}, and rank 0 with {}; all ranks must save at the same step, with the same "
+          "options",
+          terms, root_terms);
 
     owned_.emplace(source_, options_.optimizer_state, SavedPart::Of::owned);
     if (is_root()) describe_run(source_.state, source_.algorithms, manifest());
@@ -160,10 +164,16 @@ class Save {
       if (tensor.drifted) drifted.push_back(label_of(tensor.key()));
     }
     if (!drifted.empty()) {
-      log_warning(fmt::format("replicas have drifted apart, and {} holds only one of each: {}", path,
-                              name_list(drifted)));
+      log_warning(
+          fmt::format("replicas have drifted apart: these tensors differ between ranks that should hold the "
+                      "same values, and {} holds only one of each: {}",
+                      path, name_list(drifted)));
     }
-    if (!manifest().finite) log_warning(fmt::format("the state being saved to {} is not finite", path));
+    if (!manifest().finite)
+      log_warning(
+          fmt::format("the state being saved to {} is not finite: some weights or moments are NaN or "
+                      "infinite, so resume from an earlier checkpoint",
+                      path));
   }
 
   const SaveSource& source_;

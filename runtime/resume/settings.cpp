@@ -95,7 +95,8 @@ void plan_decay(ScheduleConfig& saved, const ScheduleConfig& configured, std::in
   const std::int64_t left = configured.total_steps - std::max(counted, saved.warmup_steps);
   if (left <= 0) {
     fail<CheckpointError>(
-        "the configured schedule ends after {} steps, which leaves none to decay in after {}",
+        "the configured schedule ends after {} steps, which leaves none to decay in after {} steps of warmup "
+        "and training; raise schedule.total_steps",
         configured.total_steps, std::max(counted, saved.warmup_steps));
   }
   saved.total_steps = configured.total_steps;

@@ -111,7 +111,7 @@ void StepState::watch_betas(std::size_t group, double beta1, double beta2) {
   watches_betas_.assign(watches_betas_.size(), false);
   log_warning(fmt::format(
       "beta1 reaches {} beside a beta2 of {}. The compact state follows Adam poorly if beta1 is above {}, or "
-      "above the root of beta2; choose the fp8 state for these",
+      "above the square root of beta2; choose the fp8 state for these betas",
       beta1, beta2, kMostBeta1));
 }
 

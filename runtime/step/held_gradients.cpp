@@ -112,10 +112,9 @@ void HeldGradients::require_complete(const Arrivals& arrivals) const {
   if (!micro_batches_) arrivals.require_none_repeated();
   if (const int late = reducer_->first_beyond(rounds(arrivals)); late >= 0) {
     fail(
-        "a gradient of {} came after its micro-batch had left for the other ranks, or it has more than the "
-        "dense "
-        "parameters or batch.accumulation_steps allow. Call zero_grad() on every rank and begin the step "
-        "again",
+        "a gradient of {} came too late: its micro-batch had been sent to the other ranks, or it has had "
+        "more gradients than the step has micro-batches (batch.accumulation_steps, or else as many as the "
+        "dense parameters have had). Call zero_grad() on every rank and begin the step again",
         table_.trained()[late]->label);
   }
 }

@@ -12,9 +12,8 @@ namespace {
 void require_unreleased(GradientMode mode, std::string_view call) {
   if (mode != GradientMode::released) return;
   fail(
-      "{}() cannot work when gradients are released: take_grad has already updated the parameters, so "
-      "nothing "
-      "is left to veto. Call step(), or hold the gradients",
+      "{}() cannot work when gradients are released: take_grad has already updated the parameters, so it is "
+      "too late to veto the step. Call step(), or hold the gradients (gradients = \"held\")",
       call);
 }
 
@@ -56,7 +55,9 @@ void Stepper::measure() {
 
 void Stepper::require_intact_state() const {
   if (state_.broken().empty()) return;
-  throw CheckpointError(state_.broken() + "; the state is incomplete until a load succeeds in full");
+  throw CheckpointError(state_.broken() +
+                        "; the state is incomplete until a load succeeds in full, so load a checkpoint that "
+                        "has optimizer state");
 }
 
 void Stepper::start_step() {
@@ -245,7 +246,7 @@ StepScalars Stepper::read_scalars() {
   const StepReport report = state_.last_step(scalars);
   fail<LossScaleError>(
       "step {}: the gradient of {}{} is not finite, and the loss scale {} cannot go below its floor of {}. "
-      "{} and the state is intact",
+      "{} and the state is intact. Look for the cause in the model or the data, or lower loss_scale.min",
       report.step, quote(report.overflow_parameter),
       ranks_.alone() ? "" : fmt::format(" on rank {}", report.overflow_rank), report.loss_scale,
       scalars.settings.loss_scale.min,

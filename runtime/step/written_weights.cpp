@@ -14,8 +14,10 @@ ParameterTable::Addresses checked_addresses(const ParameterTable& table,
   for (const Parameter& parameter : written) {
     const Entry& entry = table.at(parameter.name, parameter.expert);
     if (format_of(entry.weight.dtype).bits < 16) {
-      fail("{} is {}, whose scales all ranks have to settle; call refresh_masters()", entry.label,
-           name_of(entry.weight.dtype));
+      fail(
+          "{} is {}, and only 16-bit and 32-bit weights can be taken one by one, since all ranks have to "
+          "agree on the scales of narrower ones; call refresh_masters() on every rank",
+          entry.label, name_of(entry.weight.dtype));
     }
     void* data = ParameterTable::weight_ref(entry, parameter, device).data;
     if (entry.weight.size() == 0) continue;
@@ -32,8 +34,10 @@ void Masters::follow_moves(ParameterTable::Addresses moves) {
   std::erase_if(moves, [&](const auto& move) { return entries[move.first].weight.data == move.second; });
   if (moves.empty()) return;
   if (!device_.can_wait()) {
-    fail("{}: its weight has moved, which cannot be followed while the stream is being captured in a graph",
-         entries[moves.begin()->first].label);
+    fail(
+        "{}: its weight has moved to another address, which the optimizer cannot follow while the stream is "
+        "being captured in a graph; move it before the capture",
+        entries[moves.begin()->first].label);
   }
   table_.move_weights(moves);
   std::vector<const Entry*> moved;

@@ -149,7 +149,10 @@ void check_unknown_keys(Reading& reading, const Section& root, const Words& keys
     const std::string& key = entry.value().key;
     const bool is_path =
         key.find('.') != std::string::npos && contains(keys_that_matter, key.substr(0, key.find('.')));
-    if (is_path) entry.refuse("a file nests its sections and takes no dotted keys");
+    if (is_path)
+      entry.refuse(
+          "a file nests its sections and takes no dotted keys; for fp16.enabled, write \"fp16\": "
+          "{\"enabled\": true}");
     if (entry.value().line == 0 || !closest(key, keys_that_matter).empty()) root.refuse_key(entry);
     if (++named > kMostNamed) continue;
     reading.notice(
@@ -189,7 +192,9 @@ void read_batch_sizes(Reading& reading, Section& root, int data_parallel_size) {
     if (key->entry.is_auto() && !key->size) open.emplace_back(key->entry.path());
   }
   if (!open.empty())
-    reading.notice(fmt::format(R"(left to the training loop, being "auto": {})", list_text(open)));
+    reading.notice(fmt::format(
+        "these batch sizes are \"auto\" and cannot be derived, so they are left to the training loop: {}",
+        list_text(open)));
 }
 
 void read_engine_keys(Reading& reading, Section& root) {

@@ -99,8 +99,8 @@ void read_muon(Reading& reading, Section& params) {
   if (const ConfigEntry per_head = params["per_head_muon"]; reading.given(per_head)) per_head.flag();
   if (const ConfigEntry mode = params["adam_w_mode"]; reading.given(mode) && !mode.flag()) {
     mode.refuse(
-        "AdamW takes what Muon leaves; for another optimizer, give one to the group 'adamw' in "
-        "fp8opt.groups");
+        "the parameters that Muon does not take go to AdamW; to use another optimizer for them, give it to "
+        "the group 'adamw' in fp8opt.groups");
   }
   reading.ignore(params, "torch_adam");
 }
@@ -162,7 +162,9 @@ void check_per_head(Reading& reading, const ConfigEntry& optimizer, bool has_spl
         "the size of a head is not known here; put the Q, K and V projections into a group of fp8opt.groups "
         "whose \"split\" is that size, such as [128]");
   }
-  reading.notice(per_head.path() + " acts only through \"split\" in fp8opt.groups");
+  reading.notice(per_head.path() +
+                 " acts only through \"split\" in fp8opt.groups: heads are orthogonalized apart only in the "
+                 "groups that have one");
 }
 
 void read_optimizer(Reading& reading, const ConfigEntry& entry) {

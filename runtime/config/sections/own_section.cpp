@@ -85,7 +85,8 @@ void read_own_section(Reading& reading, Section& section) {
       recipe.fp8_param_gather && (has_blocks(weights.scaling) || weights.dtype == DType::hif8);
   if (needs_master && reading.config().state == StatePrecision::minimal) {
     reading.notice(
-        "the optimizer will refuse this recipe's weights in the minimal state, as they need a master");
+        "the optimizer will refuse this recipe's weights in the minimal state, as they need a master copy, "
+        "which that state does not keep; set fp8opt.state to \"compact\" or \"fp8\"");
   }
 }
 

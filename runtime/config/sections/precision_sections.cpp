@@ -72,7 +72,8 @@ bool read_msamp(Reading& reading, const ConfigEntry& entry) {
   reading.assign(config.state, level == 1 ? StatePrecision::fp32 : StatePrecision::fp8,
                  has_level ? level_entry.origin() : "msamp.opt_level's default, O1");
   if (!config.recipe.name.empty() || config.recipe.low_precision()) {
-    reading.notice("fp8opt.recipe wins over msamp, which then only chooses the state");
+    reading.notice(
+        "fp8opt.recipe wins over msamp, which then only chooses the precision of the optimizer state");
   } else {
     reading.assign(config.recipe.fp8, Fp8Format::hybrid, on.origin());
     reading.assign(config.recipe.fp8_recipe, Fp8Scaling::power_of_two, on.origin());
@@ -190,8 +191,8 @@ void read_precision(Reading& reading, Section& root, bool has_recipe) {
   if (!has_recipe) notice_hysteresis(reading);
   if (has_recipe && config.recipe.name.empty() && (fp16.entry() || msamp)) {
     reading.notice(
-        "with an fp8opt.recipe, even one of a few fields, "
-        "the loss scale and the reduction's type take Megatron's defaults, not DeepSpeed's");
+        "fp8opt.recipe is set, so the loss scale and the type in which gradients are reduced take Megatron's "
+        "defaults, not DeepSpeed's. That holds even for a recipe of only a few fields");
   }
   if (!has_recipe && msamp && config.recipe.dtype() == DType::f32 && config.zero_stage == 0) {
     start_deepspeed_scaler(reading, "MS-AMP's default");

@@ -37,7 +37,8 @@ void normalize(Value& document) {
 
 Value caller_value(const std::string& path, const ConfigValue& value) {
   const std::size_t depth = split(path, ".").size();
-  if (depth == 0 || depth > kMaxNesting) fail<ConfigError>("{} is not the path of a setting", excerpt(path));
+  if (depth == 0 || depth > kMaxNesting)
+    fail<ConfigError>("{} is not the path of a setting, such as optimizer.params.lr", excerpt(path));
   try {
     return parse_value(value.text());
   } catch (const ConfigError& error) {
@@ -62,7 +63,10 @@ bool is_auto(const Value& document, std::string_view path) {
 
 void apply_options(Value& document, const ConfigOptions& options) {
   if (options.data_parallel_size < 0)
-    fail<ConfigError>("data_parallel_size is {}", options.data_parallel_size);
+    fail<ConfigError>(
+        "data_parallel_size is {}; it must be the number of data-parallel ranks, or 0 to derive that from "
+        "the batch sizes",
+        options.data_parallel_size);
   normalize(document);
   for (const auto& [path, value] : options.overrides) {
     document.put(target_of(path, value), caller_value(path, value));

@@ -254,7 +254,7 @@ RANK_TEST_F(MuonOnThree, RefusesPiecesWithUnequalCountsOfReplicas) {
   const Spec half{.name = "w", .shape = {4, 8}, .place = {{8, 8}, {this_rank() == 0 ? 0 : 4, 0}}};
   EXPECT_TRUE(
       throws_naming([&] { MuonRun(world_context(), {half}, ranks_muon_config(StatePrecision::fp32, 0)); },
-                    {"whole matrices", "'w'", "equally often"}));
+                    {"whole matrices", "'w'", "same number of replicas"}));
 }
 
 RANK_TEST(ReportedLoss, IsTheMeanOverTheRanksThatHaveOne) {
