@@ -138,11 +138,6 @@ class Copier {
 
 Config saved_config(const Manifest& manifest) { return ResolvedConfig::from_json(manifest.config).config; }
 
-int group_number(const Config& config, const std::string& name) {
-  const auto group = std::ranges::find(config.groups, name, &ParameterGroup::name);
-  return group == config.groups.end() ? 0 : 1 + static_cast<int>(group - config.groups.begin());
-}
-
 void require_no_checkpoint_at(const std::string& path) {
   if (has_checkpoint(path)) fail<IoError>("{} holds a checkpoint already; choose a new path", quote(path));
 }

@@ -8,10 +8,9 @@
 namespace fp8opt::detail {
 
 Config saved_config(const Manifest& manifest);
-// The group's number in a configuration, or 0 if that lacks it.
-int group_number(const Config& config, const std::string& name);
+// Those of the default group, if the configuration lacks this one.
 inline GroupSettings saved_settings(const Config& config, const GroupRecord& group) {
-  return settings_of_group(config, group_number(config, group.name));
+  return settings_of_group(config, find_group(config, group.name).value_or(0));
 }
 
 // Only new checkpoints are written, which also keeps a conversion off its input.

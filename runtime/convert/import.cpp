@@ -53,7 +53,7 @@ const SafetensorsEntry* weight_of(const SafetensorsReader& file, const Safetenso
 
 // The one that an export names, or else the one that a parameter of this name and shape would join.
 int group_of(const SafetensorsReader& file, const Config& config, const SafetensorsEntry& weight) {
-  const int named = group_number(config, metadata_or(file, weight.name + "/group", ""));
+  const int named = find_group(config, metadata_or(file, weight.name + "/group", "")).value_or(0);
   return choose_group(config, named, {key_of(weight.name).first}, weight.shape);
 }
 

@@ -17,8 +17,6 @@ namespace {
 constexpr std::int64_t kGpuBatchElements = std::int64_t{1} << 23;
 constexpr std::int64_t kCpuBatchElements = std::int64_t{1} << 16;
 
-constexpr std::int64_t kFloatsInLine = 16;
-
 struct KindKey {
   std::int64_t plan;  // if gradients are released, and so come one by one; or else -1
   std::int64_t group;
@@ -117,7 +115,7 @@ MuonRound round_of(const std::vector<Job>& jobs, std::int64_t rank, std::size_t 
                    std::int64_t matrix_size) {
   MuonRound round{.kind = kind};
   for (const Job& job : jobs) round.matrices += job.worker == rank ? job.elements.size() / matrix_size : 0;
-  round.shares.begin = round.shares.end = round_up(round.matrices * matrix_size, kFloatsInLine);
+  round.shares.begin = round.shares.end = in_whole_cache_lines(round.matrices * matrix_size);
 
   std::int64_t whole = 0;
   for (const Job& job : jobs) {
@@ -129,7 +127,7 @@ MuonRound round_of(const std::vector<Job>& jobs, std::int64_t rank, std::size_t 
       const std::int64_t offset = is_all ? whole : round.shares.end;
       if (holds) round.parts.push_back({static_cast<int>(holding->plan), range, offset});
       if (is_all) continue;
-      round.shares.end += round_up(range.size(), kFloatsInLine);
+      round.shares.end += in_whole_cache_lines(range.size());
       if (!works) round.to_workers.push_back({static_cast<int>(job.worker), offset, range.size()});
       if (!holds) round.from_holders.push_back({static_cast<int>(holding->rank), offset, range.size()});
       if (!works) continue;
@@ -242,7 +240,7 @@ std::int64_t gpu_scratch_bytes(const Config& config, const std::vector<MatrixCou
   for (const auto& [group, shape, count] : counts) {
     const MatrixKind kind =
         make_kind(settings_of_group(config, group), shape, count, kGpuBatchElements, true);
-    staged = std::max(staged, round_up(kind.at_once * shape.size(), kFloatsInLine));
+    staged = std::max(staged, in_whole_cache_lines(kind.at_once * shape.size()));
     for (const MatrixKind::Cut& cut : kind.cuts) {
       unfused = std::max(unfused, cut.unfused_floats());
       iteration = std::max(iteration, cut.batch.scratch_bytes());

@@ -4,21 +4,14 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/reshard/overlap.h"
+
 namespace fp8opt::detail {
 namespace {
 
 // The first owned element that lies at or after this one of the whole.
 std::int64_t first_from(const Holding& holding, std::int64_t whole_index) {
-  Range open = holding.owned;
-  while (!open.empty()) {
-    const std::int64_t middle = open.begin + open.size() / 2;
-    if (holding.placement.whole_index(middle) < whole_index) {
-      open.begin = middle + 1;
-    } else {
-      open.end = middle;
-    }
-  }
-  return open.begin;
+  return Region{holding.placement, holding.owned}.first_from(whole_index);
 }
 
 // From the first matrix that it has part of, to the last.

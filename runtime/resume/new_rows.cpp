@@ -1,13 +1,12 @@
 #include "runtime/resume/new_rows.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "base/text.h"
 #include "checkpoint/io/host_chunk.h"
 #include "checkpoint/reshard/overlap.h"
 #include "fp8opt/detail/tensor/scales.h"
 #include "runtime/resume/saved_part.h"
+#include "runtime/step/masters.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -22,10 +21,7 @@ std::vector<float> download_range(Device& device, const Entry& entry, const Tens
   for (const Range range : chunks_of(blocks, granule)) {
     chunk.download_codes(device, source, range);
     if (!chunk.remainders.empty()) chunk.download_remainders(device, source, range);
-    if (const float scale_inv = chunk.scale_inv.value_or(1); !(scale_inv > 0 && is_finite(scale_inv))) {
-      fail("{}: the new rows have a scale_inv of {}; set it, or give their values as `initial`", entry.label,
-           scale_inv);
-    }
+    require_usable_scale(entry, chunk.scale_inv.value_or(1), "the new rows'");
     const Range part = overlap(range, wanted);
     const float* first = chunk.decode().data() + (part.begin - range.begin);
     values.insert(values.end(), first, first + part.size());
@@ -51,12 +47,10 @@ NewRows read_new_rows(const StateStore& store, const Entry& entry, const TensorR
   const TensorRef& first_values = entry.initial.empty() ? entry.weight : entry.initial;
   const TensorRef& source = start == Start::empty ? first_values : store.array(entry, 0);
   NewRows rows{download_range(store.device(), entry, source, added)};
-  for (const float value : rows.values) {
-    if (!is_finite(value)) fail("{}: the new rows hold {}", entry.label, value);
-    rows.amax = std::max(rows.amax, std::abs(value));
-  }
-  if (entry.weight.dtype == DType::f16 && scalar::to_half(rows.amax) == 0x7C00)
-    fail("{}: the value {} in the new rows is too large for an f16 weight", entry.label, rows.amax);
+  std::uint32_t amax_bits = 0;  // as bits, among which a NaN is the largest
+  for (const float value : rows.values) amax_bits = std::max(amax_bits, scalar::magnitude_bits(value));
+  rows.amax = scalar::to_float(amax_bits);
+  require_usable_amax(entry, rows.amax, "a new row");
   return rows;
 }
 

@@ -50,8 +50,7 @@ class Save {
   Manifest& manifest() { return owned_->manifest; }
 
   void describe(const std::string& path) {
-    if (!source_.state.broken().empty())
-      throw CheckpointError(source_.state.broken() + "; the state is incomplete until a load succeeds");
+    source_.stepper.require_intact_state();
     const StepCounts counts = source_.stepper.read_scalars().counts;
     destination_ = {.path = resolved_path(files(), path),
                     .keep_last = options_.keep_last,

@@ -18,9 +18,7 @@ void require_scale(Device& device, const Entry& entry) {
   if (entry.weight.scale_inv == nullptr || entry.weight.size() == 0) return;
   float scale_inv = 0;
   device.download(&scale_inv, entry.weight.scale_inv, sizeof scale_inv);
-  if (scale_inv > 0 && is_finite(scale_inv)) return;
-  fail("{}: the weight's scale_inv is {}; set it, or give the first values as `initial`", entry.label,
-       scale_inv);
+  require_usable_scale(entry, scale_inv, "the weight's");
 }
 
 // Where each entry's values come from. They are all finite.
@@ -43,14 +41,7 @@ std::vector<Source> checked_sources(const std::vector<Entry>& entries, const std
   for (std::size_t index = 0; index < entries.size(); ++index) {
     Source& source = sources[index];
     source.amax = scalar::to_float(amax_bits[index]);
-    const Entry& entry = entries[index];
-    if (!is_finite(source.amax)) {
-      fail("{}: the {} holds {}", entry.label, source.is_initial ? "initial value" : "weight",
-           source.amax > 0 ? "an infinity" : "a NaN");
-    }
-    if (entry.weight.dtype == DType::f16 && scalar::to_half(source.amax) == 0x7C00) {
-      fail("{}: the value {} is too large for an f16 weight", entry.label, source.amax);
-    }
+    require_usable_amax(entries[index], source.amax, source.is_initial ? "the initial value" : "the weight");
   }
   return sources;
 }
@@ -84,6 +75,21 @@ void write_unit_scale(Device& device, const TensorRef& weight) {
 }
 
 }  // namespace
+
+void require_usable_scale(const Entry& entry, float scale_inv, std::string_view whose) {
+  if (scale_inv > 0 && is_finite(scale_inv)) return;
+  fail("{}: {} scale_inv is {}; set it, or give the first values as `initial`", entry.label, whose,
+       scale_inv);
+}
+
+void require_usable_amax(const Entry& entry, float amax, std::string_view holder) {
+  constexpr std::uint16_t kF16Infinity = 0x7C00;
+  if (!is_finite(amax)) fail("{}: {} holds {}", entry.label, holder, amax > 0 ? "an infinity" : "a NaN");
+  if (entry.weight.dtype == DType::f16 && scalar::to_half(amax) == kF16Infinity) {
+    fail("{}: {} holds the value {}, which is too large for an f16 weight; the largest is 65504", entry.label,
+         holder, amax);
+  }
+}
 
 Masters::Masters(const Ranks& ranks, ParameterTable& table, const Sharding& sharding, const StateStore& store,
                  StepState& state, Stepper& stepper, Start start)

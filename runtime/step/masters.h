@@ -1,11 +1,17 @@
 // Masters that change outside a step, and the working weights that follow them.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "runtime/step/stepper.h"
 
 namespace fp8opt::detail {
+
+// These throw ArgumentError for values that the entry's master cannot start from. `whose` is like "the
+// weight's", and `holder` like "the weight".
+void require_usable_scale(const Entry& entry, float scale_inv, std::string_view whose);
+void require_usable_amax(const Entry& entry, float amax, std::string_view holder);
 
 class Masters {
  public:

@@ -43,6 +43,8 @@ class Stepper {
   void require_nothing_taken(std::string_view call) const;
   void require_between_steps(std::string_view call) const;
   void require_nothing_released(std::string_view call) const;
+  // Throws CheckpointError while StepState::broken says why.
+  void require_intact_state() const;
 
   const Arrivals& arrivals() const { return arrivals_; }
   // The memory of held gradients: their sums, and the buckets that they have travelled in so far.
@@ -56,7 +58,6 @@ class Stepper {
 
  private:
   GradientMode mode() const { return state_.config().gradients; }
-  void require_intact_state() const;
   void start_step();
   void release(const Entry& entry, const TensorRef& grad);
   void close_released_step();

@@ -9,11 +9,6 @@ namespace {
 
 constexpr std::string_view kSubclassScratch = "the fp32 tensors of an Optimizer subclass";
 
-std::int64_t in_whole_lines(std::int64_t floats) {
-  constexpr std::int64_t kFloatsPerLine = 16;
-  return round_up(floats, kFloatsPerLine);
-}
-
 class SubclassUpdater : public Updater {
  public:
   SubclassUpdater(const Algorithm& algorithm, Range segment, const EngineSetup& setup,
@@ -78,13 +73,13 @@ class AllAtOnce final : public SubclassUpdater {
   template <class... Arguments>
   explicit AllAtOnce(Arguments&... arguments) : SubclassUpdater(arguments...) {
     std::int64_t total = 0;
-    for (const OptimizerTensor& tensor : tensors_) total += in_whole_lines(tensor.size);
+    for (const OptimizerTensor& tensor : tensors_) total += in_whole_cache_lines(tensor.size);
     scratch_ = Buffer<float>(setup_.device, total, kSubclassScratch);
     float* next = scratch_.data();
     for (std::size_t index = 0; index < tensors_.size(); ++index) {
       OptimizerTensor& tensor = tensors_[index];
       FP8OPT_CHECK(plan_of(index).master.storage() == Storage::f32);  // and so are its slots
-      tensor.grad = std::exchange(next, next + in_whole_lines(tensor.size));
+      tensor.grad = std::exchange(next, next + in_whole_cache_lines(tensor.size));
       for (std::size_t slot = 0; slot < algorithm_.slots().size(); ++slot)
         tensor.slots.push_back(static_cast<float*>(plan_of(index).slots[slot].data));
     }
@@ -115,7 +110,8 @@ class OneAtATime final : public SubclassUpdater {
   template <class... Arguments>
   explicit OneAtATime(Arguments&... arguments) : SubclassUpdater(arguments...) {
     std::int64_t stride = 0;
-    for (const OptimizerTensor& tensor : tensors_) stride = std::max(stride, in_whole_lines(tensor.size));
+    for (const OptimizerTensor& tensor : tensors_)
+      stride = std::max(stride, in_whole_cache_lines(tensor.size));
     const std::size_t slots = algorithm_.slots().size();
     scratch_ = Buffer<float>(setup_.device, (2 + slots) * stride, kSubclassScratch);
     for (OptimizerTensor& tensor : tensors_) {

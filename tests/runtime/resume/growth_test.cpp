@@ -190,7 +190,7 @@ TEST_F(Growth, AConstructorReadsOnlyTheNewRowsOfTheWeight) {
   values.back() = INFINITY;
   large[0].weight.write(values);
   const Bytes codes = large[0].weight.codes();
-  EXPECT_TRUE(throws_naming([&] { grown(large, true); }, {"'wte'", "the new rows hold inf"}));
+  EXPECT_TRUE(throws_naming([&] { grown(large, true); }, {"'wte'", "a new row holds an infinity"}));
   EXPECT_TRUE(large[0].weight.codes() == codes);
 }
 
