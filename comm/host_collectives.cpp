@@ -140,21 +140,21 @@ std::vector<std::string> HostCollectives::all_gather(std::string_view bytes) con
   return split(reinterpret_cast<const char*>(words.data()), lengths);
 }
 
-std::vector<std::string> HostCollectives::gather(std::string_view bytes, int root) const {
+std::vector<std::string> HostCollectives::gather(std::string_view bytes) const {
   if (size() == 1) return {std::string(bytes)};
   const std::vector<std::uint64_t> lengths = sum(one_hot(size(), rank(), bytes.size()));
-  const bool is_root = rank() == root;
+  const bool is_root = rank() == 0;
   std::vector<char> host(is_root ? total_before(lengths, size()) : bytes.size());
-  std::ranges::copy(bytes, host.data() + (is_root ? total_before(lengths, root) : 0));
+  std::ranges::copy(bytes, host.data());
   const Buffer<char> staged =
       on_device() ? Buffer<char>(device_, host, "a message to a rank") : Buffer<char>();
 
   char* next = on_device() ? staged.data() : host.data();
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
-  if (!is_root && !bytes.empty()) sends.push_back({root, next, bytes.size()});
+  if (!is_root && !bytes.empty()) sends.push_back({0, next, bytes.size()});
   for (int peer = 0; is_root && peer < size(); ++peer) {
-    if (peer != root && lengths[peer] != 0) receives.push_back({peer, next, lengths[peer]});
+    if (peer != 0 && lengths[peer] != 0) receives.push_back({peer, next, lengths[peer]});
     next += lengths[peer];
   }
   agree();
@@ -177,8 +177,8 @@ void HostCollectives::gather_in_turn(std::string_view bytes,
   }
 }
 
-std::string HostCollectives::broadcast(std::string_view bytes, int root) const {
-  return std::move(all_gather(rank() == root ? bytes : std::string_view())[root]);
+std::string HostCollectives::broadcast(std::string_view bytes) const {
+  return std::move(all_gather(rank() == 0 ? bytes : std::string_view())[0]);
 }
 
 void HostCollectives::agree(const std::exception_ptr& failure) const {

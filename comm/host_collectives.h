@@ -33,12 +33,12 @@ class HostCollectives {
 
   // Each rank's bytes, in rank order. The cost follows their total length, not the longest.
   std::vector<std::string> all_gather(std::string_view bytes) const;
-  // The same on `root`, and nothing elsewhere.
-  std::vector<std::string> gather(std::string_view bytes, int root = 0) const;
+  // The same on rank 0, and nothing elsewhere.
+  std::vector<std::string> gather(std::string_view bytes) const;
   // Hands the bytes of ranks 1 and up to `receive` on rank 0, in order, and holds only a few of them at once.
   void gather_in_turn(std::string_view bytes, const std::function<void(std::string)>& receive) const;
-  // The root's bytes.
-  std::string broadcast(std::string_view bytes, int root = 0) const;
+  // Rank 0's bytes.
+  std::string broadcast(std::string_view bytes) const;
 
   // Runs `action`. If it throws on any rank, all throw the lowest such rank's error, with its type, and with
   // "rank N: " before the message unless every rank had the same.

@@ -21,7 +21,7 @@ class StateStore {
  public:
   // The state is zero. Throws ArgumentError for a weight that cannot have the configured one.
   StateStore(std::shared_ptr<Device> device, const ParameterTable& table, const Sharding& sharding,
-             const Algorithms& algorithms, const Config& config, bool masters_in_weights = false);
+             const Algorithms& algorithms, const Config& config, bool masters_in_weights);
 
   Device& device() const { return *device_; }
   std::int64_t bytes() const { return arena_.bytes(); }

@@ -68,9 +68,8 @@ RANK_TEST_F(Collectives, TransfersBetweenTwoRanksMatchInOrder) {
 
 RANK_TEST_F(Collectives, GathersBytesOfAnyLength) {
   EXPECT_EQ(host.all_gather(message_of(rank)), all_messages());
-  const int root = size - 1;
-  EXPECT_EQ(host.gather(message_of(rank), root), rank == root ? all_messages() : std::vector<std::string>());
-  EXPECT_EQ(host.broadcast(message_of(rank), root), message_of(root));
+  EXPECT_EQ(host.gather(message_of(rank)), rank == 0 ? all_messages() : std::vector<std::string>());
+  EXPECT_EQ(host.broadcast(message_of(size - 1 - rank)), message_of(size - 1));
 }
 
 RANK_TEST_F(Collectives, OneRanksErrorIsEveryRanksError) {
