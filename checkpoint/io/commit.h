@@ -1,4 +1,13 @@
 // Replacing a checkpoint so that a crash at any moment leaves the whole old one or the whole new one.
+//
+// Every file is written front to back, synced and closed. A save goes in this order:
+// 1. Rank 0 creates the directory, syncs its parent, takes the lock and removes what interrupted saves left.
+// 2. With several ranks, it creates SaveFile::begun under the next generation, which all have to see.
+// 3. Each rank writes its data file. In a background save, the others then add a file with kDoneSuffix.
+// 4. Once all have, rank 0 writes the index and SaveFile::manifest, and syncs the directory.
+// 5. It commits by renaming that to manifest.json, and syncs the directory. Where nothing can be renamed, it
+// creates SaveFile::committed instead, and then removes any manifest.json.
+// 6. It removes the files of every other generation, and the empty ones of steps 2 and 3.
 #pragma once
 
 #include <cstdint>

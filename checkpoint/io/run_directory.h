@@ -1,4 +1,9 @@
 // A run directory: numbered checkpoints. A load prefers the latest on the branch that was saved last.
+//
+// A run that goes back to an earlier step, or starts afresh in a used directory, begins a new branch. Its
+// first save marks the checkpoints after the one that it loaded as abandoned, and a load takes those only as
+// a last resort. Until the run has reached their steps they are neither removed nor counted, and then they
+// are the first to go.
 #pragma once
 
 #include <cstdint>

@@ -13,6 +13,9 @@ namespace fp8opt::detail {
 
 // Codes are copied as they are wherever the format and the cut of the tensor have stayed the same. Otherwise
 // the values are rounded once, to nearest.
+// For packed moments, one rounding of m is up to 1/15 of the largest m / sqrt(v) in its block, times the
+// element's own sqrt(v). A step pays for such an error in the master, but a load does not, so the weight may
+// end up that share of lr * beta1 / (1 - beta1) away, once.
 class ArrayTransfer {
  public:
   // `target`, which has to outlive it, gives the elements that are wanted, and `layout` the format. Its

@@ -1,4 +1,8 @@
 // How tensors with the same replicas are shared out among them.
+//
+// A line is a group's tensors, laid end to end. A shard is the part of a line that one data-parallel rank
+// looks after. A granule is the multiple at which a tensor may be cut: it holds whole blocks of the state and
+// whole rows of the weight's blocks, so no scale belongs to two shards.
 #pragma once
 
 #include <cstdint>

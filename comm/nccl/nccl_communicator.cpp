@@ -113,6 +113,8 @@ class Detour {
   cudaEvent_t reached_ = nullptr;
 };
 
+// A thread watches the queued work. When nothing has finished for as long as the deadline, or on an error, it
+// aborts the communicator, which frees the stream. That time includes the loop's kernels ahead on the stream.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(ncclComm_t comm, bool owned, Seconds deadline)

@@ -13,7 +13,7 @@ namespace fp8opt::detail {
 
 class BucketPost {
  public:
-  // The number of a piece of memory that any bucket fits in.
+  // A crate is memory that any bucket fits in, and in which one is filled and sent. This is its number.
   using Crate = std::size_t;
 
   // As for GradientReducer, unsharded means come back to every peer in the wire's format.

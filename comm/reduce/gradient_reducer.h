@@ -2,6 +2,11 @@
 //
 // Each rank sends every peer that peer's part, narrow, and adds what it receives in fp32 and in rank order.
 // So nothing saturates, the transport only moves bytes, and no bucket size or algorithm changes the result.
+//
+// A rank with P elements of w bytes on the wire, and n replicas of them, sends P w (n - 1) / n bytes in about
+// P w / bucket_bytes exchanges. Unless the state is sharded, it sends as much again to gather the means. One
+// all-reduce, of 4 bytes for each tensor of the model, tells which gradients are present. On a GPU a bucket
+// takes two launches, however many tensors it holds.
 #pragma once
 
 #include <cstdint>

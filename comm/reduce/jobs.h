@@ -156,6 +156,9 @@ struct HeldCount {
 
 // Adds a range of a gradient into the library's sum, rounding without bias. A step's first one replaces the
 // sum.
+// The noise depends only on the seed, the parameter, the step, the addition and the element, so the order of
+// the parameters changes no bit. There is no bias down to 2^-24 of a block's largest value in E4M3, and to
+// 2^-28 in FP16.
 struct HoldJob {
   TensorRef gradient;
   TensorRef sum;

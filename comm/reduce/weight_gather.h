@@ -1,4 +1,6 @@
 // Gives every replica the working weights that the others have updated, as the bytes that they are.
+// A rank with P elements of b bytes, and n replicas of them, sends P b (n - 1) / n bytes in about P b /
+// bucket_bytes all-gathers.
 #pragma once
 
 #include <cstdint>

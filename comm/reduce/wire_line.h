@@ -1,4 +1,7 @@
 // How a group's gradients are cut into the messages of a reduction.
+//
+// A line is the group's tensors, laid end to end, and the wire is the format in which they travel. A bucket
+// is what a rank sends of a line in one exchange.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,11 @@
 // Catches replicas whose gradients are not the same, before they are applied and the replicas drift apart,
 // and ranks whose loops have made different calls.
+//
+// Every step checks that replicas agree on having a gradient, and ranks on the applied steps, the loss scale
+// and the rate. That travels in the tally's all-reduce. Values are compared by a Sketch of each gradient's
+// first elements, which takes an all-reduce of its own, with 68 bytes for each replicated piece. This cannot
+// see into the library's own reduction, which would average two experts that have one name and equal first
+// values.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,11 @@
 // What this rank does for Muon in each step, with places in its scratch as offsets in floats.
+//
+// A batch is one matrix, or as many of one shape as suit the backend. Its size depends on the whole model
+// alone, and a rank that has fewer matrices pads it, because a vendor's products may round otherwise in a
+// batch of another size. So the number of ranks changes no bit.
+//
+// The scratch does not grow with the model. For each element of a batch it takes up to 16 bytes with bf16
+// products or 28 with fp32 ones, 4 more with a split, and up to 12 more where ranks share matrices.
 #pragma once
 
 #include <cstdint>

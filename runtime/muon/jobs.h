@@ -1,4 +1,8 @@
 // Which matrices there are, who holds their elements, and who iterates them when. It only computes.
+//
+// A matrix that is split over ranks is orthogonalized whole: its holders send their shares to one of them,
+// the worker, and get the result back. One that a single rank holds is a job with one share, so both take the
+// same road.
 #pragma once
 
 #include <cstdint>

@@ -50,6 +50,7 @@ Algorithm::Reach reach_of_shards(Algorithm::Reach reach, bool streams) {
 }
 
 // Where the entry may be cut, and what its elements cost.
+// Under Muon that is the matrix's shorter side, so that shards balance the iteration's work and not bytes.
 ShardMap::Tensor shard_tensor(const Entry& entry, Algorithm::Reach reach) {
   const std::int64_t size = entry.weight.size();
   const std::int64_t granule =

@@ -14,6 +14,8 @@ namespace fp8opt::detail {
 void require_agreed(const LoadOptions& options, const HostCollectives& world);
 
 // Brings what belongs to no one parameter from a checkpoint: settings, scaler, counters and history.
+// The checkpoint wins for what shapes the trajectory, and the configuration for what belongs to the hardware
+// or the precision.
 class RunLoad {
  public:
   // These two change nothing. They throw CheckpointError, starting with `what`, if the state is of a later

@@ -135,6 +135,8 @@ void TensorLoad::write_grown_slot(std::size_t role, Range range, float root_offs
   }
 }
 
+// Beside new rows, saved ones keep their bits unless they share a scale with larger new values. That is the
+// block that reaches across the old end, or all of a weight whose one scale has to be lowered.
 bool TensorLoad::load_master(ParameterState& state, const NewRows* rows) const {
   const TensorRef& master = store_.array(entry_, 0);
   const std::optional<WeightScales> saved =

@@ -104,7 +104,8 @@ void StepState::watch_configured_betas() {
   }
 }
 
-// docs/state.md has the reasons for both limits.
+// Above kMostBeta1, the jitter from rounding packed moments is many times the step. Above the root of beta2,
+// Adam's own steps grow without bound once a gradient goes away, and take the roundings with them.
 void StepState::watch_betas(std::size_t group, double beta1, double beta2) {
   constexpr double kMostBeta1 = 0.98;
   if (!watches_betas_[group] || (beta1 <= kMostBeta1 && beta1 * beta1 <= beta2)) return;

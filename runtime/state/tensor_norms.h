@@ -1,4 +1,5 @@
 // The gradient norms of single tensors, over the last few steps.
+// Their sums come from the pass that takes the global norm, and each adds a TensorSum to its all-reduce.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,6 @@
 // What passes between the ranks in a step. With one process it all comes to nothing.
+// The norm, the overflows and the ranks' agreement share one integer all-reduce, the tally. A weight with one
+// scale that is split or sharded adds one more, for the amax.
 #pragma once
 
 #include <optional>

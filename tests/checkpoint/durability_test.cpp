@@ -1,3 +1,5 @@
+// Fails every file-system call of a save in turn, and after each call loads every state that a power loss
+// could leave, so leaving out any one sync fails a test. It also kills a real writer at random.
 #include <gmock/gmock.h>
 #include <sys/wait.h>
 #include <unistd.h>

@@ -25,6 +25,7 @@ void read_max_lr(Reading& reading, const ConfigEntry& entry) {
   if (reading.take(single(entry), max_lr) && max_lr == 0) entry.refuse("must be positive");
 }
 
+// As in DeepSpeed, the ramp is logarithmic unless this says otherwise.
 void read_warmup_type(Reading& reading, const ConfigEntry& entry) {
   if (!reading.given(entry)) return;
   const bool linear = entry.choice({"log", "linear"}) == 1;

@@ -1,5 +1,9 @@
 // NCCL on the emulated GPU, for ranks that are threads. Where breaking a rule would make NCCL hang or corrupt
 // data, this returns an error or ends the process with the rule's name.
+//
+// The rules are: matching calls and counts, groups, in-place offsets, device memory, one thread at a time,
+// and one rank for each GPU. As in NCCL's source, a non-blocking call launches from another thread and only
+// its caller may poll it, and the end of a communicator waits for its graphs.
 #pragma once
 
 #include <nccl.h>
