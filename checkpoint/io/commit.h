@@ -6,7 +6,7 @@
 // 3. Each rank writes its data file. In a background save, the others then add a file with kDoneSuffix.
 // 4. Once all have, rank 0 writes the index and SaveFile::manifest, and syncs the directory.
 // 5. It commits by renaming that to manifest.json, and syncs the directory. Where nothing can be renamed, it
-// creates SaveFile::committed instead, and then removes any manifest.json.
+//    creates SaveFile::committed instead, and then removes any manifest.json.
 // 6. It removes the files of every other generation, and the empty ones of steps 2 and 3.
 #pragma once
 
