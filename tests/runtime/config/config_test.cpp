@@ -47,10 +47,10 @@ auto members(const ParameterGroup& group) {
 bool same(const Config& a, const Config& b) {
   const auto plain_members = [](const Config& config) {
     const auto& [optimizer, groups, schedule, scale, clip, state, seed, history, delayed, zero, wire, recipe,
-                 batch, gradients, held, tensor_clip, offload, muon, average, spike, norms] = config;
+                 batch, gradients, held, tensor_clip, offload, muon, average, spike, norms, metrics] = config;
     return std::tuple(clip, state, seed, history, delayed.margin, delayed.history_length, delayed.most_recent,
                       zero, wire, batch.total, batch.micro, batch.accumulation_steps, gradients, held,
-                      tensor_clip, offload, members(muon), average, spike, norms);
+                      tensor_clip, offload, members(muon), average, spike, norms, metrics);
   };
   const auto same_group = [](const auto& x, const auto& y) { return members(x) == members(y); };
   return plain_members(a) == plain_members(b) && members(a.optimizer) == members(b.optimizer) &&
