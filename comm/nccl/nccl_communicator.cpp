@@ -108,6 +108,8 @@ class Detour {
   cudaEvent_t reached_ = nullptr;
 };
 
+// A thread watches the queued work. When nothing has finished for as long as the deadline, or on an error, it
+// aborts the communicator, which frees the stream. That time includes the loop's kernels ahead on the stream.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(ncclComm_t comm, bool owned, Seconds deadline)
@@ -303,7 +305,8 @@ ncclUniqueId share_id(Communicator& host, int device) {
   if (made != ncclSuccess)
     throw CommunicationError(failure_text(0, host.size(), "ncclGetUniqueId", made, {}));
   if (shared.failures != 0) {
-    throw CommunicationError(fmt::format("{} of {} ranks cannot start NCCL", shared.failures, host.size()));
+    throw CommunicationError(fmt::format("{} of {} ranks cannot start NCCL; their own errors say why",
+                                         shared.failures, host.size()));
   }
   return shared.id;
 }
@@ -318,7 +321,9 @@ std::shared_ptr<Communicator> nccl_communicator(ncclComm_t comm, std::chrono::du
 std::shared_ptr<Communicator> nccl_communicator_from(const std::shared_ptr<Communicator>& host, int device,
                                                      std::chrono::duration<double> deadline) {
   if (!host || host->backend() != Backend::cpu) {
-    throw ArgumentError("nccl_communicator_from needs a communicator of the CPU backend");
+    throw ArgumentError(
+        "nccl_communicator_from needs a communicator of the CPU backend, such as "
+        "mpi_communicator(MPI_COMM_WORLD)");
   }
   detail::checked_deadline(deadline);
   const ncclUniqueId id = share_id(*host, device);

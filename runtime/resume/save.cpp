@@ -50,8 +50,7 @@ class Save {
   Manifest& manifest() { return owned_->manifest; }
 
   void describe(const std::string& path) {
-    if (!source_.state.broken().empty())
-      throw CheckpointError(source_.state.broken() + "; the state is incomplete until a load succeeds");
+    source_.stepper.require_intact_state();
     const StepCounts counts = source_.stepper.read_scalars().counts;
     destination_ = {.path = resolved_path(files(), path),
                     .keep_last = options_.keep_last,
@@ -67,7 +66,11 @@ class Save {
         fmt::format("step {}, optimizer_state {}, keep_last {}, background {}", destination_.step,
                     options_.optimizer_state, options_.keep_last, options_.background);
     const std::string root_terms = world_.broadcast(terms);
-    if (terms != root_terms) fail("this rank saves with {}, and rank 0 with {}", terms, root_terms);
+    if (terms != root_terms)
+      fail(
+          "this rank saves with {}, and rank 0 with {}; all ranks must save at the same step, with the same "
+          "options",
+          terms, root_terms);
 
     owned_.emplace(source_, options_.optimizer_state, SavedPart::Of::owned);
     if (is_root()) describe_run(source_.state, source_.algorithms, manifest());
@@ -160,10 +163,16 @@ class Save {
       if (tensor.drifted) drifted.push_back(label_of(tensor.key()));
     }
     if (!drifted.empty()) {
-      log_warning(fmt::format("replicas have drifted apart, and {} holds only one of each: {}", path,
-                              name_list(drifted)));
+      log_warning(
+          fmt::format("replicas have drifted apart: these tensors differ between ranks that should hold the "
+                      "same values, and {} holds only one of each: {}",
+                      path, name_list(drifted)));
     }
-    if (!manifest().finite) log_warning(fmt::format("the state being saved to {} is not finite", path));
+    if (!manifest().finite)
+      log_warning(
+          fmt::format("the state being saved to {} is not finite: some weights or moments are NaN or "
+                      "infinite, so resume from an earlier checkpoint",
+                      path));
   }
 
   const SaveSource& source_;
