@@ -7,8 +7,6 @@
 namespace fp8opt::detail {
 namespace {
 
-constexpr std::int64_t kCacheLine = 64;
-
 // Hands out consecutive aligned pieces. Without a base it only adds up their sizes.
 class Carver {
  public:

@@ -11,6 +11,13 @@
 
 namespace fp8opt::detail {
 
+inline constexpr std::int64_t kCacheLine = 64;
+
+// The arena pads each array to this, and tensors that share fp32 scratch do the same.
+inline std::int64_t in_whole_cache_lines(std::int64_t floats) {
+  return round_up(floats, kCacheLine / std::int64_t{sizeof(float)});
+}
+
 // Masters come first and then each slot, every kind ordered by group, so that a group's masters are flat.
 class StateArena {
  public:

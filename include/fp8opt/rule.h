@@ -1,17 +1,19 @@
 // Element-wise optimizers that run inside the fused step, with compressed state (target fp8opt::rule).
 //
-//   struct SignSgd {
-//     static constexpr const char* name = "sign_sgd";
-//     static constexpr std::array slots{fp8opt::Slot{"m", fp8opt::SlotKind::momentum}};
+// ```
+// struct SignSgd {
+//   static constexpr const char* name = "sign_sgd";
+//   static constexpr std::array slots{fp8opt::Slot{"m", fp8opt::SlotKind::momentum}};
 //
-//     template <class Real>
-//     FP8OPT_INLINE void operator()(const fp8opt::RuleStep<Real>& step, Real& weight, const Real& grad,
-//                                   Real* state) const {
-//       state[0] = step.beta1 * state[0] + step.one_minus_beta1 * grad;
-//       weight -= step.lr * sign(state[0]);
-//     }
-//   };
-//   fp8opt::FP8Optimizer optimizer(parameters, config, fp8opt::make_rule(SignSgd{}, hyperparameters));
+//   template <class Real>
+//   FP8OPT_INLINE void operator()(const fp8opt::RuleStep<Real>& step, Real& weight, const Real& grad,
+//                                 Real* state) const {
+//     state[0] = step.beta1 * state[0] + step.one_minus_beta1 * grad;
+//     weight -= step.lr * sign(state[0]);
+//   }
+// };
+// fp8opt::FP8Optimizer optimizer(parameters, config, fp8opt::make_rule(SignSgd{}, hyperparameters));
+// ```
 //
 // A Real holds several elements and converts from numbers. It has + - * /, fma, sqrt, abs, min, max, sign and
 // if_greater(a, b, then, otherwise), all correctly rounded, so a rule gives the same bits everywhere. There

@@ -1,6 +1,7 @@
 #include "optimizer/cpu/average.h"
 
 #include "fp8opt/rule.h"
+#include "optimizer/state_arena.h"
 
 namespace fp8opt::detail {
 namespace {
@@ -24,7 +25,6 @@ RangeAverage::RangeAverage(InstructionSet instruction_set)
     : caster_(instruction_set), kernel_(cpu_rule_kernel<AverageRule>(instruction_set)) {}
 
 void RangeAverage::run(const ParameterPlan& parameter, const UpdateScalars& scalars, Range range) const {
-  constexpr int kFloatsPerLine = 16;  // the arena pads each array to whole cache lines
   TensorRef master = parameter.master;
   const float factor = master.scale_inv != nullptr ? 1 / scalars.weight_scale : 1;
   master.scale_inv = nullptr;  // it is still the last step's
@@ -33,7 +33,7 @@ void RangeAverage::run(const ParameterPlan& parameter, const UpdateScalars& scal
   for_each_tile(range, [&](TileSpan span) {
     caster_.load(master, span, factor, values);
     kernel_(&rule, scalars.step, reinterpret_cast<float*>(parameter.average.codes_at(span.begin)), values,
-            nullptr, 0, round_up(span.count, kFloatsPerLine));
+            nullptr, 0, in_whole_cache_lines(span.count));
   });
 }
 

@@ -14,10 +14,7 @@ std::string parameter_label(const std::string& name, std::int64_t expert) {
 }
 
 TensorRef usable(const TensorRef& tensor, Device& device, std::string_view what) {
-  if (tensor.size() == 0) return tensor;
-  for (const void* pointer : {tensor.data, static_cast<void*>(tensor.scale_inv), tensor.block_scales}) {
-    if (pointer != nullptr) device.check_pointer(pointer, what);
-  }
+  if (tensor.size() != 0) device.check_pointers(tensor, what);
   return tensor;
 }
 

@@ -11,12 +11,6 @@
 
 namespace fp8opt::detail {
 
-// Tensors that share fp32 scratch each start on a cache line.
-inline std::int64_t in_whole_cache_lines(std::int64_t floats) {
-  constexpr std::int64_t kFloatsInCacheLine = 16;
-  return round_up(floats, kFloatsInCacheLine);
-}
-
 class StateStore {
  public:
   // The state is zero. Throws ArgumentError for a weight that cannot have the configured one.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "fp8opt/c.h"
+#include "fp8opt/fp8_optimizer.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/support/backend.h"
 
@@ -168,6 +169,17 @@ TEST_F(CInterface, SavesAndLoadsWithOwnBytes) {
   corrupt_data(path);
   EXPECT_TRUE(
       fails(fp8opt_load(optimizer, path.c_str(), nullptr, nullptr), FP8OPT_CHECKPOINT_ERROR, "checksum"));
+}
+
+TEST_F(CInterface, AReportedLossReachesTheCheckpoint) {
+  const Scratch scratch;
+  ASSERT_EQ(fp8opt_report_loss(optimizer, 2.5F), FP8OPT_OK);
+  ASSERT_EQ(fp8opt_step(optimizer), FP8OPT_OK);
+  ASSERT_EQ(fp8opt_save(optimizer, (scratch / "run").c_str(), nullptr), FP8OPT_OK);
+
+  const Parameter same{.name = "w", .shape = {2}, .weight = {weight.data(), DType::f32}, .group = "slow"};
+  const FP8Optimizer resumed(FromCheckpoint{scratch / "run"}, {same}, Config::from_json(kSgd));
+  EXPECT_EQ(resumed.last_step().loss, 2.5);
 }
 
 // One step with a gradient of 2 gives m = 1 and v = 1, and moves the master by the rate.
