@@ -12,15 +12,18 @@ namespace {
 
 Architecture checked(const Architecture& architecture, const Ranks& ranks) {
   if (architecture.width % (2 * architecture.heads) != 0) {
-    fail("a width of {} does not divide into {} heads of an even size", architecture.width,
-         architecture.heads);
+    fail(
+        "a width of {} does not divide into {} heads of an even size; make --width a multiple of twice "
+        "--heads",
+        architecture.width, architecture.heads);
   }
   if (architecture.experts == 0) return architecture;
   if (architecture.experts < kExpertsPerToken || architecture.experts % ranks.size() != 0) {
     fail("there are {} experts, but there must be at least {} and a multiple of the {} ranks",
          architecture.experts, kExpertsPerToken, ranks.size());
   }
-  if (architecture.layers < 2) fail("experts are in every second layer, but there is only one layer");
+  if (architecture.layers < 2)
+    fail("experts are in every second layer, but there is only one layer; give --layers 2 or more");
   return architecture;
 }
 

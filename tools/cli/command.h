@@ -1,4 +1,5 @@
-// What a subcommand is. The table in program.cpp gives each its name.
+// What a subcommand is. To add one, derive a class from Command in a folder below this one, declare the
+// function that makes it here, and give it a name in the table in program.cpp.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,8 @@ enum class ExitCode : std::uint8_t { fine = 0, problem = 1, cannot_run = 2 };
 
 struct Option {
   std::string name;  // "--sort" or "-n,--top"; without a dash, such as "PATH", it is positional
-  // What it holds at first is the default. A bool is a flag, and a vector may be given many times.
+  // A bool is a flag, and a vector may be given many times. What it holds at first is the default, which
+  // --help adds by itself unless it is zero or empty; `help` then has to say what happens without the option.
   std::variant<bool*, std::int64_t*, double*, std::string*, std::vector<std::string>*> value;
   std::string help;
   bool required = false;
@@ -25,9 +27,10 @@ struct Option {
 };
 
 struct Usage {
-  std::string summary;          // one line
-  std::vector<Option> options;  // --json is added to every command
-  std::string details{};        // ends --help: explanations and examples
+  std::string summary;                // one line
+  std::vector<Option> options;        // --json is added to every command
+  std::string details;                // paragraphs, which --help wraps
+  std::vector<std::string> examples;  // whole command lines
 };
 
 class Command {

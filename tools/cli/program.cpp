@@ -1,8 +1,11 @@
 // The only file that includes CLI11, which is slow to compile.
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
 #include <sstream>
+#include <type_traits>
 
 #include "base/text.h"
 #include "checkpoint/io/reader.h"
@@ -37,34 +40,79 @@ auto make_subcommands() {
   });
 }
 
+constexpr std::size_t kHelpWidth = 100;
+constexpr std::size_t kHelpIndent = 30;  // of an option's meaning
+
+constexpr const char* kAboutAll =
+    "`fp8opt COMMAND --help` explains a command and its options. No command needs a GPU.\n\n"
+    "Wherever a command reads a checkpoint, you may name a run directory, which is a folder of checkpoints "
+    "called step-N. The command then reads the newest one whose manifest is undamaged. Steps count from 1, "
+    "and include those that were skipped.\n\n"
+    "With --json, a command prints one JSON object, which is {\"error\": \"...\"} if it failed. Otherwise "
+    "\"notices\" lists its remarks. A number that is not finite is written as \"inf\", \"-inf\" or \"nan\". "
+    "Logs go to stderr.\n\n"
+    "Exit status:\n"
+    "  0  All is well.\n"
+    "  1  The input has a problem: damage, a bad setting, Inf or NaN, or a finding of doctor.\n"
+    "  2  The command could not run: a wrong option, a missing path or an I/O error.";
+
+// Turns spaces into line breaks, which CLI11 does not do by itself.
+std::string wrapped(std::string text, std::size_t width) {
+  std::size_t line_start = 0;
+  std::size_t last_space = 0;
+  for (std::size_t index = 0; index < text.size(); ++index) {
+    if (text[index] == '\n') line_start = index + 1;
+    if (text[index] == ' ') last_space = index;
+    if (index >= line_start + width && last_space > line_start) {
+      text[last_space] = '\n';
+      line_start = last_space + 1;
+    }
+  }
+  return text;
+}
+
 struct AddOption {
   CLI::App& app;
   const Option& option;
 
-  CLI::Option* operator()(bool* flag) const { return app.add_flag(option.name, *flag, option.help); }
+  CLI::Option* operator()(bool* flag) const { return app.add_flag(option.name, *flag, help("")); }
 
   CLI::Option* operator()(std::vector<std::string>* values) const {
-    const bool positional = !option.name.starts_with('-');
-    return app.add_option(option.name, *values, option.help)->allow_extra_args(positional);
+    return app.add_option(option.name, *values, help(" May be given several times."))
+        ->allow_extra_args(is_positional())
+        ->option_text(placeholder("TEXT"));
   }
 
   template <class Value>
   CLI::Option* operator()(Value* value) const {
-    CLI::Option* added = app.add_option(option.name, *value, option.help);
-    return *value == Value{} ? added : added->capture_default_str();
+    const std::string usual = *value == Value{} ? "" : fmt::format(" Default: {}.", *value);
+    return app.add_option(option.name, *value, help(usual))
+        ->option_text(placeholder(std::is_arithmetic_v<Value> ? "NUMBER" : "TEXT"));
+  }
+
+  bool is_positional() const { return !option.name.starts_with('-'); }
+
+  std::string help(const std::string& ending) const {
+    return wrapped(option.help + ending, kHelpWidth - kHelpIndent);
+  }
+
+  std::string placeholder(const char* type) const {
+    if (is_positional()) return " ";  // for an empty one, CLI11 would print its own
+    return option.choices.empty() ? type : fmt::format("{{{}}}", fmt::join(option.choices, ","));
   }
 };
 
 void add_subcommand(CLI::App& program, const Subcommand& subcommand, bool& json) {
   const Usage usage = subcommand.command->usage();
   CLI::App& app = *program.add_subcommand(subcommand.name, usage.summary);
-  app.footer(usage.details);
+  app.footer(fmt::format("{}\n\nExamples:\n  {}", wrapped(usage.details, kHelpWidth),
+                         fmt::join(usage.examples, "\n  ")));
   for (const Option& option : usage.options) {
     CLI::Option* added = std::visit(AddOption{app, option}, option.value);
     added->required(option.required);
     if (!option.choices.empty()) added->check(CLI::IsMember(option.choices));
   }
-  app.add_flag("--json", json, "Print one JSON object");
+  app.add_flag("--json", json, "Print one JSON object instead of text.");
 }
 
 struct Console {
@@ -107,10 +155,11 @@ ExitCode run_program(const std::vector<std::string>& arguments, std::ostream& ou
   CLI::App program("Plans low-precision training runs, and explains, checks and converts their checkpoints.",
                    "fp8opt");
   program.set_version_flag("--version", "fp8opt " FP8OPT_VERSION_TEXT);
+  program.get_formatter()->column_width(kHelpIndent);
   program.require_subcommand(0, 1);
   const auto subcommands = make_subcommands();
   for (const Subcommand& subcommand : subcommands) add_subcommand(program, subcommand, console.json);
-  program.footer("Exit status: 0 fine, 1 found a problem in the input, 2 could not run.");
+  program.footer(wrapped(kAboutAll, kHelpWidth));
 
   try {
     program.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));

@@ -44,32 +44,49 @@ class BenchCommand final : public Command {
     const auto& optimizers = detail::kOptimizerNames.names;
     const auto& states = detail::kStateNames.names;
     return {
-        "Time whole steps on this CPU, beside the limit that its memory sets",
-        {{"--model", &model_, "Whose tensors to use", false, {"gpt2", "1.2b", "small-tensors", "tiny"}},
-         {"--weights", &weights_, "The format of the matrices", false,
+        "Time the optimizer's step on this CPU",
+        {{"--model",
+          &model_,
+          "The tensors to update: those of GPT-2, those of a GPT with 1.2 billion parameters, 10000 vectors "
+          "of 256 elements, or one matrix and one vector.",
+          false,
+          {"gpt2", "1.2b", "small-tensors", "tiny"}},
+         {"--weights", &weights_, "The number format of the weight matrices.", false,
           names_of({f32, f16, bf16, e4m3, e5m2, e2m1, hif8})},
-         {"--scaling", &scaling_, "Their scaling", false,
+         {"--scaling", &scaling_,
+          "How matrices of 8 or 4 bits are scaled: the first three have one scale for each tensor, and the "
+          "others one for each block.",
+          false,
           names_of(
               {tensor_pow2, tensor, delayed, block_1x128, block_128x128, mxfp8, nvfp4_1x16, nvfp4_16x16})},
-         {"--wide-embeddings", &wide_embeddings_, "Keep the embeddings in 16 bits, as recipes do"},
-         {"--grads", &grads_, "The format of the gradients", false, names_of({f32, f16, bf16, e4m3, e5m2})},
-         {"--state", &state_, "The precision of the state", false, {states.begin(), states.end()}},
+         {"--wide-embeddings", &wide_embeddings_,
+          "Keep the embeddings in 16 bits, as the precision recipes do."},
+         {"--grads", &grads_, "The number format of the gradients.", false,
+          names_of({f32, f16, bf16, e4m3, e5m2})},
+         {"--state",
+          &state_,
+          "How the master weights and the moments are stored.",
+          false,
+          {states.begin(), states.end()}},
          {"--optimizer",
           &optimizer_,
-          "The update rule; muon is refused",
+          "The optimizer to time. muon is refused, since this program has no BLAS for its matrix products.",
           false,
           {optimizers.begin(), optimizers.end()}},
-         {"--threads", &threads_, "0 takes OpenMP's default"},
+         {"--threads", &threads_, "The number of threads. Default: OpenMP's, which OMP_NUM_THREADS sets."},
          {"--isa",
           &isa_,
-          "The instruction set",
+          "The CPU's vector instructions to use.",
           false,
           {detail::kInstructionSetNames.names.begin(), detail::kInstructionSetNames.names.end()}},
-         {"--steps", &steps_, "Timed steps"},
+         {"--steps", &steps_, "The number of steps to time, after a few that warm up."},
          {"--paced", &paced_,
-          "Before each step wait for a line of input, and after it write its milliseconds to stderr"}},
-        "Every step measures, clips and updates. The limit is timed in alternation with the steps: it reads\n"
-        "and writes the same buffers, with no arithmetic. Times are medians."};
+          "Wait for a line on stdin before each step, and write its milliseconds to stderr after it. A "
+          "script can so alternate the steps with those of another program."}},
+        "Each step takes the gradients' norm, clips them and updates the weights. Between the steps, the "
+        "command times a pass that reads and writes the same memory without any arithmetic, which shows the "
+        "limit that the memory's speed sets. All times are medians.",
+        {"fp8opt bench", "fp8opt bench --weights bf16 --state compact --threads 4"}};
   }
 
   ExitCode run(Report& report) override {

@@ -14,13 +14,23 @@ class ConvertCommand final : public Command {
     return {
         "Copy a checkpoint with another precision, loss scale, or merged shards",
         {path_option(in_, "IN"),
-         {"OUT", &out_, "The new checkpoint's directory", true},
-         {"--state", &state_, "The precision of masters and moments", false, {states.begin(), states.end()}},
-         {"--loss-scale", &loss_scale_, "The scale to go on from; it also ends an override"},
-         {"--merge", &merge_, "Join the pieces of each tensor"}},
-        "Values are rounded once, to nearest, and only where their format or their blocks change. The copy\n"
-        "has one data file. A load converts precision and sharding by itself, so resuming needs neither.\n\n"
-        "Example:\n  fp8opt convert run/last archive/step-9000 --state lean --merge"};
+         {"OUT", &out_, "The directory for the new checkpoint. It must not exist yet.", true},
+         {"--state",
+          &state_,
+          "How the copy stores the master weights and the moments. A parameter group that sets its own state "
+          "keeps it. Default: as in IN.",
+          false,
+          {states.begin(), states.end()}},
+         {"--loss-scale", &loss_scale_,
+          "The loss scale that a run resumes with, such as 1024. It also ends any override of the scale that "
+          "the training loop had set. Default: as in IN."},
+         {"--merge", &merge_, "Join the shards that the ranks saved of each tensor into one whole tensor."}},
+        "You do not need this command to resume with another state or number of ranks, since a load converts "
+        "both by itself.\n\n"
+        "The copy has one data file. Values are rounded once, to nearest, and only where their format or "
+        "their blocks change. A checkpoint that holds Inf or NaN is copied too, but the exit status is then "
+        "1.",
+        {"fp8opt convert run/last archive/step-9000 --state lean --merge"}};
   }
 
   ExitCode run(Report& report) override {

@@ -104,15 +104,18 @@ std::string obstacle(const TensorRecord& a, const TensorRecord* b) {
 class DiffCommand final : public Command {
  public:
   Usage usage() override {
-    return {
-        "Compare the settings and tensors of two checkpoints",
-        {path_option(a_, "A"),
-         path_option(b_, "B"),
-         filter_option(filter_),
-         {"-n,--top", &top_, "Only this many changed arrays"}},
-        "It lists the masters and slots that changed, by relative change: the L2 norm of B - A over that of\n"
-        "A. The two may differ in precision and sharding. "
-        "A difference is not a problem, so it exits with 0."};
+    return {"Compare the settings and tensors of two checkpoints",
+            {path_option(a_, "A"),
+             path_option(b_, "B"),
+             filter_option(filter_),
+             {"-n,--top", &top_,
+              "List only this many arrays, those that changed most. Default: all that changed."}},
+            "It lists the settings that differ, and then the master weights and moments that changed. These "
+            "are sorted by their relative change, which is the L2 norm of B - A divided by that of A. The "
+            "checkpoints may differ in precision and sharding. If Muon trains a tensor in only one of them, "
+            "its moments are not compared.\n\n"
+            "A difference is not an error, so the exit status is 0.",
+            {"fp8opt diff run/step-00008000 run/step-00009000 --top 5"}};
   }
 
   ExitCode run(Report& report) override {

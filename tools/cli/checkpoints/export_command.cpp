@@ -9,14 +9,19 @@ class ExportCommand final : public Command {
   Usage usage() override {
     return {"Write a checkpoint's weights and moments as plain fp32 safetensors",
             {path_option(in_, "IN"),
-             {"OUT", &out_, "The new safetensors file", true},
+             {"OUT", &out_, "The safetensors file to write. It must not exist yet.", true},
              filter_option(options_.filter),
-             {"--weights-only", &options_.weights_only, "Leave out the moments"},
+             {"--weights-only", &options_.weights_only, "Leave out the optimizer's moments."},
              {"--averaged", &options_.averaged,
-              "Write only the weights, and their running average in place of the masters"}},
-            "Each whole master is NAME and its moments NAME/m and NAME/v, or NAME/m alone under Muon.\n"
-            "The metadata's \"step\" counts the applied steps.\n"
-            "docs/checkpoints.md shows how to load the file into PyTorch."};
+              "Write the running average of the weights instead of the weights, and no moments. The run must "
+              "have kept one, with the setting weight_average."}},
+            "Each weight is written whole under its own NAME, with all the precision that the optimizer "
+            "kept. Adam's moments are NAME/m and NAME/v, and Muon's momentum is NAME/m. In the file's "
+            "metadata, \"step\" is the number of steps that were applied. docs/checkpoints.md shows how to "
+            "load the file into PyTorch, and `fp8opt import` is the way back.\n\n"
+            "A checkpoint that holds Inf or NaN is exported too, but the exit status is then 1.",
+            {"fp8opt export run/last adamw.safetensors",
+             "fp8opt export run/last model.safetensors --weights-only"}};
   }
 
   ExitCode run(Report& report) override {

@@ -11,15 +11,21 @@ class ImportCommand final : public Command {
   Usage usage() override {
     return {
         "Make a checkpoint from plain safetensors of weights and moments",
-        {{"IN", &in_, "A safetensors file laid out as `fp8opt export` writes it", true},
-         {"OUT", &out_, "The new checkpoint's directory", true},
-         {"--config", &config_path_, "The settings to go on with; by default those in the file's metadata"},
-         {"--set", &assignments_, "KEY=VALUE: fill an \"auto\", or override any setting"},
-         {"--step", &step_, "The number of steps applied so far; by default the metadata's"}},
-        "Weights are NAME, Adam's moments NAME/m and NAME/v, and Muon's NAME/m.\n"
-        "A weight without moments starts them at zero. Buffers of integers are left out.\n"
-        "The checkpoint has fp32 state, which a load converts to the configured precision.\n\n"
-        "Example:\n  fp8opt import adamw.safetensors run/last --config ds_config.json"};
+        {{"IN", &in_, "A safetensors file, with the names that are described below.", true},
+         {"OUT", &out_, "The directory for the new checkpoint. It must not exist yet.", true},
+         {"--config", &config_path_,
+          "A DeepSpeed configuration file with the settings to resume with. Default: the settings in the "
+          "metadata of IN."},
+         {"--set", &assignments_,
+          "KEY=VALUE sets one key of the configuration, such as optimizer.params.lr=3e-4. It fills in an "
+          "\"auto\", or overrides the value that is there."},
+         {"--step", &step_,
+          "The number of steps that have been applied so far. Default: \"step\" in the metadata of IN."}},
+        "The names are those that `fp8opt export` writes: a weight is NAME, Adam's moments are NAME/m and "
+        "NAME/v, and Muon's momentum is NAME/m. A weight that has no moments starts with moments of zero. "
+        "Tensors of integers are left out.\n\n"
+        "The checkpoint has fp32 state, which a load converts to the state that the run is configured with.",
+        {"fp8opt import adamw.safetensors run/last --config ds_config.json"}};
   }
 
   ExitCode run(Report& report) override {

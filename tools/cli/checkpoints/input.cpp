@@ -13,11 +13,13 @@ using detail::fail;
 using detail::quote;
 
 Option path_option(std::string& path, const std::string& name) {
-  return {name, &path, "A checkpoint, or a run directory for its newest", true};
+  return {name, &path, "A checkpoint, or a run directory, whose newest checkpoint is then read.", true};
 }
 
 Option filter_option(std::string& filter) {
-  return {"-f,--filter", &filter, "Only tensors whose name contains this, or matches it with * and ?"};
+  return {"-f,--filter", &filter,
+          "Take only the tensors whose name contains this text, or matches it as a pattern with * and ?. "
+          "Default: all tensors."};
 }
 
 void name_input(const CheckpointReader& reader, Report& report) {

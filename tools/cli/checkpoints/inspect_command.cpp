@@ -165,12 +165,23 @@ class InspectCommand final : public Command {
     return {"Show a checkpoint's step, settings, formats and tensors",
             {path_option(path_),
              filter_option(filter_),
-             {"--values", &values_of_, "Print this tensor's master and slots instead"},
-             {"--first", &first_, "With --values, the first element's row-major index"},
-             {"--count", &count_, "With --values, how many elements"}},
-            "It reads only the manifest and the index, and with --values that tensor's data.\n\nExamples:\n"
-            "  fp8opt inspect run/last --filter 'blocks.0.*'\n"
-            "  fp8opt inspect run/last --values blocks.0.mlp.up --first 768 --count 8"};
+             {"--values", &values_of_,
+              "Instead of the overview, print values of the tensor with this name: its master weights and "
+              "its moments."},
+             {"--first", &first_,
+              "With --values, the index of the first element to print, in row-major order. Default: 0."},
+             {"--count", &count_, "With --values, the number of elements to print."}},
+            "A master is the precise copy of a weight that the optimizer updates, and a slot is another "
+            "array of its state, such as Adam's m or v. The running average of the weights is a slot called "
+            "weight_average. Under Muon, beta1 is the momentum. An expert's tensor is named like "
+            "'mlp.up[expert 3]'.\n\n"
+            "The format e4m3/flat_128 means E4M3 numbers with one scale for each 128 elements. bf16+8 is a "
+            "master that consists of the bf16 weight and 8 more bits; with 16 more it is shown as f32. The "
+            "compact state keeps m as direction_5/flat_128 and v as root_11/flat_128.\n\n"
+            "The command is quick, since it reads no tensor's data except for --values. `fp8opt verify` "
+            "checks the data.",
+            {"fp8opt inspect run/last --filter 'blocks.0.*'",
+             "fp8opt inspect run/last --values blocks.0.mlp.up --first 768 --count 8"}};
   }
 
   ExitCode run(Report& report) override {

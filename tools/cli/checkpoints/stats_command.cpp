@@ -67,21 +67,30 @@ class Histogram {
 class StatsCommand final : public Command {
  public:
   Usage usage() override {
-    return {"Show the RMS, amax and odd values of each master and slot",
+    return {"Show statistics of a checkpoint's weights and moments",
             {path_option(path_),
              filter_option(filter_),
-             {"--slot", &slot_, "Only this array, such as master, m or v"},
+             {"--slot", &slot_,
+              "Show only this array of each tensor, such as master, m or v. Default: all of them, or master "
+              "for --histogram."},
              {"--sort",
               &sort_,
-              "Largest first by this column",
+              "Sort by this column, with the largest first, or by name. Default: the checkpoint's order.",
               false,
               {"name", "elements", "rms", "amax", "zero", "saturated", "nonfinite"}},
-             {"-n,--top", &top_, "Only this many rows"},
-             {"--histogram", &histogram_of_, "Show this tensor's magnitudes by power of two instead"}},
-            "A saturated value holds its format's largest code. RMS and amax leave out values that are not\n"
-            "finite; if there are any, it exits with 1.\n\nExamples:\n"
-            "  fp8opt stats run/last --slot m --sort amax --top 10\n"
-            "  fp8opt stats run/last --histogram blocks.0.mlp.up --slot v"};
+             {"-n,--top", &top_, "Show only this many rows. Default: all."},
+             {"--histogram", &histogram_of_,
+              "Instead of the table, show how the magnitudes in the tensor with this name are spread over "
+              "the powers of two."}},
+            "A master is the precise copy of a weight that the optimizer updates, and a slot is another "
+            "array of its state, such as Adam's m or v. Each has a row with its root mean square (rms), its "
+            "largest magnitude (amax), and how many of its values are zero, saturated or not finite. A "
+            "saturated value is the largest that its format can hold. Inf and NaN are left out of rms and "
+            "amax, and make the exit status 1.\n\n"
+            "The compact state has only 31 levels for m, so even in a healthy run much of m is zero, and "
+            "some may be saturated.",
+            {"fp8opt stats run/last --slot m --sort amax --top 10",
+             "fp8opt stats run/last --histogram blocks.0.mlp.up --slot v"}};
   }
 
   ExitCode run(Report& report) override {

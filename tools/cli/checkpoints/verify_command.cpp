@@ -46,10 +46,13 @@ class VerifyCommand final : public Command {
  public:
   Usage usage() override {
     return {"Check that a checkpoint is complete, undamaged and finite",
-            {{"PATH", &path_, "A checkpoint or a run directory", true},
-             {"--all", &all_, "In a run directory, go on after the newest good checkpoint"}},
-            "In a run directory it works back from the newest checkpoint to the first good one.\n"
-            "It exits with 1 if any that it examined is bad."};
+            {{"PATH", &path_, "A checkpoint or a run directory.", true},
+             {"--all", &all_,
+              "In a run directory, check every checkpoint, and do not stop at the newest good one."}},
+            "It reads all the data, compares it with its checksums, and looks for Inf and NaN. In a run "
+            "directory it starts with the newest checkpoint, goes back until it finds a good one, and names "
+            "that one. The exit status is 1 if any checkpoint that it checked is bad.",
+            {"fp8opt verify run/last", "fp8opt verify run --all"}};
   }
 
   ExitCode run(Report& report) override {

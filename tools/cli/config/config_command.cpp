@@ -13,13 +13,20 @@ namespace {
 class ConfigCommand : public Command {
  public:
   Usage usage() override {
-    return {"Show what a DeepSpeed file resolves to, and where each setting comes from",
-            {{"FILE", &path_, "A ds_config.json", true},
-             {"--set", &assignments_, "KEY=VALUE: fill an \"auto\", or override the file"},
-             {"--recipe", &recipe_, "Start from a recipe; the file's own values win"},
+    return {"Show the settings that a DeepSpeed file gives, and where each comes from",
+            {{"FILE", &path_, "A DeepSpeed configuration file, such as ds_config.json.", true},
+             {"--set", &assignments_,
+              "KEY=VALUE sets one key of the configuration, such as optimizer.params.lr=3e-4. It fills in an "
+              "\"auto\", or overrides the value that is there."},
+             {"--recipe", &recipe_,
+              "Start from this precision recipe, one of those that `fp8opt recipes` lists. Values that the "
+              "file sets win over the recipe's. Default: the file's recipe, if it names one."},
              {"--ranks", &ranks_,
-              "Data-parallel ranks, for the batch sizes; 0 takes what the file implies, or 1"}},
-            "Example: fp8opt config ds_config.json --set bf16.enabled=true --set optimizer.params.lr=3e-4"};
+              "The number of data-parallel ranks, which the batch sizes depend on. Default: the number that "
+              "the file's batch sizes imply, or else 1."}},
+            "It reads the file as a training run would, so it finds mistakes before the run starts. The exit "
+            "status is 1 if a setting is wrong or not supported.",
+            {"fp8opt config ds_config.json --set bf16.enabled=true --set optimizer.params.lr=3e-4"}};
   }
 
   ExitCode run(Report& report) override {

@@ -76,7 +76,10 @@ class RecipesCommand : public Command {
  public:
   Usage usage() override {
     return {"List the precision recipes, or explain one",
-            {{"NAME", &name_, "A recipe, such as bf16_with_mxfp8_mixed"}}};
+            {{"NAME", &name_, "The recipe to explain. Default: list them all."}},
+            "A recipe says in which number formats a model is trained, how they are scaled, and which layers "
+            "stay in 16 bits. Give its name to --recipe, or as fp8opt.recipe in a configuration file.",
+            {"fp8opt recipes", "fp8opt recipes bf16_with_mxfp8_mixed"}};
   }
 
   ExitCode run(Report& report) override {

@@ -75,12 +75,17 @@ class DoctorCommand final : public Command {
  public:
   Usage usage() override {
     return {
-        "Find out why a run diverged or stalled, and where to go back to",
+        "Find out why a run diverged or stalled, and which checkpoint to go back to",
         {path_option(path_)},
-        "It names causes first, each with its evidence, its first step, its tensors and a setting to try,\n"
-        "and exits with 1 if it finds anything. It knows a rate that is too high or too low, a missing\n"
-        "warmup, a bad batch, a wrong eps, decay or loss scale, a frozen schedule and a stall.\n"
-        "It sees more if the loop calls report_loss and sets tensor_norm_history."};
+        "It lists causes first, and then symptoms. A finding has its evidence, the step at which it began, "
+        "the tensors that it affects most, and a setting to try. The exit status is 1 if there is any "
+        "finding.\n\n"
+        "It recognizes a learning rate that is too high or too low, a missing warmup, a bad batch, a wrong "
+        "eps, weight decay or loss scale, a schedule that is stuck, and a run that has stalled. It cannot "
+        "see overfitting, or a fault in the model or the data that leaves the gradients looking normal.\n\n"
+        "It finds more if the training loop calls report_loss, keeps several checkpoints with keep_last, and "
+        "sets tensor_norm_history, or tensor_norms=True in PyTorch.",
+        {"fp8opt doctor run"}};
   }
 
   ExitCode run(Report& report) override {

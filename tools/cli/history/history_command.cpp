@@ -77,15 +77,24 @@ Table steps_table(const std::vector<StepReport>& steps) {
 class HistoryCommand final : public Command {
  public:
   Usage usage() override {
-    return {"Chart the loss, norm, loss scale, rate and skips that led to a checkpoint",
-            {path_option(path_),
-             {"--format", &format_, "What to print", false, {"chart", "table", "csv", "svg"}},
-             {"--last", &last_, "Only this many steps"},
-             {"--width", &width_, "Columns of the terminal chart"}},
-            "A checkpoint remembers fp8opt.history_length steps. In a run directory, --last reaches back\n"
-            "into the earlier checkpoints.\n\nExamples:\n"
-            "  fp8opt history run/last --last 200\n"
-            "  fp8opt history run/last --format svg > history.svg"};
+    return {
+        "Chart the loss, gradient norm, loss scale, learning rate and skipped steps",
+        {path_option(path_),
+         {"--format",
+          &format_,
+          "What to print: a chart for the terminal, a table, CSV, or an SVG image.",
+          false,
+          {"chart", "table", "csv", "svg"}},
+         {"--last", &last_,
+          "Show this many of the latest steps. Default: all that the checkpoint remembers."},
+         {"--width", &width_, "The width of the chart for the terminal, in characters."}},
+        "A checkpoint remembers as many steps as the setting history_length says. If --last asks for more, "
+        "the earlier checkpoints of a run directory supply them.\n\n"
+        "The loss is there if the training loop called report_loss. With the setting tensor_norm_history, "
+        "the table and the CSV name the tensor with the largest gradient in each step, and --json has every "
+        "tensor's norm. The charts mark each step that was skipped, or in which only some released gradients "
+        "overflowed. A quantity that never changes gets a line of text instead of a chart.",
+        {"fp8opt history run/last --last 200", "fp8opt history run/last --format svg > history.svg"}};
   }
 
   ExitCode run(Report& report) override {

@@ -61,52 +61,89 @@ class PlanCommand : public Command {
     const auto& states = detail::kStateNames.names;
     const auto& modes = detail::kGradientModeNames.names;
     return {
-        "Say whether training a model fits the GPU, and give its memory, checkpoint size and FLOPs",
-        {{"MODEL", &path_, "The model's folder, its config.json or a safetensors file", true},
-         {"--config", &run_.config_path, "A ds_config.json, whose settings the other options override"},
-         {"--set", &assignments_, "KEY=VALUE: fill an \"auto\", or override any setting"},
-         {"--recipe", &recipe_, "See `fp8opt recipes`; by default the file's, or the one for the GPU"},
+        "Say whether training a model fits a GPU, and if not, what would",
+        {{"MODEL", &path_, "The model's folder, its config.json or a safetensors file.", true},
+         {"--config", &run_.config_path,
+          "A DeepSpeed configuration file. Its settings take the place of the defaults below, and the other "
+          "options override it."},
+         {"--set", &assignments_,
+          "KEY=VALUE sets one key of the configuration, such as optimizer.params.lr=3e-4. It fills in an "
+          "\"auto\", or overrides the value that is there."},
+         {"--recipe", &recipe_,
+          "The precision recipe, one of those that `fp8opt recipes` lists. Default: the one that suits the "
+          "GPU."},
          {"--gpu", &gpu_,
-          "Such as a100, h100, \"H100 PCIe\" or b200; by default H100 SXM, unless a recipe is given"},
-         {"--gpu-memory", &gpu_memory_, "The GiB of a GPU that the table lacks"},
+          "The GPU, such as a100, \"A100 40GB\", h100, \"H100 PCIe\" or b200. One that is sold in two sizes "
+          "counts as the larger, unless you name the size. Default: H100 SXM, or none if --recipe or "
+          "--config is given."},
+         {"--gpu-memory", &gpu_memory_,
+          "The memory of one GPU in GiB, for a GPU that --gpu does not know. Default: that of --gpu."},
          {"--activations", &activations_,
-          "The GiB that a run has to leave for them; by default a tenth of the GPU's"},
-         {"--peak-tflops", &peak_tflops_, "The dense peak of a GPU that the table lacks"},
-         {"--ranks", &run_.ranks, "GPUs in all"},
-         {"--model-parallel", &run_.model_parallel, "GPUs that share one copy of the model evenly"},
+          "The GiB that have to stay free on each GPU for activations. Default: a tenth of its memory."},
+         {"--peak-tflops", &peak_tflops_,
+          "The peak TFLOP/s of one GPU on dense matrices, for a GPU that --gpu does not know. Default: that "
+          "of --gpu."},
+         {"--ranks", &run_.ranks, "The total number of GPUs."},
+         {"--model-parallel", &run_.model_parallel,
+          "The number of GPUs over which each copy of the model is split evenly. It has to divide --ranks."},
          {"--zero-stage",
           &zero_stage_,
-          "1, the default, and 2 shard the state over the copies; 0 does not",
+          "The ZeRO stage. 1 and 2 shard the optimizer's state over the copies of the model, and 0 does not. "
+          "They shard held gradients too, except at stage 1 with several micro-batches. Default: 1.",
           false,
           {"0", "1", "2"}},
          {"--state",
           &state_,
-          "The state that has to fit; by default fp8",
+          "How the master weights and the moments are stored. The report also compares all the states. "
+          "Default: fp8.",
           false,
           {states.begin(), states.end()}},
          {"--gradients",
           &gradients_,
-          "Who keeps the gradients; by default they are borrowed",
+          "Who keeps the gradients. borrowed: the training loop keeps them all, in 16 bits. held: the "
+          "optimizer adds each to a sum of its own as soon as it is computed. released: each is applied at "
+          "once and freed, which rules out sharded state. Default: borrowed.",
           false,
           {modes.begin(), modes.end()}},
          {"--held-dtype",
           &held_dtype_,
-          "The format of held gradients; by default f16",
+          "The number format of held gradients. Default: f16.",
           false,
           {"f32", "bf16", "f16", "e4m3"}},
-         {"--offload", &offload_, "The share of the state, from 0 to 1, that lies in host memory"},
+         {"--offload", &offload_,
+          "The share of the optimizer's state, from 0 to 1, that is kept in host memory. Default: 0."},
          {"--optimizer",
           &run_.optimizer,
-          "The built-in optimizer; by default adamw",
+          "The optimizer. sgd is counted with momentum. Default: adamw.",
           false,
           {optimizers.begin(), optimizers.end()}},
-         {"--exclude", &excluded_, "A further module that stays in 16 bits"},
-         {"--batch", &step_.batch, "Sequences in a step, over all GPUs"},
-         {"--sequence", &step_.sequence, "Tokens in a sequence; 0 takes the model's context length"},
-         {"--recompute", &step_.recomputes, "Count the recomputation of activations"}},
-        "Takes the shapes from the headers of any model's safetensors files. A config.json is enough for\n"
-        "the GPT-2, Llama, Mistral, Mixtral, Qwen 2 and 3, and DeepSeek-V2 and V3 families.\n"
-        "Example: fp8opt plan config.json --gpu b200 --ranks 64 --batch 256 --sequence 4096"};
+         {"--exclude", &excluded_,
+          "Keep the module with this name, such as mlp.gate, in 16 bits, besides those that the recipe "
+          "keeps."},
+         {"--batch", &step_.batch,
+          "The number of sequences in a step, over all GPUs. It changes only the FLOPs."},
+         {"--sequence", &step_.sequence,
+          "The number of tokens in a sequence. It changes only the FLOPs. Default: the model's context "
+          "length."},
+         {"--recompute", &step_.recomputes,
+          "Add the FLOPs of recomputing the activations in the backward pass."}},
+        "It calculates the memory of each GPU, the size of a checkpoint and the FLOPs of a step. The exit "
+        "status is 0 whether or not the run fits; --json has \"fits\" and \"remedies\".\n\n"
+        "The memory is that of the weights, the gradients, the optimizer's state, Muon's working memory, and "
+        "the largest gradient if gradients are held or released. Activations are not calculated: a run fits "
+        "if it leaves --activations free. CUDA itself, transposed weights and buffers for communication need "
+        "some of that room too.\n\n"
+        "The shapes come from the headers of the model's safetensors files. A config.json alone is enough "
+        "for GPT-2, Llama, Mistral, Mixtral, Qwen 2 and 3, and DeepSeek-V2 and V3. For those, name the "
+        "safetensors file or its index to count what is stored instead.\n\n"
+        "Every weight counts as trained, a vision tower's too. Scales, integer and well-known buffers, "
+        "copies of tied weights and layers for multi-token prediction are left out. Weights that are stored "
+        "in FP8, 8-bit integers, MXFP4 or NVFP4 count by their number of values. Other packed formats, such "
+        "as GPTQ's, are refused.\n\n"
+        "FLOPs are given only for a plain transformer decoder. They are those of text, with attention over "
+        "the whole sequence, and without Muon's matrix products.",
+        {"fp8opt plan Llama-3-8B --gpu h100",
+         "fp8opt plan config.json --gpu b200 --ranks 64 --batch 256 --sequence 4096"}};
   }
 
   ExitCode run(Report& report) override {

@@ -78,11 +78,19 @@ std::vector<WrittenFile> write_folder(const ConvertArguments& arguments, const s
 
 }  // namespace
 
-std::vector<Option> ConvertArguments::options() {
-  return {{"IN", &input, "A model's folder, a safetensors file, a checkpoint or a run", true},
-          {"OUT", &output, "The folder to write, if IN has a config.json, or else a .safetensors file", true},
-          {"--force", &force, "Replace OUT if it exists"},
-          {"--unscaled", &unscaled, "Take FP8 tensors that have no scale for values"}};
+std::vector<Option> ConvertArguments::options_with(const std::vector<Option>& own) {
+  std::vector<Option> options{
+      {"IN", &input, "A model's folder, a safetensors file, a checkpoint or a run directory.", true},
+      {"OUT", &output,
+       "The folder to write, if IN is a folder with a config.json. Otherwise, or if the name ends in "
+       ".safetensors, a single file. It appears only once it is complete.",
+       true},
+      {"--force", &force, "Replace OUT if it exists."},
+      {"--unscaled", &unscaled,
+       "Accept FP8 tensors in IN that have no scale, and take their values as they are. Use it for a model "
+       "that was cast to FP8 without scaling."}};
+  options.insert(options.end(), own.begin(), own.end());
+  return options;
 }
 
 bool ConvertArguments::writes_folder(const Model& model) const {

@@ -16,7 +16,8 @@ struct ConvertArguments {
   bool force = false;
   bool unscaled = false;
 
-  std::vector<Option> options();
+  // The options for these, followed by the command's own.
+  std::vector<Option> options_with(const std::vector<Option>& own);
 
   // Throws ArgumentError if the output must be a folder and the model has no config.json for it.
   bool writes_folder(const Model& model) const;

@@ -10,14 +10,21 @@ namespace {
 class DequantizeCommand final : public Command {
  public:
   Usage usage() override {
-    Usage usage{"Write a quantized model's FP8 and FP4 weights in bf16 or fp32", arguments_.options(),
-                "It reads FP8 with a scale for each tensor, row or block, and NVFP4. Other tensors stay as "
-                "they are.\n"
-                "From a model's folder it writes a folder, without the quantization_config.\n\n"
-                "Example: fp8opt dequantize model-fp8 model-bf16 --dtype bf16"};
-    usage.options.push_back(
-        {"--dtype", &dtype_, "The format of the decoded weights", false, {"bf16", "fp32", "f32"}});
-    return usage;
+    return {"Write a quantized model's FP8 and FP4 weights in bf16 or fp32",
+            arguments_.options_with({{"--dtype",
+                                      &dtype_,
+                                      "The number format of the decoded weights. fp32 and f32 are the same.",
+                                      false,
+                                      {"bf16", "fp32", "f32"}}}),
+            "It decodes E4M3, E5M2 and NVFP4 weights, and copies the other tensors. From a model's folder it "
+            "writes a folder that transformers loads, without the quantization_config.\n\n"
+            "A weight's scale may be called weight_scale_inv, weight_scale, scale_weight, qscale_weight or "
+            "scale, and may be in any shard. It may cover the tensor, a row, a column or a block, whose size "
+            "comes from config.json or else from the shapes. The scales of activations are dropped.\n\n"
+            "The exit status is 1 if a shard, a tensor or a scale is missing, and for formats that it cannot "
+            "decode: GPTQ, AWQ, bitsandbytes, MXFP4, and any with zero points.",
+            {"fp8opt dequantize model-fp8 model-bf16",
+             "fp8opt dequantize model-fp8 model.safetensors --dtype fp32"}};
   }
 
   ExitCode run(Report& report) override {

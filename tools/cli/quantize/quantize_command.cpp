@@ -89,21 +89,34 @@ std::string why_nothing_is_quantized(const std::vector<Conversion>& conversions)
 class QuantizeCommand final : public Command {
  public:
   Usage usage() override {
-    Usage usage{"Write a model's or a checkpoint's weights in FP8 or FP4, and report each one's error",
-                arguments_.options(),
-                "The matrices of linear layers are quantized. Embeddings, norms, biases, routers and lm_head "
-                "stay as they are.\n"
-                "From a model's folder it writes a folder that transformers loads; nvfp4 also needs "
-                "compressed-tensors.\n"
-                "`fp8opt dequantize` is the way back, and --json has a row for every tensor.\n\n"
-                "Example: fp8opt quantize model model-fp8 --recipe blockwise"};
-    usage.options.insert(
-        usage.options.end(),
-        {{"--recipe", &recipe_, "tensorwise, blockwise, mxfp8, nvfp4, or a name from `fp8opt recipes`", true},
-         {"--exclude", &excluded_, "Another module to leave as it is"},
-         {"--keep-first", &keep_first_, "Leave at least this many of the first layers as they are"},
-         {"--keep-last", &keep_last_, "Leave at least this many of the last layers as they are"}});
-    return usage;
+    return {
+        "Write a model's weights in FP8 or FP4, and report the error of each",
+        arguments_.options_with(
+            {{"--recipe", &recipe_,
+              "The format to write, which is required. tensorwise, blockwise and mxfp8 are FP8 with a scale "
+              "for each tensor, 128x128 block or 32 values, and nvfp4 is FP4. A name from `fp8opt recipes` "
+              "also keeps the layers that this recipe keeps in 16 bits.",
+              true},
+             {"--exclude", &excluded_,
+              "Do not quantize the module with this name, such as mlp.gate. A model that brings its own code "
+              "may need this for layers that are not nn.Linear."},
+             {"--keep-first", &keep_first_,
+              "Do not quantize this many of the first layers. Default: 0, or the recipe's number if that is "
+              "larger."},
+             {"--keep-last", &keep_last_, "The same for the last layers."}}),
+        "It quantizes the matrices of linear layers. Embeddings, norms, biases, routers and lm_head stay as "
+        "they are, and --json gives the reason for every tensor. IN may be quantized already, in any format "
+        "that `fp8opt dequantize` reads. An Inf or a NaN in a matrix stops the command with status 1.\n\n"
+        "From a model's folder it writes a folder that transformers loads with from_pretrained; nvfp4 also "
+        "needs the package compressed-tensors. No loader is promised for a single file.\n\n"
+        "So that transformers can load the folder, only linear layers inside the numbered layers are "
+        "quantized. Experts are not if they are stored as one stack, or under tensorwise, and nvfp4 refuses "
+        "a model whose experts are stored separately. Blocks have to be whole, so blockwise may write blocks "
+        "of 64 or 32, which changes no value. transformers decodes GPT-2's and Falcon's layers and all NVFP4 "
+        "weights as it loads them, so such a model is smaller only on disk. If nothing can be quantized, the "
+        "exit status is 1.",
+        {"fp8opt quantize model model-fp8 --recipe blockwise",
+         "fp8opt quantize run/last weights.safetensors --recipe mxfp8 --keep-last 1"}};
   }
 
   ExitCode run(Report& report) override {
