@@ -73,6 +73,7 @@ fp8opt::Config resolve_config(const Options& options, int ranks) {
   config.seed += options.seed;
   add_group(config, {.name = kNoDecay, .weight_decay = 0});
   if (config.optimizer.type == fp8opt::OptimizerType::muon) {
+    // Muon treats the Q, K and V of a fused projection as three matrices.
     const std::int64_t width = options.architecture.width;
     add_group(config, {.name = "qkv", .patterns = {"*.qkv"}, .split = {width, width, width}});
   }

@@ -264,7 +264,8 @@ TEST_F(PlanOfGpt2, ReleasedGradientsLeaveOnlyTheLargestOne) {
   EXPECT_EQ(integer(member(plan, "memory").items.at(0), "gradients"), 2 * kParameters);
   EXPECT_EQ(integer(member(plan, "memory").items.at(1), "gradients"), 0);
   EXPECT_EQ(integer(plan, "largest_gradient"), 2 * 50257 * 768);
-  EXPECT_THAT(run_cli(command({"--gradients", "released"})).out, HasSubstr("its largest one, 73.62 MiB"));
+  EXPECT_THAT(run_cli(command({"--gradients", "released"})).out,
+              HasSubstr("its largest gradient, 73.62 MiB"));
   expect_failure(command({"--gradients", "released", "--ranks", "2"}), 1, "--zero-stage 0");
   expect_failure(command({"--gradients", "kept"}), 2, "--gradients");
 }
@@ -310,7 +311,7 @@ TEST(PlanCommand, RefusesWhatItCannotPlan) {
   const ScratchFile file(kSmallMoe);
   expect_failure({"plan", file.path(), "--gpu", "RTX A1000"}, 1, "unknown GPU 'RTX A1000'");
   expect_failure({"plan", file.path(), "--gpu", "h100", "--recipe", "bf16_with_nvfp4_mixed"}, 1,
-                 "no products in e2m1");
+                 "cannot multiply matrices in e2m1");
   expect_failure({"plan", file.path(), "--gpu", "h100", "--recipe", "bf16_with_mxfp8_mixed"}, 1,
                  "e4m3 mxfp8");
   expect_failure({"plan", file.path(), "--ranks", "0"}, 2, "--ranks is 0");

@@ -131,7 +131,8 @@ TEST_F(Quantize, RefusesCodesThatItCannotDecode) {
        "is a scale"},
       {{{"up.weight", ones({1, 1})}, {"up.weight_scale", scale}, {"up.weight_zero_point", scale}},
        "zero points"},
-      {{{"up.weight", ones({1, 1})}, {"up.weight_scale", {"I32", {}, Bytes(4)}}}, "no float"},
+      {{{"up.weight", ones({1, 1})}, {"up.weight_scale", {"I32", {}, Bytes(4)}}},
+       "must have a floating-point type"},
       {{{"up.weight", ones({1, 1})}, {"up.weight_scale", f32({}, {NAN})}}, "holds the scale nan"},
       {{{"up.weight", ones({256, 128})}, {"up.weight_scale_inv", counting({1, 2})}}, "no known layout"}};
   for (const auto& [tensors, words] : cases) {

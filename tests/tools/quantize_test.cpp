@@ -164,7 +164,7 @@ TEST_F(Quantize, RefusesBadInputAndLeavesNoFile) {
   expect_failure(run("dequantize", "nan", "text"), 2, "exists");
   expect_failure(run("quantize", "taken", "out", {"--recipe", "mxfp8"}), 2, "'w_scale' is taken");
   expect_failure(run("quantize", "taken", "out", {"--recipe", "mxfp9"}), 2, "mxfp9");
-  expect_failure(run("quantize", "taken", "out", {"--recipe", "hif8"}), 2, "no loader");
+  expect_failure(run("quantize", "taken", "out", {"--recipe", "hif8"}), 2, "no library loads it");
   expect_failure(run("quantize", "taken", "out", {"--recipe", "bf16_mixed"}), 2, "no FP8 or FP4");
   expect_failure(run("quantize", "taken", "out", {"--recipe", "nvfp4", "--keep-last", "-1"}), 2, "-1");
   EXPECT_EQ(names_in(scratch / ""), names);

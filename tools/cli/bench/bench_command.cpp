@@ -11,6 +11,7 @@
 #include "tools/bench/workload.h"
 #include "tools/cli/bench/streaming.h"
 #include "tools/cli/command.h"
+#include "tools/cli/option_range.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -90,10 +91,11 @@ class BenchCommand final : public Command {
   }
 
   ExitCode run(Report& report) override {
-    if (steps_ < 1 || steps_ > 100000) detail::fail("--steps is {}; it must be from 1 to 100000", steps_);
+    require_option_in_range("--steps", steps_, 1, 100000);
     if (optimizer_ == "muon") {
       detail::fail(
-          "--optimizer is muon, whose time is that of its matrix products, and this program links no BLAS");
+          "--optimizer is muon, which cannot be timed here: most of its time goes into matrix products, and "
+          "this program links no BLAS to compute them");
     }
     const detail::IeeeMode ieee;
     const Context context{.threads = static_cast<int>(std::clamp<std::int64_t>(threads_, -1, INT32_MAX)),
@@ -119,7 +121,8 @@ class BenchCommand final : public Command {
       shares.push_back(limit_ms.back() / step_ms.back());
       if (paced_) std::cerr << step_ms.back() << '\n';
     }
-    if (step_ms.empty()) detail::fail("--paced found no line of input");
+    if (step_ms.empty())
+      detail::fail("--paced found no line of input; it reads one from stdin before each step");
     if (runtime.stepper.read_scalars().counts.skipped != 0)
       throw Error("a step was skipped, so the times mean nothing");
 

@@ -36,7 +36,9 @@ class ExportCommand final : public Command {
       report.notice(fmt::format("{} buffers or empty frozen tensors are left out", result.left_out));
     if (result.has_rounding_errors) {
       report.notice(
-          "m holds the minimal state's rounding errors: go on at no higher rate, or use --weights-only");
+          "the run had the minimal state, so m also carries the weights' rounding errors, which a higher "
+          "learning rate would magnify; resume at no higher rate than the run had, or export with "
+          "--weights-only");
     }
     return flag_nonfinite(*reader, report);
   }

@@ -30,7 +30,8 @@ class ImportCommand final : public Command {
 
   ExitCode run(Report& report) override {
     const std::optional<std::int64_t> step = detail::parse_count(step_);
-    if (!step_.empty() && !step) detail::fail("--step is {}, not a count", detail::quote(step_));
+    if (!step_.empty() && !step)
+      detail::fail("--step is {}, but must be a whole number of steps, such as 9000", detail::quote(step_));
     ConfigOptions settings;
     add_assignments(assignments_, settings);
     const auto [manifest, left_out] =

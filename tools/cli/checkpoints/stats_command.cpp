@@ -113,7 +113,10 @@ class StatsCommand final : public Command {
     const std::vector<const TensorRecord*> tensors = select_tensors(reader.manifest(), filter_);
     const bool known_slot = slot_.empty() || slot_ == detail::kMasterRole ||
                             std::ranges::count(reader.manifest().slot_names(), slot_) != 0;
-    if (!known_slot) detail::fail("the checkpoint has no slot {}", detail::quote(slot_));
+    if (!known_slot)
+      detail::fail(
+          "the checkpoint has no slot {}; --slot takes master or the name of a moment, such as m or v",
+          detail::quote(slot_));
     verify_tensors(reader, tensors, show_progress);
     std::vector<ArrayStats> rows = collect_stats(reader, tensors);
     std::erase_if(rows, [&](const ArrayStats& stats) { return !slot_.empty() && stats.role_name != slot_; });

@@ -1,4 +1,3 @@
-#include <climits>
 #include <utility>
 
 #include "base/text.h"
@@ -6,6 +5,7 @@
 #include "tools/cli/command.h"
 #include "tools/cli/config/assignments.h"
 #include "tools/cli/config/cells.h"
+#include "tools/cli/option_range.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -52,8 +52,7 @@ class ConfigCommand : public Command {
   static constexpr std::size_t kWidestValue = 60;
 
   ConfigOptions options() const {
-    if (ranks_ < 0 || ranks_ > INT_MAX)
-      detail::fail("--ranks is {}, but must be from 0 to {}", ranks_, INT_MAX);
+    require_option_in_range("--ranks", ranks_, 0);
     ConfigOptions result;
     result.data_parallel_size = static_cast<int>(ranks_);
     if (!recipe_.empty()) result.overrides["fp8opt.recipe"] = recipe_;

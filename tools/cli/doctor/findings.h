@@ -1,4 +1,4 @@
-// The signs of trouble that `fp8opt doctor` knows. docs/doctor.md gives each threshold.
+// The signs of trouble that `fp8opt doctor` knows. Each threshold stands beside its rule.
 #pragma once
 
 #include <cstdint>
@@ -43,7 +43,8 @@ inline bool add_to(std::vector<Finding>& findings, std::optional<Finding> findin
   return finding.has_value();
 }
 
-// Shares of a matrix's size by which one update moves it. Healthy runs take up to a few hundredths.
+// A stride is the share of a matrix's size by which a usual update at the peak rate moves it. Healthy runs
+// take up to a few hundredths.
 inline constexpr double kLargeStride = 0.12;
 inline constexpr double kAdvisedStride = 0.01;
 

@@ -25,6 +25,7 @@ class LossCurve {
     const double noise = loss_noise(last_of(steps_.first(places_[lowest] + 1), kNoiseSteps));
     const double noise_now = loss_noise(last_of(steps_, kNoiseSteps));
     const double gain = std::isfinite(levels_.front()) ? levels_.front() - best : 0;
+    // A rise has to exceed the noise, a fifth of the best loss, and a tenth of all that the run has gained.
     const double margin = std::max({3 * noise, 0.2 * std::abs(best), 0.1 * gain});
 
     const std::optional<std::size_t> first = first_lasting_above(lowest, best + margin);
@@ -32,6 +33,7 @@ class LossCurve {
     const double worst =
         *std::max_element(losses_.begin() + static_cast<std::ptrdiff_t>(*first), losses_.end());
     const bool stays_up = now > best + margin;
+    // After a far larger jump, it is enough that the loss has not come all the way back.
     const bool blew_up = worst > std::max(best + 3 * margin, now + 8 * noise_now) && now > best + margin / 2;
     if (!stays_up && !blew_up) return std::nullopt;
     const bool is_clear = blew_up || noise > 0 || now > best + 3 * noise_now;

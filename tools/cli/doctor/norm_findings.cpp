@@ -5,6 +5,7 @@
 namespace fp8opt::cli {
 namespace {
 
+// The median norm of the last 5 applied steps is 10 times that of the 25 or more before them.
 std::optional<Finding> growing_norm(const ExaminedRun& run) {
   constexpr std::size_t kRecent = 5;
   constexpr std::size_t kFewest = 30;
@@ -38,6 +39,8 @@ bool loss_has_fallen(Steps steps) {
 
 // Many healthy runs clip every step, and more of their gradients would do a sick one no good. So only a limit
 // that is odd in itself is a finding.
+// It takes 19 in 20 of the last 100 to 200 steps to be clipped, the median one by half or more, and a loss
+// that is not known to fall.
 void examine_clipping(const ExaminedRun& run, Diagnosis& diagnosis) {
   constexpr std::size_t kFewest = 100;
   constexpr double kLeastUsualLimit = 0.1;
@@ -52,7 +55,8 @@ void examine_clipping(const ExaminedRun& run, Diagnosis& diagnosis) {
   if (typical > 0.5) return;
   const std::string evidence = fmt::format(
       "{} of the last {} applied steps; {}, against a limit of {:.3g}", clipped, factors.size(),
-      released ? fmt::format("in the median one, a norm was {:.3g} times its tensor's mean", limit / typical)
+      released ? fmt::format("in the median step, a tensor's gradient norm was {:.3g} times its running mean",
+                             limit / typical)
                : fmt::format("the median norm is {:.3g}", limit / typical),
       limit);
   if (limit >= (released ? 2 : kLeastUsualLimit) || loss_has_fallen(run.steps()))

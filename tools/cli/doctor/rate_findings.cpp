@@ -32,6 +32,8 @@ bool fills_v(const ExaminedRun& run, double times_usual, std::int64_t steps_sinc
 }
 
 // A loss is taken before its step's update, so one that is far above both of its neighbours is its batch's.
+// The step needs 10 times the usual norm, in a run that was well before. It is a finding only if it did harm:
+// the loss has not recovered, or its gradient still fills Adam's v.
 std::optional<Finding> bad_batch_at(const ExaminedRun& run, Steps steps, std::size_t index) {
   constexpr double kSpike = 10;
   const StepReport& step = steps[index];
@@ -81,6 +83,7 @@ std::optional<Finding> bad_batch(const ExaminedRun& run, Steps steps) {
 }
 
 // A higher loss alone may come from other data. It takes a second sign to blame the rate.
+// That is a large stride, a norm that has tripled, or a loss that is no better than at first.
 bool has_diverged(const LossRise& rise, double stride) {
   if (stride >= kLargeStride) return true;
   if (!rise.is_clear) return false;
@@ -106,6 +109,7 @@ Finding diverged(const ExaminedRun& run, Steps steps, const LossRise& rise, cons
           true};
 }
 
+// Most matrices have a large stride, whether or not the loss shows it yet.
 std::optional<Finding> large_updates(const ExaminedRun& run, Steps steps, const MatrixMeasure& stride) {
   if (!(stride.usual >= kLargeStride)) return std::nullopt;
   const bool has_ended =
@@ -125,6 +129,8 @@ std::optional<Finding> large_updates(const ExaminedRun& run, Steps steps, const 
 }
 
 // Until Adam's moments have settled, it moves every weight by the whole rate.
+// So this is a run that began at half its peak rate or more, whose norm doubled within 10 steps, and in which
+// either the loss jumped too or the first updates were large.
 std::optional<Finding> missing_warmup(const ExaminedRun& run, Steps steps) {
   if (!run.remembers_start() || std::ssize(steps) < kFewestUpdates) return std::nullopt;
   const double peak = std::ranges::max(steps, {}, &StepReport::lr).lr;
@@ -157,6 +163,8 @@ std::optional<Finding> missing_warmup(const ExaminedRun& run, Steps steps) {
 }
 
 // At a suitable rate, a run soon uses up the direction that all batches agree on, and m falls to their noise.
+// Here, after 100 steps and the warmup, m is still twice as large as noise would make it, and the rate is
+// below 1/2000 of the weights' size.
 std::optional<Finding> small_updates(const ExaminedRun& run, Steps steps) {
   constexpr std::int64_t kFewest = 100;
   constexpr double kSmallStride = 5e-4;

@@ -26,6 +26,7 @@ double usual_decay(const TensorSurvey& tensor) {
 }
 
 // A high rate shrinks the weights fast too, so the decay is blamed only if it is far above the usual one.
+// It has to be 10 times that, and to take 0.8% or more off most matrices in each step.
 std::optional<Finding> strong_decay(const ExaminedRun& run) {
   constexpr double kFastest = 0.008;
   const MatrixMeasure shrinking = run.measure([&](const TensorSurvey& matrix) {
@@ -57,6 +58,7 @@ std::optional<Finding> strong_decay(const ExaminedRun& run) {
 }
 
 // Gradients also fall below eps when a model has learnt its data by heart, and then nothing is wrong.
+// Otherwise an eps above 1e-7 is blamed if it makes the updates of most matrices 5 times smaller.
 std::optional<Finding> large_eps(const ExaminedRun& run) {
   constexpr double kShrinking = 5;
   constexpr double kUsualEps = 1e-8;
@@ -84,6 +86,7 @@ std::optional<Finding> large_eps(const ExaminedRun& run) {
 }
 
 // FP16 loses precision below 2^-14, and has only zero below 2^-24.
+// The scaled gradients need an RMS below 2^-17. A dynamic scale that has overflowed is as high as it can be.
 std::optional<Finding> gradient_underflow(const ExaminedRun& run) {
   constexpr double kSmallest = 0x1p-17;
   std::set<DType> types;
@@ -109,6 +112,7 @@ std::optional<Finding> gradient_underflow(const ExaminedRun& run) {
                              std::max(65536.0, 16 * scale))};
 }
 
+// For 20 applied steps the rate has stood still at 1/5000 of its peak or less.
 std::optional<Finding> frozen_schedule(const ExaminedRun& run) {
   constexpr double kFrozenShare = 2e-4;  // DeepSpeed's cosine ends at half of that
   const Steps steps = run.steps();
@@ -135,7 +139,7 @@ std::optional<Finding> frozen_schedule(const ExaminedRun& run) {
   }
   return Finding{Severity::serious,
                  "frozen_schedule",
-                 "The learning rate is stuck at nothing",
+                 "The learning rate is stuck at or near zero",
                  fmt::format("it has been {:.2g} for the last {} applied steps", lr, applied),
                  advice,
                  {},

@@ -42,7 +42,7 @@ std::string overflow_advice(const ExaminedRun& run, Steps steps) {
   if (run.manifest().scaler.override_scale) return "end the override of the loss scale, or lower it";
   if (!run.config().loss_scale.dynamic)
     return "set loss_scale.dynamic to true, so that it finds a scale that fits";
-  return "raise loss_scale.window, so that the scale is probed less often";
+  return "raise loss_scale.window, so that a higher scale is tried less often";
 }
 
 std::vector<std::string> last_to_overflow(Steps steps) {
@@ -51,6 +51,7 @@ std::vector<std::string> last_to_overflow(Steps steps) {
   return last == steps.rend() ? std::vector<std::string>{} : std::vector{last->overflow_parameter};
 }
 
+// The scale is 1/256 or less of one that carried a step in the history, or it overflows at its floor.
 std::optional<Finding> collapsing_scale(const ExaminedRun& run) {
   constexpr float kCollapse = 256;
   const Manifest& manifest = run.manifest();
@@ -83,6 +84,7 @@ std::optional<Finding> collapsing_scale(const ExaminedRun& run) {
       peak != nullptr};
 }
 
+// At least 10 steps, and a fifth of all, were lost to overflow.
 std::optional<Finding> frequent_skips(const ExaminedRun& run) {
   constexpr std::int64_t kFewest = 10;
   const Steps steps = run.settled(run.manifest().history);
@@ -95,7 +97,7 @@ std::optional<Finding> frequent_skips(const ExaminedRun& run) {
   return Finding{
       skips * 2 > std::ssize(steps) ? Severity::serious : Severity::warning,
       "frequent_skips",
-      released ? "Many steps leave tensors alone" : "Many steps are skipped",
+      released ? "Many steps skip some tensors" : "Many steps are skipped",
       fmt::format("{} of the last {} steps were lost to overflow{}, at a loss scale that is now {}", skips,
                   steps.size(), released ? ", wholly or in part" : "", double{steps.back().loss_scale}),
       overflow_advice(run, steps),
@@ -103,6 +105,7 @@ std::optional<Finding> frequent_skips(const ExaminedRun& run) {
       std::ranges::find_if(steps, is_lost)->step};
 }
 
+// At least 10 steps, and a twentieth of all, were skipped by spike_threshold.
 std::optional<Finding> frequent_spikes(const ExaminedRun& run) {
   constexpr std::int64_t kFewest = 10;
   const Steps steps = run.manifest().history;
@@ -124,6 +127,7 @@ std::optional<Finding> frequent_spikes(const ExaminedRun& run) {
 }
 
 // The history names only the first tensor of a step, so the lifetime counts tell one tensor from all.
+// It takes 5 overflows more than the scale's growth explains, and over half of all to be one tensor's alone.
 std::optional<Finding> overflow_source(const ExaminedRun& run) {
   constexpr std::int64_t kFewest = 5;
   const Manifest& manifest = run.manifest();
@@ -152,6 +156,7 @@ std::optional<Finding> overflow_source(const ExaminedRun& run) {
       {detail::label_of(top.key())}};
 }
 
+// The last 20 steps or more were all skipped, or had only gradients of zero.
 std::optional<Finding> stalled(const ExaminedRun& run) {
   constexpr std::size_t kFewest = 20;
   const Steps steps = run.settled(run.steps());

@@ -37,6 +37,7 @@ std::optional<Finding> drifted_replicas(const Manifest& manifest) {
                  {detail::label_of(first->key())}};
 }
 
+// Where v is zero and |m| exceeds eps, nothing but eps divides the update.
 std::optional<Finding> dead_variance(std::vector<TensorSurvey> tensors) {
   std::erase_if(tensors, [](const TensorSurvey& each) { return each.dead_v == 0; });
   if (tensors.empty()) return std::nullopt;
@@ -44,7 +45,7 @@ std::optional<Finding> dead_variance(std::vector<TensorSurvey> tensors) {
   const std::string name = worst.name();
   return Finding{Severity::serious,
                  "dead_variance",
-                 "v is zero beside a live m, which blows the update up",
+                 "Adam's v is zero where m is not, which blows the update up",
                  fmt::format("in {} of {} elements of {}; tensors affected: {}", worst.dead_v,
                              worst.tensor->stored_size(), detail::quote(name), tensors.size()),
                  "raise optimizer.eps; if the state was imported, export it again with v in fp32",
@@ -100,7 +101,7 @@ std::optional<Finding> lost_updates(const ExaminedRun& run) {
   return Finding{
       Severity::warning,
       "lost_updates",
-      "Updates are below the master's resolution",
+      "Updates are too small for the precision of the master weights",
       fmt::format("in {:.0f}% of the parameters; those of {} are {:.2g} of the spacing of its {} master",
                   100.0 * live_and_lost / live, detail::quote(name), worst.ratio,
                   format_text(*worst.survey->tensor, 0)),

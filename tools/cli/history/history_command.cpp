@@ -4,6 +4,7 @@
 #include "runtime/config/conversions.h"
 #include "tools/cli/checkpoints/earlier.h"
 #include "tools/cli/history/charts.h"
+#include "tools/cli/option_range.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -99,7 +100,7 @@ class HistoryCommand final : public Command {
 
   ExitCode run(Report& report) override {
     if (last_ < 0) detail::fail("--last is {}; it cannot be negative", last_);
-    if (width_ < 10 || width_ > 1000) detail::fail("--width is {}, not from 10 to 1000", width_);
+    require_option_in_range("--width", width_, 10, 1000);
     const auto reader = open_checkpoint(path_);
     report.json_only("checkpoint", reader->path());
     report.json_only("step", reader->manifest().step());

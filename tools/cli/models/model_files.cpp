@@ -106,7 +106,8 @@ class Selection {
                             detail::excerpt(name));
     }
     if (!is_file(name)) {
-      fail<CheckpointError>("{} lists {}, which is not beside it", quote(path_of(lister)), quote(name));
+      fail<CheckpointError>("{} lists {}, which is not beside it in its folder", quote(path_of(lister)),
+                            quote(name));
     }
     return path.lexically_normal().string();
   }

@@ -9,6 +9,7 @@
 #include "tools/cli/config/assignments.h"
 #include "tools/cli/config/cells.h"
 #include "tools/cli/exclusions.h"
+#include "tools/cli/option_range.h"
 #include "tools/cli/plan/gpu_memory.h"
 #include "tools/cli/plan/plan_report.h"
 
@@ -23,11 +24,6 @@ Gpu gpu_named(const std::string& name) {
   detail::fail<ConfigError>(
       "unknown GPU {} (known: {}); for another, give --recipe, and --gpu-memory or --peak-tflops",
       detail::excerpt(name), detail::list_text(names));
-}
-
-void check_option(std::string_view name, std::int64_t value, std::int64_t low) {
-  if (value < low || value > INT32_MAX)
-    detail::fail("{} is {}, but must be from {} to {}", name, value, low, INT32_MAX);
 }
 
 // In bytes, or nothing if the option was not given.
@@ -48,8 +44,9 @@ Recipe choose_recipe(const std::optional<Recipe>& given, const std::optional<Gpu
   const bool lacks_scaling = (format.scaling == Scaling::mxfp8 && gpu->compute_capability < 100) ||
                              (format.scaling == Scaling::block_128x128 && gpu->compute_capability != 90);
   if (!gpu->peak(format.dtype) || lacks_scaling) {
-    detail::fail<ConfigError>("the {} has no products in {}, which {} needs; its own recipe is {}", gpu->name,
-                              format_cell(format).text, recipe.name, suited.name);
+    detail::fail<ConfigError>(
+        "the {} cannot multiply matrices in {}, which {} needs; the recipe that suits it is {}", gpu->name,
+        format_cell(format).text, recipe.name, suited.name);
   }
   return recipe;
 }
@@ -182,10 +179,10 @@ class PlanCommand : public Command {
 
  private:
   void check_options() const {
-    check_option("--ranks", run_.ranks, 1);
-    check_option("--model-parallel", run_.model_parallel, 1);
-    check_option("--batch", step_.batch, 1);
-    check_option("--sequence", step_.sequence, 0);
+    require_option_in_range("--ranks", run_.ranks, 1);
+    require_option_in_range("--model-parallel", run_.model_parallel, 1);
+    require_option_in_range("--batch", step_.batch, 1);
+    require_option_in_range("--sequence", step_.sequence, 0);
     if (!(peak_tflops_ >= 0)) detail::fail("--peak-tflops is {}, but must be positive", peak_tflops_);
     if (run_.ranks % run_.model_parallel != 0) {
       detail::fail("--ranks is {}, but must be a multiple of --model-parallel, {}", run_.ranks,

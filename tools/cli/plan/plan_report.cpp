@@ -187,12 +187,13 @@ void report_memory(Report& report, const PlannedModel& model, std::int64_t param
   if (lacks_minimal) report.line("The minimal state does not take block-scaled weights.");
   if (config.gradients != GradientMode::borrowed) {
     report.line(fmt::format(
-        "Gradients are {}. The loop still needs room for its largest one, {} for a whole tensor.",
+        "Gradients are {}. The training loop still needs room for its largest gradient, {} for a whole "
+        "tensor.",
         detail::kGradientModeNames.name(config.gradients), size_text(model.largest_gradient_bytes())));
   }
   if (muon_scratch != 0)
-    report.line(
-        fmt::format("Muon's scratch takes up to {} more. Its FLOPs are left out.", size_text(muon_scratch)));
+    report.line(fmt::format("Muon's working memory takes up to {} more. Its FLOPs are left out.",
+                            size_text(muon_scratch)));
   if (config.offload != 0) report.line("The total is the GPU's, and leaves out the state in host memory.");
   report.line();
 

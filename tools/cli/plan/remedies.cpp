@@ -35,8 +35,8 @@ constexpr std::array<const char*, measure_count> kPrices{
     "the state is rounded",
     "the state is rounded",
     "the state is rounded",
-    "sums of gradients are rounded, which bears 16 micro-batches",
-    "each step moves state across the bus",
+    "sums of gradients are rounded, so use at most 16 micro-batches",
+    "each step moves state between the host and the GPU",
     "no global clipping or skipping, and one micro-batch",
     "no master weights, which costs accuracy"};
 
@@ -107,8 +107,8 @@ class RemedySearch {
     for (Measures measures = 0; measures < bit_of(limit); ++measures) {
       std::optional<Remedy> remedy = evaluate({measures, ranks, model_parallel});
       if (!remedy) continue;
-      remedy->price =
-          model_parallel == options_.model_parallel ? "more GPUs" : "the loop has to split the model";
+      remedy->price = model_parallel == options_.model_parallel ? "more GPUs"
+                                                                : "your training code has to split the model";
       remedies.push_back(*remedy);
       return true;
     }

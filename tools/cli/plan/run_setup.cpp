@@ -38,7 +38,7 @@ RunSetup RunOptions::resolve() const {
   }
   if (config.gradients == GradientMode::released && setup.shards_state()) {
     detail::fail<ConfigError>(
-        "gradients cannot be released while ZeRO stage {} shards the state; hold them, or give "
+        "gradients cannot be released while ZeRO stage {} shards the state; give --gradients held or "
         "--zero-stage 0",
         config.zero_stage);
   }

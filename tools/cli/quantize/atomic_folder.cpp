@@ -19,7 +19,10 @@ AtomicFolder::AtomicFolder(const std::string& path, const MayReplace& may_replac
   work_ = path_ + std::string(detail::kPartSuffix);
   if (files_->exists(path_)) require_replaceable(may_replace);
   if (files_->exists(work_))
-    fail<IoError>("{} is being written, or was left by an interrupted command; remove it then", quote(work_));
+    fail<IoError>(
+        "{} is being written, or was left by an interrupted command; remove it if no other command is "
+        "running",
+        quote(work_));
   files_->make_directory(work_);
   try {
     // So that a refusal to rename comes before the work.

@@ -40,7 +40,7 @@ std::string index_text(const std::vector<WrittenFile>& files) {
   for (std::size_t index = 0; index < files.size(); ++index) {
     for (const detail::SafetensorsEntry& entry : files[index].entries) {
       if (!file_of.try_emplace(entry.name, shard_file_name(index, files.size())).second)
-        detail::fail("the tensor name {} is taken", detail::quote(entry.name));
+        detail::fail("the tensor name {} is taken by two tensors of the output", detail::quote(entry.name));
       bytes += entry.bytes;
     }
   }

@@ -12,7 +12,8 @@ namespace {
 
 constexpr std::string_view kExperts = ".experts";
 
-// Blocks of 128 have the fastest kernels, so they are kept if they suit this much of what smaller ones do.
+// transformers has its fastest kernels, DeepGEMM's, only for blocks of 128. So those are kept if they suit
+// this much of what smaller ones do.
 constexpr double kEnoughCovered = 0.9;
 constexpr int kBlockSides[] = {128, 64, 32};
 
@@ -64,10 +65,10 @@ class Limits {
     if (!name.ends_with(".weight")) return "transformers decodes only a module's weight";
     // Only the class of a module tells a head, a table or a tied matrix from a linear layer.
     if (!LayerPolicy::layer_index(name))
-      return "outside the numbered layers, where transformers has heads and tables";
+      return "outside the numbered layers, where it may be an output head or an embedding";
     if (is_table(name)) return "an embedding";
     if (is_in_any(name, needed_wide_) || is_in_any(name, cut_on_load_) || is_in_fused_attention(name))
-      return "transformers needs this layer wide";
+      return "transformers needs this layer unquantized";
     if (!experts_module_of(name).empty()) return reason_against_expert(name, format);
     return "";
   }
@@ -201,7 +202,7 @@ LoaderPlan fit_to_transformers(const ModelConfig& config, bool writes_config, Te
   take_back(conversions, wide, [&](const ModelTensor& tensor) {
     return plan.decodes_on_load || limits.is_linear(tensor)
                ? ""
-               : "no nn.Linear, so transformers would drop its scales on a GPU";
+               : "not an nn.Linear, so transformers would drop its scales on a GPU";
   });
 
   plan.layout.block_side = choose_block_side(conversions, plan.layout);
@@ -221,9 +222,10 @@ LoaderPlan fit_to_transformers(const ModelConfig& config, bool writes_config, Te
   }
 
   if (const std::int64_t taken_back = wanted - count_quantized(conversions); taken_back != 0) {
-    plan.notices.push_back(fmt::format(
-        "{} of the {} matrices that the recipe takes stay wide, so that transformers loads the model",
-        taken_back, wanted));
+    plan.notices.push_back(
+        fmt::format("{} of the {} matrices that the recipe would quantize stay unquantized, so that "
+                    "transformers loads the model",
+                    taken_back, wanted));
   }
   if (plan.layout.block_side != kBlockSides[0]) {
     plan.notices.push_back(

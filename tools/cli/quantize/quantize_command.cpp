@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "tools/cli/exclusions.h"
+#include "tools/cli/option_range.h"
 #include "tools/cli/quantize/convert.h"
 #include "tools/cli/quantize/quantization_config.h"
 
@@ -18,20 +19,22 @@ Recipe recipe_named(const std::string& name) {
   if (name == "blockwise") return {.bf16 = true, .fp8 = Fp8Format::e4m3, .fp8_recipe = Fp8Scaling::blockwise};
   if (name == "mxfp8") return {.bf16 = true, .fp8 = Fp8Format::e4m3, .fp8_recipe = Fp8Scaling::mxfp8};
   if (name == "nvfp4") return {.bf16 = true, .fp4 = DType::e2m1, .fp4_recipe = Scaling::nvfp4_1x16};
-  if (name == "hif8") detail::fail("HiF8 has no type in safetensors, and no loader to write it for");
+  if (name == "hif8")
+    detail::fail(
+        "HiF8 has no type in safetensors, and no library loads it; choose another --recipe, such as "
+        "blockwise");
   try {
     Recipe recipe = Recipe::named(name);
     if (recipe.low_precision()) return recipe;
   } catch (const ConfigError& error) {
     detail::fail("--recipe takes tensorwise, blockwise, mxfp8, nvfp4 or a training recipe: {}", error.what());
   }
-  detail::fail("the recipe {} has no FP8 or FP4; `fp8opt dequantize` writes wide weights",
+  detail::fail("the recipe {} has no FP8 or FP4; to write bf16 or fp32 weights, use `fp8opt dequantize`",
                detail::quote(name));
 }
 
 int layer_count_option(std::int64_t count, std::string_view option) {
-  if (count < 0 || count > kMaxLayers)
-    detail::fail("{} is {}; it must be from 0 to {}", option, count, kMaxLayers);
+  require_option_in_range(option, count, 0, kMaxLayers);
   return static_cast<int>(count);
 }
 

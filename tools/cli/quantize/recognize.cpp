@@ -148,7 +148,8 @@ class ScaleFinder {
 
   const FileEntry& take(const FileEntry& scales) {
     if (!holds_scales(scales.entry))
-      fail<CheckpointError>("the scale {} is {}, and no float", quote(scales.entry.name), scales.entry.dtype);
+      fail<CheckpointError>("the scale {} is {}, but must have a floating-point type",
+                            quote(scales.entry.name), scales.entry.dtype);
     taken_.insert(scales.entry.name);
     return scales;
   }
@@ -204,7 +205,8 @@ Recognized recognize(const Entries& entries, const ScaleHints& hints) {
   const auto add = [&](const std::string& name, const StoredWeight& weight) {
     decoded.insert(weight.codes.entry.name);
     if (result.weights.try_emplace(name, weight).second) return;
-    fail<CheckpointError>("the model has {} both packed and not", quote(name));
+    fail<CheckpointError>("the model has {} both packed and not packed, so it is unclear which to read",
+                          quote(name));
   };
   // Codes come first, since only they tell which other entries are scales.
   for (const auto& [name, raw] : entries) {

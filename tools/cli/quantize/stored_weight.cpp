@@ -40,7 +40,8 @@ std::vector<float> read_scales(const FileEntry& raw, Range range, detail::Device
   }
   for (const float scale : scales) {
     if (!std::isfinite(scale))
-      detail::fail<CheckpointError>("{} holds the scale {}", detail::quote(raw.entry.name), scale);
+      detail::fail<CheckpointError>("{} holds the scale {}, but a scale must be finite",
+                                    detail::quote(raw.entry.name), scale);
   }
   return scales;
 }
@@ -78,7 +79,8 @@ void StoredWeight::read_values(Range range, detail::Device& cpu, float* values) 
   const float stored = read_scales(*tensor_scale, {0, 1}, cpu)[0];
   const float scale = tensor_scale_divides ? 1 / stored : stored;
   if (!std::isfinite(scale))
-    detail::fail<CheckpointError>("{} holds the divisor {}", detail::quote(tensor_scale->entry.name), stored);
+    detail::fail<CheckpointError>("{} holds the divisor {}, but dividing by it must give a finite scale",
+                                  detail::quote(tensor_scale->entry.name), stored);
   for (std::int64_t i = 0; i < range.size(); ++i) values[i] *= scale;
 }
 
