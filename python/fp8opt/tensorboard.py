@@ -1,4 +1,17 @@
-"""Turns a ThroughputMeter's JSON Lines file into TensorBoard's events, in the same folder."""
+"""Converts the metrics file of a C++ training run for TensorBoard.
+
+```sh
+python -m fp8opt.tensorboard run/metrics.jsonl
+tensorboard --logdir run
+```
+
+The argument is the JSON Lines file that a `ThroughputMeter` wrote, or a folder with a `metrics.jsonl`. The
+events go into the file's folder, and hold the loss, the learning rate, the loss scale, the gradient norms,
+the clip factor, the skipped steps, the tokens per second and the MFU. It needs the package `tensorboard`. The
+exit status is 1 if a line of the file is not valid, and 2 if the command could not run.
+
+A PyTorch run does not need this: give `fp8opt.torch.from_config` a `"tensorboard"` section.
+"""
 
 import argparse
 import json
@@ -44,7 +57,10 @@ def _points_in(path: Path) -> Iterator[tuple[str, float, int]]:
 
 
 def _main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m fp8opt.tensorboard", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m fp8opt.tensorboard",
+        description="Converts a ThroughputMeter's JSON Lines file to TensorBoard events, in the same folder.",
+    )
     parser.add_argument("path", type=Path, help="the file, or a folder that has a metrics.jsonl")
     path = parser.parse_args().path
     path = path / "metrics.jsonl" if path.is_dir() else path

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from .. import _native
+from ._driver import Params
 from ._monitor import require_tensorboard
 from ._muon import Muon
-from ._optimizer import Optimizer, Params
+from ._optimizer import Optimizer
 from ._optimizers import SGD, Adagrad, Adam, AdamW, Lion
 from ._reports import logger
 from ._roster import Group, listed, part_of
@@ -120,8 +121,25 @@ def from_config(
     overrides: Mapping[str, Any] | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> Optimizer:
-    """`config` is a path or a dictionary. The keys of `auto` and `overrides` are paths in it, such as
-    "optimizer.params.lr"; the first fills in "auto", and the second wins over whatever it says.
+    """Returns the optimizer that a DeepSpeed configuration names, with its clipping, loss scale and schedule.
+
+    - `params` are parameters or groups, as for any optimizer. Pass `named_parameters()` for Muon, or if the
+      configuration chooses groups by patterns.
+    - `config` is the path of a JSON file, or a dictionary.
+    - `auto` gives the values of keys that say `"auto"`, as in `{"optimizer.params.lr": 3e-4}`.
+    - `overrides` has the same form, and wins over whatever the configuration says.
+    - `process_group` is the ranks to shard the state over. By default that is all ranks if the configuration
+      has a ZeRO stage or holds gradients, and otherwise the state is not sharded.
+
+    The schedule scales the groups' rates inside the step, so `last_step().lr` shows it and `param_groups`
+    does not. The state is `"compact"` unless the configuration chooses another. The batch sizes are left to
+    your loop. With held gradients, `gradient_accumulation_steps` is the most backward passes that a step
+    takes, and at ZeRO stage 1 the ranks exchange gradients only in the last of them. A `"tensorboard"`
+    section sends each step's report to TensorBoard.
+
+    A group in the configuration applies to the parameter group with the same `"name"`. One that has patterns
+    or numbers of dimensions takes its parameters out of your groups, into further groups after them. The keys
+    of your own groups win.
     """
     source = json.dumps(dict(config)) if isinstance(config, Mapping) else Path(config)
     resolved = _native.resolve_config(source, as_text(auto), as_text(overrides))

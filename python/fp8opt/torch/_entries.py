@@ -82,7 +82,10 @@ def check(entry: object, roles: Sequence[str], shape: tuple[int, ...], name: str
     if missing := [key for key in wanted if key not in entry]:
         raise ArgumentError(f"{what} lacks {', '.join(missing)}")
     if is_packed and slots != [DIRECTIONS, ROOTS]:
-        raise ArgumentError(f"{what} has only half of a pair of packed moments")
+        raise ArgumentError(
+            f"{what} has only half of a pair of packed moments; the compact state needs both "
+            f"{DIRECTIONS} and {ROOTS}"
+        )
     for key, value in entry.items():
         if key in NUMBERS:
             is_number = isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)

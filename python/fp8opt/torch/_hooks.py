@@ -14,7 +14,7 @@ from .._native import ArgumentError
 from ._roster import named_parameters
 
 if TYPE_CHECKING:
-    from ._optimizer import Optimizer
+    from ._driver import Driver
 
 attached: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
 
@@ -40,7 +40,7 @@ def refuse_takers(parameter: Tensor, most: int) -> None:
         )
 
 
-def refuse_hooked(optimizer: "Optimizer") -> None:
+def refuse_hooked(optimizer: "Driver") -> None:
     """For one that borrows gradients, and would find none."""
     if attached:
         for _, parameter, _ in named_parameters(optimizer.param_groups):
@@ -50,7 +50,7 @@ def refuse_hooked(optimizer: "Optimizer") -> None:
 class Hooks:
     """The hook on each of an optimizer's parameters. It keeps neither alive, and goes with the optimizer."""
 
-    def __init__(self, optimizer: "Optimizer") -> None:
+    def __init__(self, optimizer: "Driver") -> None:
         self._optimizer = weakref.ref(optimizer)
         self._handles: list[RemovableHandle] = []
         self._watched_passes: set[int] = set()

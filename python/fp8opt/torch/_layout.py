@@ -49,7 +49,10 @@ class Layout:
         if any(placement.is_partial() for placement in parameter.placements):
             raise ArgumentError(f"{name} has the placements {parameter.placements}; reduce it first")
         if parameter.device_mesh.device_type != local.device.type:
-            raise ArgumentError(f"{name} is offloaded from its mesh's device, which fp8opt does not support")
+            raise ArgumentError(
+                f"{name} is offloaded from its mesh's device, which fp8opt does not support; instead of "
+                "FSDP2's CPUOffloadPolicy, give the optimizer offload=1 to keep its state in host memory"
+            )
         (chunk,) = parameter.__create_chunk_list__()  # type: ignore[no-untyped-call]
         offsets = tuple(chunk.offsets) if local.numel() else (0,) * local.dim()
         return cls(*shapes, offsets, parameter.device_mesh, tuple(parameter.placements))

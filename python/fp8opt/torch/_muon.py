@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from .. import _native
-from ._optimizer import Optimizer, Params
+from ._driver import Params
+from ._optimizer import Optimizer
 from ._optimizers import Rate
 from ._roster import Group, listed, part_of
 from ._rules import KEYS, SIMPLE_COEFFICIENTS
@@ -61,8 +62,46 @@ def for_adamw(group: Group, defaults: Group) -> Group:
 
 
 class Muon(Optimizer):
-    """As `torch.optim.Muon`, with AdamW for vectors, embeddings, the output layer and any group that has
-    `use_muon=False`. What a group leaves to AdamW becomes a further group, after those that were given.
+    """Muon for a model's matrices, and AdamW for the rest, with the arguments of `torch.optim.Muon`.
+
+    `params` may be the model itself, its parameters, or groups. Vectors always go to AdamW, and so does a
+    group with `use_muon=False`. Embeddings and the output layer go there too, unless their group has
+    `use_muon=True`. They are recognized by their names, and in a model also by their class and by
+    `get_output_embeddings()`. Without names, as from `model.parameters()`, every matrix goes to Muon. The log
+    says which went where, at the level `INFO`.
+
+    What a group leaves to AdamW becomes a further entry of `param_groups`, after those that you gave, so
+    schedulers see it like any other. It keeps the group's weight decay. A group for AdamW may have its own
+    `lr`, `betas` and `eps`, which is 1e-8 by default.
+
+    These arguments may also be keys of a group.
+
+    - `lr=1e-3`, `weight_decay=0.1`, `momentum=0.95`, `nesterov=True` and `eps=1e-7` are as in PyTorch.
+    - `ns_coefficients` are those of the Newton-Schulz iteration, and PyTorch's by default. Give three
+      numbers; a list of three for each step, whose last entry repeats; or `"simple"`, `"quintic"`,
+      `"polar_express"` or `"deepseek_v4"`.
+    - `ns_steps=None` is the number of steps of that iteration. The default is 5, or 10 for `"deepseek_v4"`.
+    - `adjust_lr_fn=None` chooses how a matrix's shape scales its update: PyTorch's `"original"`, which is the
+      default, or `"match_rms_adamw"`; or Megatron's `"spectral"`, `"shape_scaling"` or `"unit_rms_norm"`.
+    - `extra_scale=1.0` multiplies that scaling.
+    - `adamw_lr=None` and `adamw_betas=(0.9, 0.95)` are what the groups for AdamW start with. The default rate
+      is the group's own, which suits both optimizers under `"match_rms_adamw"`.
+    - `fp32_products=False`, if true, computes the iteration's matrix products in float32. Otherwise they are
+      in bfloat16 wherever the CPU or the GPU has instructions for that. Neither autocast nor TF32 affects
+      them.
+    - `split`, which only a group can have, gives the sizes of the matrices that are fused in each of its
+      tensors, such as `(768, 768, 768)` for Q, K and V.
+
+    A stack of experts is a batch of matrices, and a convolution's filter is one matrix, in any memory format.
+    A transposed matrix is refused. A `KeyboardInterrupt` during the matrix products is raised once the update
+    is complete. If a product fails, as for lack of memory, the optimizer refuses to step until you have
+    loaded its state again.
+
+    Sharded state is cut between whole matrices, unless gradients are held. A matrix that FSDP2 or tensor
+    parallelism has cut is put together on one rank for its iteration. Ranks that keep copies of a weight need
+    the same kind of processor and the same number of threads for their bits to stay equal.
+
+    `Optimizer` describes the further keywords, such as `state` and `max_grad_norm`, and the methods.
     """
 
     def __init__(
@@ -110,6 +149,7 @@ class Muon(Optimizer):
         super().__init__(groups, defaults, options)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group. If some of its parameters are for AdamW, they become a second group after it."""
         parts = divided(param_group, self.defaults)
         count = len(self.param_groups)
         try:

@@ -1,34 +1,22 @@
-"""What all the optimizers share: torch.optim.Optimizer's contract, over a Binding that is made when needed.
+"""The public calls that all the optimizers share. Their docstrings are the reference for callers."""
 
-Frameworks move, shard and replace parameters after the optimizer is made, so binding waits. Until then, and
-whenever a binding no longer fits, `state` holds plain entries, and the next binding starts from those.
-"""
-
-import dataclasses
-import numbers
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
 from .._native import ArgumentError
-from ._binding import Binding, State
-from ._entries import Entry
-from ._hooks import Hooks, refuse_hooked
-from ._intake import Intake
+from ._driver import Driver, is_number
 from ._reports import LoadReport, StepReport
 from ._roster import Group
-from ._rules import KEYS, Rule, on_gpu, rules_of, set_values
-from ._settings import Options, gradient_mode, settings_from
+from ._rules import KEYS, on_gpu, rules_of, set_values
+from ._settings import Options
 from ._state_dict import (
     PROGRESS,
-    Sealed,
     StateDict,
     checked_progress,
     keyed,
@@ -37,60 +25,142 @@ from ._state_dict import (
     widened,
 )
 
-Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
+class Optimizer(Driver):
+    """The base class of fp8opt's optimizers, and a `torch.optim.Optimizer`.
 
-def is_number(value: object) -> bool:
-    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)
+    Weights may be float32, float16 or bfloat16. For a 16-bit weight the optimizer keeps further bits, which
+    together with the weight make its *master*. Unlike PyTorch's optimizers, it skips a step in which a
+    gradient is not finite.
 
+    ## Arguments of every optimizer
 
-@dataclasses.dataclass
-class Own:
-    """All that changes, in one object. Lightning's wrappers subclass an optimizer and forward only reads, so
-    an attribute that was assigned would land on the wrapper.
+    Besides PyTorch's arguments, each optimizer takes these keywords, which hold for all its groups.
+
+    - `state="compact"` chooses how masters and moments are stored: `"compact"`, `"fp32"`, `"fp8"`, `"lean"`
+      or `"minimal"`. For Adam these take about 3, 10, 5, 4 and 2 bytes beside each 16-bit weight. `"minimal"`
+      keeps no master, which costs accuracy.
+    - `max_grad_norm=None` clips the global gradient norm to this value inside the step. It does not change
+      `.grad`.
+    - `loss_scale=None` turns on the optimizer's own loss scale for float16. Give `"dynamic"`, which starts at
+      65536, or a fixed number. See `scale`.
+    - `seed=0` seeds the stochastic rounding, together with each parameter's name.
+    - `process_group=None` shards the state over the ranks of this group.
+    - `gradients="borrowed"` reads `.grad` in the step, as PyTorch does. `"held"` adds each gradient to a sum
+      of the optimizer's own during the backward pass, and `"released"` applies it at once.
+    - `held_dtype=None` is the format of held gradients: `torch.float16`, which is the default,
+      `torch.bfloat16`, `torch.float32` or `"e4m3"`.
+    - `tensor_clipping=None` clips each released gradient at this multiple of the running mean of its own
+      norms, such as 2. Released gradients cannot use `max_grad_norm`.
+    - `offload=0` is the share of the state, from 0 to 1, that a GPU keeps in pinned host memory. It does
+      nothing on the CPU.
+    - `weight_average=None` keeps a running average of the weights with this decay, such as 0.999, in 4 more
+      bytes for each weight. The method `weight_average` reads it.
+    - `spike_threshold=None` skips a step whose gradient norm is above this multiple of the recent ones. It
+      first watches 10 steps, skips at most 4 in a row, and does not work with released gradients.
+    - `tensor_norms=False`, if true, puts each gradient's norm into `last_step` and into the history that
+      `fp8opt doctor` reads.
+
+    Of PyTorch's arguments, `amsgrad`, `maximize`, `differentiable`, `dampening`, `lr_decay` and
+    `initial_accumulator_value` have to keep their defaults, and `eps` must not be 0. `foreach` and
+    `capturable` make no difference, and `fused` matters only to a `GradScaler`.
+
+    ## Groups
+
+    Each step reads every group's learning rate, betas, eps, weight decay and momentum, so all of PyTorch's
+    schedulers work. A rate that a scheduler takes below zero counts as zero.
+
+    A group may have its own `"state"`. It may also have its own `"optimizer"`, which is `"adamw"`, `"adam"`,
+    `"sgd"`, `"lion"`, `"adagrad"` or `"muon"`. Such a group takes this optimizer's rate and weight decay, and
+    otherwise the defaults of its own class.
+
+    ## Parameters
+
+    Pass `model.named_parameters()` if you can, since errors, reports and checkpoints use the names.
+
+    The state is made by the first call that needs it, so a framework may move, convert or shard the model
+    after it has made the optimizer. If that happens later, or you add a group or unfreeze a parameter, the
+    state is made again from the old one. For that moment it takes twice its memory, and the history of steps
+    starts afresh.
+
+    - You may write to a weight, also through `.data`. The next step starts from the new value, to within half
+      of its last place.
+    - A parameter that is frozen or has no gradient is left alone. One that has always been frozen has no
+      state, and may have any type.
+    - Two parameters that share their memory are updated once, with the sum of their gradients.
+    - `channels_last` and other orders of dimensions work in place. A gradient in another order than its
+      weight is copied for the step.
+    - A weight from a mapped file that is not aligned to its element size is moved to aligned memory, once.
+    - These are refused: float64, complex and sparse tensors, tensors with gaps between their elements, two
+      devices in one optimizer, and FSDP2's `CPUOffloadPolicy`.
+
+    ## On a GPU
+
+    A step is ordered with the current stream and does not wait for the GPU, but the calls that return numbers
+    do. After a first step, you can capture steps in a CUDA graph. Give `lr` as a tensor on the GPU if replays
+    are to follow it. The state does not come from PyTorch's allocator, so `torch.cuda.memory_allocated`
+    leaves it out.
+
+    ## Held and released gradients
+
+    With `gradients="held"` or `"released"`, a hook takes each gradient during the backward pass and frees it,
+    so `.grad` stays `None`. The training loop stays as it is. In one process, holding saves memory only in a
+    format that is narrower than the weights. Autograd still needs room for its largest gradient, and three
+    times that for a tied embedding.
+
+    - **`clip_grad_norm_` and a framework's clipping see no gradients, and clip nothing.** Use `max_grad_norm`
+      or `tensor_clipping`, and give Hugging Face's Trainer `max_grad_norm=0`.
+    - A `GradScaler`'s `step` is refused, though released gradients have been applied by then. Use
+      `loss_scale`.
+    - If you set `.grad` yourself, the next backward pass or `step` takes it.
+    - Between `backward()` and `step`, you cannot save, load or copy the optimizer, add a group, or convert
+      the model. Each is refused, and the step stays open.
+    - Released gradients allow one backward pass in a step, and no parameter may be in two checkpointed
+      regions with `use_reentrant=True`. If a rate or another setting changes after `backward()`, `step`
+      finishes the step with the earlier value, and then raises an error.
+    - A second fp8opt optimizer for the same parameters is refused. One of PyTorch's finds no gradients until
+      this one has been deleted.
+    - A CUDA graph has to capture the backward pass and `step` together.
+
+    ## float16
+
+    `torch.amp.GradScaler` works as usual. With `fused=True`, or with float16 gradients, the step unscales and
+    skips by itself, so the scaler does not wait for the GPU. As with PyTorch's fused optimizers, Lightning
+    then refuses its `gradient_clip_val`, and Accelerate advances a schedule on a skipped step. A scaler
+    refuses `unscale_` for float16 gradients, so clip those with `max_grad_norm`. Instead of a scaler, you can
+    use `loss_scale` and `scale`.
+
+    ## Several processes
+
+    **Under DDP** nothing changes, and the replicas keep the same bits. With a `process_group`, each rank
+    keeps and updates only its share of the state, and the step gathers the weights. Call
+    `consolidate_state_dict` before `state_dict` then. Such an optimizer cannot be pickled or copied.
+
+    **With held gradients** and a `process_group`, the optimizer averages the gradients itself during every
+    backward pass, and each rank keeps only its share of them, as in ZeRO stage 2. Do not wrap the model in
+    DDP. That is refused for held and released gradients, and so is the Trainer on several processes, which
+    uses DDP. Start all ranks from the same weights, and make the same number of backward passes on each; they
+    may use different parameters. Released gradients need a single rank.
+
+    **Under FSDP2** the state is sharded with the parameters, and the norm and a skip are global. Gradients
+    can be held, and FSDP2 averages them. The ranks are those of the parameters' mesh, unless `process_group`
+    names more, as a pipeline needs. Its stages then have to give their parameters different names.
+
+    The same gradients give the bits of one process wherever a shard starts on a multiple of 128 elements, and
+    otherwise agree within rounding.
+
+    With sharded state or DTensors, **all ranks have to make these calls together**: the first call that needs
+    the state, whichever it is, and every `step`, `master`, `weight_average`, `consolidate_state_dict`,
+    `save`, `wait_for_save` and `load`. With held gradients, that also goes for `zero_grad` in the middle of a
+    step.
     """
 
-    settings: str
-    process_group: dist.ProcessGroup | None
-    state: State = dataclasses.field(default_factory=dict)
-    was_read: bool = False  # then somebody may hold `state`, and it has to stay whole
-    has_scaled: bool = False
-    loss: Tensor | float | None = None  # for the next step
-    binding: Binding | None = None
-    consolidated: dict[Tensor, Entry] | None = None
-    gradients: str = "borrowed"  # as `settings` says
-    hooks: Hooks | None = None  # these two are for held and released gradients
-    intake: Intake | None = None  # it comes and goes with `binding`
-
-    def unbind(self) -> None:
-        self.binding = self.intake = self.consolidated = None
-
-
-class Optimizer(torch.optim.Optimizer):
-    """The base of fp8opt's optimizers."""
-
-    # Arguments of PyTorch's that have to keep these values.
-    _LACKING: ClassVar[dict[str, Any]] = {"maximize": False, "differentiable": False}
-
-    def __init__(self, params: Params, defaults: Group, options: Options) -> None:
-        self._own = Own(settings_from(options), options.get("process_group"))
-        super().__init__(params, {**defaults, PROGRESS: ""})
-        self._configure(self._own.settings)
-
-    @property  # type: ignore[override]
-    def state(self) -> Any:
-        self._own.was_read = True
-        if self._own.binding is not None:
-            self._own.binding.publish(self._own.state)
-        return self._own.state
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        if self._own.binding is not None:
-            self._own.binding.publish(self._own.state)  # so that it misses its entries in the new one
-        self._own.state = state
-
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group of parameters, as in PyTorch, and keeps the state of the others.
+
+        Besides PyTorch's keys, the group may have `"state"` and `"optimizer"`. The other arguments that
+        `Optimizer` lists belong to the whole optimizer, and are refused here.
+        """
         self._require_between_steps("add_param_group")
         if isinstance(param_group, dict):
             if misplaced := sorted(param_group.keys() & Options.__annotations__.keys() - {"state"}):
@@ -106,6 +176,11 @@ class Optimizer(torch.optim.Optimizer):
         self._attach_hooks()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the weights, or skips the step if a gradient is not finite. `last_step` tells which.
+
+        If there is a `closure`, it is called first, with gradients enabled, and `step` returns its result.
+        That also counts as the step's loss, unless you have called `report_loss`.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -114,47 +189,107 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """In the middle of a step, it discards held gradients, and all ranks call it together."""
+        """Clears the gradients as in PyTorch: it sets them to `None`, or to zero if `set_to_none` is false.
+
+        Between `backward()` and `step`, it discards held gradients, and all ranks have to call it together.
+        It is refused there for released gradients, which have been applied already. The model's own
+        `zero_grad` does nothing to either kind.
+        """
         if self._own.intake is not None:
             self._own.intake.discard()
         super().zero_grad(set_to_none)
 
     @torch.compiler.disable
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss in fp32, times this optimizer's own loss scale. Call `backward` on that."""
+        """Returns `loss` in float32, multiplied by the optimizer's own loss scale.
+
+        ```python
+        optimizer = fp8opt.torch.AdamW(model.parameters(), loss_scale="dynamic")
+        optimizer.scale(loss).backward()
+        optimizer.step()
+        ```
+
+        The step unscales the gradients, without the extra pass that a `GradScaler` makes. A dynamic scale
+        follows DeepSpeed's rules, and is part of the state dict. An optimizer with a `loss_scale` refuses to
+        step if you have never called this, or if you use a `GradScaler` too.
+        """
         binding = self._bound()
         self._own.has_scaled = True
         return loss.float() * binding.view(binding.core.loss_scale_memory()).view(torch.float32)[0].clone()
 
     def report_loss(self, loss: Tensor | float) -> None:
-        """Puts the loss into the next step's report, without a wait for the GPU."""
+        """Records `loss`, one number without the loss scale, for the next step.
+
+        It appears in `last_step`, and in the history that `fp8opt doctor` and `fp8opt history` read. The last
+        call before a step counts. It does not wait for the GPU.
+        """
         if not is_number(loss):
             raise ArgumentError(f"the loss is {loss!r}, but must be one number")
         self._own.loss = loss.detach().clone() if isinstance(loss, Tensor) else loss
 
     def last_step(self) -> StepReport:
-        """On a GPU this waits for the step, as do the other calls that return numbers."""
+        """Returns the report of the latest step. On a GPU, it waits for that step to finish."""
         return (self._own.binding or self._bound()).last_step()
 
     def master(self, parameter: Tensor) -> Tensor:
-        """An fp32 copy of the parameter, with the precision that the optimizer keeps of it."""
+        """Returns a float32 copy of `parameter`, with all the precision that the optimizer keeps of it.
+
+        With sharded state, all ranks have to call it together.
+        """
         return self._read(parameter, average=False)
 
     def weight_average(self, parameter: Tensor) -> Tensor:
-        """An fp32 copy of the running average of the parameter's master."""
+        """Returns a float32 copy of the running average of `parameter`.
+
+        The optimizer needs the argument `weight_average`. The average is that of PyTorch's `AveragedModel`
+        with `get_ema_multi_avg_fn`, taken of the masters in each update. If a load brings no average, it
+        starts from the loaded weights. With sharded state, all ranks have to call this together.
+        """
         if not self._bound().core.has_average():
             raise ArgumentError("this optimizer keeps no average; give it one such as weight_average=0.999")
         return self._read(parameter, average=True)
 
     def state_bytes(self) -> int:
-        """What the masters and moments take on this rank, besides the weights."""
+        """Returns the bytes that the masters and moments take on this rank, besides the weights."""
         return self._bound().core.state_bytes()
 
     def gradient_bytes(self) -> int:
-        """What held gradients take on this rank, with the buckets that they have travelled in so far."""
+        """Returns the bytes that held gradients take on this rank.
+
+        That includes the buffers that have been allocated so far to send them to other ranks.
+        """
         return self._bound().core.gradient_bytes()
 
     def state_dict(self) -> StateDict:
+        """Returns the state, still compressed. It loads under `weights_only=True`, and resumes bit for bit.
+
+        Save the model too, since the weights are part of the masters. With sharded state, call
+        `consolidate_state_dict` first. Offloaded state appears as CUDA tensors, so read such a file with
+        `map_location="cpu"`, or the load needs room for it on the GPU.
+
+        A parameter's entry may have these keys. Under `state="fp32"`, its moments have PyTorch's.
+
+        - `step` is its number of updates.
+        - `exp_avg`, or another of PyTorch's names, is a moment in float32.
+        - `weight_average` is the running average in float32.
+        - `ROLE:STORAGE`, such as `exp_avg:direction_5`, is a compressed array as bytes, with the parameter's
+          shape and one more dimension. The role `master` has only the bits that the weight lacks.
+        - `ROLE:STORAGE:scales` has a byte for each 128 elements. For a DTensor or a parameter in another
+          memory format it has a byte for each element, so that it can be cut and rearranged with the
+          parameter. `"compact"` state then takes 5 bytes in the file for each 16-bit weight.
+        - `root_offset`, `feedback_lr` and `mean_grad_norm` are single numbers, which the compact state, the
+          minimal state and released gradients need.
+
+        In the first group, `fp8opt_progress` holds the counts of steps, the loss scale, and the recent norms
+        for `spike_threshold`.
+
+        `torch.distributed.checkpoint` can save the state under FSDP2, and load it on another number of ranks.
+        Follow its `load` with `set_state_dict`, since not all of the state is filled in place. It asks for
+        the keys and shapes of the optimizer that it fills, so it cannot change `state`, load the state of
+        PyTorch's optimizer, or go between plain tensors and DTensors; `allow_partial_load` would only hide
+        that. For those, load into an optimizer like the one that saved and pass its `state_dict()` to the new
+        one, or use `save` and `load`.
+        """
         self._require_between_steps("state_dict")
         hook = self.register_state_dict_post_hook(lambda _, packed: self._make_portable(packed), prepend=True)
         was_read = self._own.was_read
@@ -166,18 +301,27 @@ class Optimizer(torch.optim.Optimizer):
         return state_dict
 
     def load_state_dict(self, state_dict: StateDict, *, grow_rows: bool = False) -> None:
-        """Takes this optimizer's in any state, or that of PyTorch's optimizer of the same name.
+        """Loads a state dict of this class with any `state`, or of PyTorch's optimizer of the same name.
 
-        With `grow_rows`, a parameter may have more rows than were saved. They start with no moments.
+        It checks everything first, so a load that is refused changes nothing. You may load the model before
+        or after it.
+
+        With `grow_rows=True`, a parameter may have more rows than were saved, as an embedding has when the
+        vocabulary has grown. The saved rows keep their state, and the new ones start without moments. Put the
+        trained rows into the model first.
         """
         self._require_between_steps("load_state_dict")
         with self.register_load_state_dict_pre_hook(lambda _, given: self._check_and_seal(given, grow_rows)):
             super().load_state_dict(state_dict)
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
-        """Lets rank `to` of the process group, or every rank, call `state_dict` until the next step.
+        """Gathers sharded state on rank `to` of the process group, or on every rank if `to` is `None`.
 
-        All ranks call it together. Without sharded state it does nothing.
+        That rank can then call `state_dict` until the next step. All ranks have to call this together.
+        Without sharded state it does nothing.
+
+        Lightning calls it by itself. Accelerate's `save_state` reads the state dict on every rank, so it
+        needs `to=None`. Hugging Face's Trainer needs a callback that calls this before each save.
         """
         self._require_between_steps("consolidate_state_dict")
         if self._own.binding is not None and self._own.binding.shards:
@@ -185,7 +329,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def torch_state_dict(self) -> StateDict:
-        """A state dict with fp32 moments, for PyTorch's optimizer of the same name."""
+        """Returns a state dict with float32 moments, which PyTorch's optimizer of the same name can load.
+
+        For `Muon`, that works only if none of its parameters is left to AdamW.
+        """
         return widened(self.state_dict(), self.param_groups, self._kinds(self.param_groups))
 
     def save(
@@ -196,12 +343,26 @@ class Optimizer(torch.optim.Optimizer):
         keep_last: int = 0,
         background: bool = False,
     ) -> None:
-        """Writes one of fp8opt's own checkpoints, with the trained weights. All ranks call it together."""
+        """Writes one of fp8opt's own checkpoints to the directory `path`. All ranks call it together.
+
+        Such a checkpoint is atomic and checksummed, loads on any number of ranks, and can be read by the
+        `fp8opt` command. It holds the trained weights, the state and the groups' settings, but no frozen
+        weights, buffers or scheduler.
+
+        - `user_data` is your own bytes, such as the position in the data. `load` returns those of rank 0.
+        - `keep_last`, if it is above 0, makes `path` a run directory. The checkpoint goes to `step-N` inside
+          it, and this many are kept.
+        - `background=True` returns once the state has been copied to host memory. See `wait_for_save`.
+        """
         self._require_between_steps("save")
         self._bound().save(self._rules(), Path(path), user_data, keep_last, background)
 
     def wait_for_save(self) -> None:
-        """Waits for a background save, and raises its error. All ranks call it together."""
+        """Waits for a background save, and raises its error if it failed. All ranks call it together.
+
+        Python also waits for the save before it exits. With several ranks, call this before you destroy the
+        process group.
+        """
         if self._own.binding is not None:
             self._own.binding.wait_for_save()
 
@@ -214,7 +375,21 @@ class Optimizer(torch.optim.Optimizer):
         partial: bool = False,
         grow_rows: bool = False,
     ) -> LoadReport:
-        """Reads one of fp8opt's own checkpoints, into the weights too. All ranks call it together."""
+        """Loads a checkpoint that `save` wrote, into the weights too. All ranks call it together.
+
+        `path` is a checkpoint, or a run directory, whose newest good checkpoint is then loaded. Parameters
+        are matched by name, so give the optimizer `named_parameters()`. A parameter in another memory format
+        has the order of its dimensions added to its name, as in `conv.weight.permute(0,2,3,1)`.
+
+        - `optimizer_state=False` loads only the weights, and leaves the moments, the counts of steps and the
+          loss scale as they are.
+        - `keep_settings=True` keeps this optimizer's rates, schedule, loss-scale settings, clipping and seed.
+          Otherwise the saved ones replace them.
+        - `partial=True` loads the parameters that fit, and lists the others in the report. You need it if
+          other parameters are frozen now than at the save.
+        - `grow_rows=True` loads a parameter that has more rows than were saved. The new rows keep their
+          values, and start without moments.
+        """
         self._require_between_steps("load")
         binding = self._bound()
         if binding.monitor is not None:
@@ -235,65 +410,6 @@ class Optimizer(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(list(binding.index))
         return report
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Whether a GradScaler leaves the unscaling to the step. That costs Lightning its clipping, so as
-        in PyTorch it takes `fused=True`, unless there are float16 gradients, which a scaler cannot unscale.
-        """
-        if self._own.hooks is not None:
-            return True  # so that the step gets to refuse it
-        grads = (parameter.grad for parameter in self._parameters())
-        return bool(self.defaults.get("fused")) or any(
-            grad is not None and grad.dtype is torch.float16 for grad in grads
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._own.process_group is not None:
-            raise TypeError(
-                "an optimizer with a process_group cannot be pickled or copied; save its state_dict()"
-            )
-        self._require_between_steps("pickle.dump() or deepcopy")
-        state = defaultdict(dict, self._own.state)
-        groups = [dict(group) for group in self.param_groups]
-        if self._own.binding is not None:
-            state.update(self._own.binding.portable_entries(self._own.state))
-            groups[0][PROGRESS] = self._own.binding.progress()
-        own = dataclasses.replace(self._own, state={}, hooks=None)
-        own.unbind()
-        return {"defaults": self.defaults, "state": state, "param_groups": groups, "_own": own}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._own.unbind()
-        self.state = self.__dict__.pop("state")
-        for parameter, entry in self._own.state.items():
-            if isinstance(entry, Sealed):
-                self._own.state[parameter] = entry.entry
-        self._attach_hooks()
-
-    def _configure(self, settings: str) -> None:
-        self._own.settings = settings
-        self._own.gradients = gradient_mode(settings)
-        ranks = self._own.process_group
-        if self._own.gradients == "released" and ranks and dist.get_world_size(ranks) > 1:
-            raise ArgumentError(
-                "gradients cannot be released with a process_group, since they have to be stored to be "
-                'averaged; use gradients="held"'
-            )
-        self._attach_hooks()
-
-    def _attach_hooks(self) -> None:
-        if self._own.gradients != "borrowed":
-            self._own.hooks = self._own.hooks or Hooks(self)
-            self._own.hooks.attach(self._parameters())
-
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
-
-    def _require_between_steps(self, call: str) -> None:
-        if self._own.binding is not None:
-            self._own.binding.core.require_nothing_taken(call)
-
     def _read(self, parameter: Tensor, average: bool) -> Tensor:
         binding = self._bound()
         if parameter not in binding.index:
@@ -305,18 +421,6 @@ class Optimizer(torch.optim.Optimizer):
         with binding.ordered():
             binding.core.read_whole(binding.index[parameter], average, values)
         return layout.shaped(values.to(layout.device))
-
-    def _usual_kind(self, group: Mapping[str, Any]) -> str:
-        """That of a group which names no optimizer of its own."""
-        raise NotImplementedError
-
-    def _kinds(self, groups: list[Group]) -> list[str]:
-        return [group.get("optimizer") or self._usual_kind(group) for group in groups]
-
-    def _refuse_lacking(self, group: Mapping[str, Any]) -> None:
-        for key, only in self._LACKING.items():
-            if group.get(key, only) != only:
-                raise ArgumentError(f"fp8opt's {type(self).__name__} does not have {key}={group[key]!r}")
 
     def _own_defaults(self, group: Group) -> Group:
         """A group with another optimizer takes only the rate and the decay from this one."""
@@ -331,119 +435,6 @@ class Optimizer(torch.optim.Optimizer):
         self._refuse_lacking(group)
         (rule,) = rules_of([group], self._kinds([group]))
         rule.check(number)
-
-    def _rules(self) -> list[Rule]:
-        for group in self.param_groups:
-            self._refuse_lacking(group)
-        return rules_of(self.param_groups, self._kinds(self.param_groups))
-
-    @torch.compiler.disable
-    def _update(self, of_closure: Any) -> None:
-        loss, self._own.loss = self._own.loss, None
-        if loss is None and is_number(of_closure):
-            loss = of_closure.detach() if isinstance(of_closure, Tensor) else of_closure
-        # Under a default device, each look at a tensor would otherwise go through Python.
-        with torch.no_grad(), torch._C.DisableTorchFunction():
-            if self._own.hooks is None:
-                self._step_now(loss)
-            else:
-                self._step_with_taken(loss)
-        assert self._own.binding is not None
-        self._own.binding.after_step()
-
-    def _step_now(self, loss: Tensor | float | None) -> None:
-        rules = self._rules()
-        self._own.consolidated = None
-        binding = self._bound(rules)
-        overflow = getattr(self, "found_inf", None)
-        self._check_scaling(binding, rules, overflow is not None)
-        refuse_hooked(self)
-        binding.step(rules, loss, getattr(self, "grad_scale", None), overflow)
-
-    def _step_with_taken(self, loss: Tensor | float | None) -> None:
-        if self.__dict__.pop("found_inf", None) is not None:
-            self.__dict__.pop("grad_scale", None)  # a scaler takes both back only from a step that returns
-            harm = ", which have been applied with its scale on" if self._own.gradients == "released" else ""
-            raise ArgumentError(
-                f"a GradScaler cannot see {self._own.gradients} gradients{harm}; "
-                'give the optimizer loss_scale="dynamic", and call optimizer.scale(loss).backward()'
-            )
-        if self._own.intake is not None:
-            self._own.intake.refuse_ddp()
-        self._take_leftovers()
-        rules = self._rules()
-        intake = self._open_step()
-        if not intake.releases:
-            self._check_scaling(self._bound(rules), rules, False)
-        intake.step(rules, loss)
-
-    def _take(self, parameter: Tensor) -> None:
-        self._open_step().take(parameter)
-
-    def _end_pass(self) -> None:
-        self._take_leftovers()
-        if self._own.intake is not None:
-            self._own.intake.end_pass()
-
-    def _open_step(self) -> Intake:
-        """Before a step's first gradient, it takes up what has changed since the last step."""
-        if self._own.intake is not None and self._own.intake.is_mid_step:
-            return self._own.intake
-        rules = self._rules()
-        binding = self._bound(rules)
-        assert self._own.intake is not None
-        if self._own.intake.releases:
-            self._check_scaling(binding, rules, False)
-        self._own.consolidated = None
-        self._own.intake.begin(rules)
-        return self._own.intake
-
-    def _take_leftovers(self) -> None:
-        """Those that were set by hand, wait for a tied parameter's, or came while there was no hook."""
-        left = [parameter for parameter in self._parameters() if parameter.grad is not None]
-        if left and self._own.hooks is not None:
-            self._bound()
-            self._open_step().take_all(left[::-1])  # as a backward pass would, since ranks learn the order
-            self._own.hooks.attach(left)
-            self._own.hooks.revive(left)
-
-    def _check_scaling(self, binding: Binding, rules: list[Rule], has_scaler: bool) -> None:
-        # Distributed checkpoints make a step at a rate of zero to create the state.
-        lacks_scale = not self._own.has_scaled and any(rule.on_host()[0] for rule in rules)
-        if (lacks_scale or has_scaler) and binding.core.scales_loss():
-            raise ArgumentError(
-                "this optimizer has a loss scale of its own; "
-                "call optimizer.scale(loss).backward(), and use no GradScaler"
-            )
-
-    @torch.no_grad()
-    def _bound(self, rules: list[Rule] | None = None) -> Binding:
-        rules = rules or self._rules()
-        if self._own.binding is not None:
-            if self._own.binding.follow(self.param_groups, rules, self._own.state):
-                return self._own.binding
-            if self._own.intake is not None:
-                self._own.intake.refuse_change()
-            self.wait_for_save()
-            self.param_groups[0][PROGRESS] = self._own.binding.progress()
-            self._own.state.update(self._own.binding.portable_entries(self._own.state))
-            self._own.unbind()
-        progress = self.param_groups[0].get(PROGRESS, "")
-        with torch.inference_mode(False):
-            self._own.binding = Binding(
-                self.param_groups,
-                rules,
-                self._own.state,
-                progress,
-                self._own.settings,
-                self._own.process_group,
-            )
-        if self._own.hooks is not None:
-            self._own.intake = Intake(self._own.binding)
-            self._attach_hooks()
-        if self._own.was_read:
-            self._own.binding.publish(self._own.state)
-        return self._own.binding
 
     @torch.no_grad()
     def _make_portable(self, state_dict: StateDict) -> None:

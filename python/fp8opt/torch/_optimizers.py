@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from torch import Tensor
 
 from .._native import ArgumentError
-from ._optimizer import Optimizer, Params
+from ._driver import Params
+from ._optimizer import Optimizer
 from ._settings import Options
 
 if TYPE_CHECKING:
@@ -16,7 +17,13 @@ Rate: TypeAlias = float | Tensor
 
 
 class Adam(Optimizer):
-    """As `torch.optim.Adam`."""
+    """Adam, with the arguments and defaults of `torch.optim.Adam`.
+
+    `weight_decay` is added to the gradient, unless `decoupled_weight_decay` is true, which makes it AdamW.
+    `amsgrad`, `maximize` and `differentiable` have to stay false.
+
+    `Optimizer` describes the further keywords, such as `state` and `max_grad_norm`, and the methods.
+    """
 
     _LACKING = {**Optimizer._LACKING, "amsgrad": False}
 
@@ -57,7 +64,12 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """As `torch.optim.AdamW`."""
+    """AdamW, with the arguments and defaults of `torch.optim.AdamW`.
+
+    `amsgrad`, `maximize` and `differentiable` have to stay false.
+
+    `Optimizer` describes the further keywords, such as `state` and `max_grad_norm`, and the methods.
+    """
 
     def __init__(
         self,
@@ -96,7 +108,13 @@ class AdamW(Adam):
 
 
 class SGD(Optimizer):
-    """As `torch.optim.SGD`."""
+    """Stochastic gradient descent, with the arguments and defaults of `torch.optim.SGD`.
+
+    `dampening` has to stay 0, and `maximize` and `differentiable` false. A step with a momentum of 0 forgets
+    the momentum buffer.
+
+    `Optimizer` describes the further keywords, such as `state` and `max_grad_norm`, and the methods.
+    """
 
     _LACKING = {**Optimizer._LACKING, "dampening": 0}
 
@@ -116,7 +134,7 @@ class SGD(Optimizer):
         **options: "Unpack[Options]",
     ) -> None:
         if nesterov and not momentum > 0:
-            raise ArgumentError(f"nesterov needs a momentum, which is {momentum}")
+            raise ArgumentError(f"nesterov needs a momentum above 0, but momentum is {momentum}")
         defaults = {
             "lr": lr,
             "momentum": momentum,
@@ -135,7 +153,12 @@ class SGD(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """As `torch.optim.Adagrad`."""
+    """Adagrad, with the arguments and defaults of `torch.optim.Adagrad`.
+
+    `lr_decay` and `initial_accumulator_value` have to stay 0, and `maximize` and `differentiable` false.
+
+    `Optimizer` describes the further keywords, such as `state` and `max_grad_norm`, and the methods.
+    """
 
     _LACKING = {**Optimizer._LACKING, "lr_decay": 0, "initial_accumulator_value": 0}
 
@@ -172,7 +195,13 @@ class Adagrad(Optimizer):
 
 
 class Lion(Optimizer):
-    """Lion (arXiv 2302.06675), with decoupled decay."""
+    """Lion (arXiv 2302.06675), which moves each weight by `lr` in the direction of a sign.
+
+    The first of `betas` mixes the momentum with the gradient for that sign, and the second is the decay of
+    the momentum. `weight_decay` is decoupled, as in AdamW.
+
+    `Optimizer` describes the further keywords, such as `state` and `max_grad_norm`, and the methods.
+    """
 
     def __init__(
         self,

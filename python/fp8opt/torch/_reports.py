@@ -12,30 +12,50 @@ logger = logging.getLogger("fp8opt")
 
 @dataclass(frozen=True)
 class StepReport:
-    step: int  # counts from 1, skipped steps included; 0 if there has been none since the last load
+    """What happened in one step. `Optimizer.last_step` returns it."""
+
+    step: int
+    """The step's number, from 1 and with skipped steps. It is 0 if there was none since the last load."""
     skipped: bool
-    skip_reason: str  # empty, "overflow", "norm_too_large" or "spike"
-    grad_norm: float  # unscaled, and before clipping
+    """Whether the step left the weights as they were."""
+    skip_reason: str
+    """Empty if it was not skipped. Otherwise `"overflow"` for a gradient that is not finite, `"spike"` for a
+    norm above `spike_threshold`, or `"norm_too_large"` for one that would overflow the moments.
+    """
+    grad_norm: float
+    """The global norm of the gradients, without the loss scale and before clipping."""
     clip_factor: float
-    loss_scale: float  # the one that these gradients were made with
-    lr: float  # of the first group
-    overflow_parameter: str  # the first whose gradient is not finite
-    loss: float | None = None  # the mean over the ranks that reported one
-    tensor_norms: dict[str, float] = field(default_factory=dict, hash=False)  # like grad_norm, by name
+    """What clipping multiplied the gradients by. It is 1 if they were not clipped."""
+    loss_scale: float
+    """The loss scale that these gradients were computed with."""
+    lr: float
+    """The first group's learning rate in this step."""
+    overflow_parameter: str
+    """The name of the first parameter whose gradient is not finite, or empty if there is none."""
+    loss: float | None = None
+    """The mean of the losses that the ranks gave to `Optimizer.report_loss`, or `None` if none did."""
+    tensor_norms: dict[str, float] = field(default_factory=dict, hash=False)
+    """The norm of each parameter's gradient, by name. It is empty without `tensor_norms=True`."""
 
 
 @dataclass(frozen=True)
 class LoadReport:
-    path: Path  # in a run directory, that of the newest good checkpoint
+    """What `Optimizer.load` has loaded."""
+
+    path: Path
+    """The checkpoint that was read. In a run directory, that is the newest good one."""
     step: int
+    """The step at which it was saved, counting skipped steps too."""
     user_data: bytes
-
-    # What a partial load left out.
+    """The bytes that rank 0 gave to `Optimizer.save`."""
     missing: list[str]
+    """With `partial=True`, the parameters that were not loaded because the checkpoint lacks them."""
     reshaped: list[str]
+    """With `partial=True`, the parameters that were not loaded because they were saved in another shape."""
     extra: list[str]
-
-    grown: list[str] = field(default_factory=list)  # those that had fewer rows
+    """With `partial=True`, the tensors in the checkpoint that no rank has a parameter for."""
+    grown: list[str] = field(default_factory=list)
+    """With `grow_rows=True`, the parameters that were saved with fewer rows."""
 
 
 def report_of(step: "_native._Step", names: Mapping[str, str]) -> StepReport:

@@ -16,7 +16,7 @@ HISTORY_LENGTH = 1024  # the library's default
 
 
 class Options(TypedDict, total=False):
-    """The arguments that every optimizer takes besides PyTorch's. docs/pytorch.md describes them."""
+    """The arguments that every optimizer takes besides PyTorch's. `Optimizer` describes them."""
 
     state: Literal["compact", "fp32", "fp8", "lean", "minimal"]
     max_grad_norm: float | None
