@@ -48,7 +48,7 @@ def _points_in(path: Path) -> Iterator[tuple[str, float, int]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                record = json.loads(line) if line.strip() else {"kind": None}
+                record: dict[str, Any] = json.loads(line) if line.strip() else {"kind": None}
                 step = int(record["step"]) if record["kind"] == "step" else step
                 yield from ((tag, value, step or int(record["step"])) for tag, value in _scalars_of(record))
             except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -15,7 +15,7 @@ from ._muon import Muon
 from ._optimizer import Optimizer
 from ._optimizers import SGD, Adagrad, Adam, AdamW, Lion
 from ._reports import logger
-from ._roster import Group, listed, part_of
+from ._roster import Group, firsts_then_rest, listed, part_of
 from ._rules import KEYS, SCALINGS, named_values
 
 if TYPE_CHECKING:
@@ -97,7 +97,6 @@ def divided_as_configured(group: Group, settings: str, configured: Sequence["Con
 
 
 def sorted_into_groups(params: Params, settings: str, configured: Sequence["Configured"]) -> list[Any]:
-    """Further parts come after the groups that were given, which so keep their places."""
     given: list[Any] = list(params)
     if not given:
         return given  # which PyTorch refuses
@@ -110,7 +109,7 @@ def sorted_into_groups(params: Params, settings: str, configured: Sequence["Conf
                 f'the configuration has a group {each["name"]!r}, but no parameter group has that "name"'
             )
     parts = [divided_as_configured(group, settings, configured) for group in groups]
-    return [first for first, *_ in parts] + [part for _, *rest in parts for part in rest]
+    return firsts_then_rest(parts)
 
 
 def from_config(

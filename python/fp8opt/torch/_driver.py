@@ -64,18 +64,13 @@ class Driver(torch.optim.Optimizer):
     _LACKING: ClassVar[dict[str, Any]] = {"maximize": False, "differentiable": False}
 
     def __init__(self, params: Params, defaults: Group, options: Options) -> None:
-        """Not for callers, who make one of the subclasses."""
         self._own = Own(settings_from(options), options.get("process_group"))
         super().__init__(params, {**defaults, PROGRESS: ""})
         self._configure(self._own.settings)
 
     @property  # type: ignore[override]
     def state(self) -> Any:
-        """Each parameter's state, as views of the library's memory with the keys that `state_dict` lists.
-
-        You may edit, replace or remove a part, and the next step takes that up; you cannot add other keys.
-        Once you have read it, each step takes about a microsecond more for each tensor to check it.
-        """
+        """It gets its views only when somebody first reads it, since each step then has to check them."""
         self._own.was_read = True
         if self._own.binding is not None:
             self._own.binding.publish(self._own.state)

@@ -11,7 +11,7 @@ from .. import _native
 from ._driver import Params
 from ._optimizer import Optimizer
 from ._optimizers import Rate
-from ._roster import Group, listed, part_of
+from ._roster import Group, firsts_then_rest, listed, part_of
 from ._rules import KEYS, SIMPLE_COEFFICIENTS
 from ._settings import Options
 
@@ -145,7 +145,7 @@ class Muon(Optimizer):
         if isinstance(groups, list) and groups:
             given = groups if isinstance(groups[0], dict) else [{"params": groups}]
             parts = [divided(group, defaults, outer) for group in given]
-            groups = [first for first, *_ in parts] + [part for _, *rest in parts for part in rest]
+            groups = firsts_then_rest(parts)
         super().__init__(groups, defaults, options)
 
     def add_param_group(self, param_group: Group) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _native
 from .._native import ArgumentError
 from ._driver import Driver, is_number
+from ._driver import Own as Own  # where earlier pickles look for it
 from ._reports import LoadReport, StepReport
 from ._roster import Group
 from ._rules import KEYS, on_gpu, rules_of, set_values
@@ -91,6 +92,9 @@ class Optimizer(Driver):
     - `channels_last` and other orders of dimensions work in place. A gradient in another order than its
       weight is copied for the step.
     - A weight from a mapped file that is not aligned to its element size is moved to aligned memory, once.
+    - You may edit, replace or remove a part of `optimizer.state`, and the next step takes that up. Its
+      entries have the keys that `state_dict` lists, and no others. Once you have read `optimizer.state`, each
+      step takes about a microsecond more for each tensor to check it.
     - These are refused: float64, complex and sparse tensors, tensors with gaps between their elements, two
       devices in one optimizer, and FSDP2's `CPUOffloadPolicy`.
 

@@ -54,6 +54,11 @@ def part_of(group: Group, places: Sequence[int]) -> Group:
     return {**group, **{key: [group[key][place] for place in places] for key in lists}}
 
 
+def firsts_then_rest(parts: Sequence[Sequence[Group]]) -> list[Group]:
+    """Lines up the parts of divided groups, so that the groups that were given keep their places."""
+    return [first for first, *_ in parts] + [part for _, *rest in parts for part in rest]
+
+
 @dataclass
 class Member:
     name: str
