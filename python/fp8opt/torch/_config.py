@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from .. import _native
+from ._driver import Params
 from ._monitor import require_tensorboard
 from ._muon import Muon
-from ._optimizer import Optimizer, Params
+from ._optimizer import Optimizer
 from ._optimizers import SGD, Adagrad, Adam, AdamW, Lion
 from ._reports import logger
-from ._roster import Group, listed, part_of
+from ._roster import Group, firsts_then_rest, listed, part_of
 from ._rules import KEYS, SCALINGS, named_values
 
 if TYPE_CHECKING:
@@ -96,7 +97,6 @@ def divided_as_configured(group: Group, settings: str, configured: Sequence["Con
 
 
 def sorted_into_groups(params: Params, settings: str, configured: Sequence["Configured"]) -> list[Any]:
-    """Further parts come after the groups that were given, which so keep their places."""
     given: list[Any] = list(params)
     if not given:
         return given  # which PyTorch refuses
@@ -109,7 +109,7 @@ def sorted_into_groups(params: Params, settings: str, configured: Sequence["Conf
                 f'the configuration has a group {each["name"]!r}, but no parameter group has that "name"'
             )
     parts = [divided_as_configured(group, settings, configured) for group in groups]
-    return [first for first, *_ in parts] + [part for _, *rest in parts for part in rest]
+    return firsts_then_rest(parts)
 
 
 def from_config(
@@ -120,8 +120,25 @@ def from_config(
     overrides: Mapping[str, Any] | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> Optimizer:
-    """`config` is a path or a dictionary. The keys of `auto` and `overrides` are paths in it, such as
-    "optimizer.params.lr"; the first fills in "auto", and the second wins over whatever it says.
+    """Returns the optimizer that a DeepSpeed configuration names, with its clipping, loss scale and schedule.
+
+    - `params` are parameters or groups, as for any optimizer. Pass `named_parameters()` for Muon, or if the
+      configuration chooses groups by patterns.
+    - `config` is the path of a JSON file, or a dictionary.
+    - `auto` gives the values of keys that say `"auto"`, as in `{"optimizer.params.lr": 3e-4}`.
+    - `overrides` has the same form, and wins over whatever the configuration says.
+    - `process_group` is the ranks to shard the state over. By default that is all ranks if the configuration
+      has a ZeRO stage or holds gradients, and otherwise the state is not sharded.
+
+    The schedule scales the groups' rates inside the step, so `last_step().lr` shows it and `param_groups`
+    does not. The state is `"compact"` unless the configuration chooses another. The batch sizes are left to
+    your loop. With held gradients, `gradient_accumulation_steps` is the most backward passes that a step
+    takes, and at ZeRO stage 1 the ranks exchange gradients only in the last of them. A `"tensorboard"`
+    section sends each step's report to TensorBoard.
+
+    A group in the configuration applies to the parameter group with the same `"name"`. One that has patterns
+    or numbers of dimensions takes its parameters out of your groups, into further groups after them. The keys
+    of your own groups win.
     """
     source = json.dumps(dict(config)) if isinstance(config, Mapping) else Path(config)
     resolved = _native.resolve_config(source, as_text(auto), as_text(overrides))

@@ -1,4 +1,3 @@
-#include <climits>
 #include <utility>
 
 #include "base/text.h"
@@ -6,6 +5,7 @@
 #include "tools/cli/command.h"
 #include "tools/cli/config/assignments.h"
 #include "tools/cli/config/cells.h"
+#include "tools/cli/option_range.h"
 
 namespace fp8opt::cli {
 namespace {
@@ -13,13 +13,20 @@ namespace {
 class ConfigCommand : public Command {
  public:
   Usage usage() override {
-    return {"Show what a DeepSpeed file resolves to, and where each setting comes from",
-            {{"FILE", &path_, "A ds_config.json", true},
-             {"--set", &assignments_, "KEY=VALUE: fill an \"auto\", or override the file"},
-             {"--recipe", &recipe_, "Start from a recipe; the file's own values win"},
+    return {"Show the settings that a DeepSpeed file gives, and where each comes from",
+            {{"FILE", &path_, "A DeepSpeed configuration file, such as ds_config.json.", true},
+             {"--set", &assignments_,
+              "KEY=VALUE sets one key of the configuration, such as optimizer.params.lr=3e-4. It fills in an "
+              "\"auto\", or overrides the value that is there."},
+             {"--recipe", &recipe_,
+              "Start from this precision recipe, one of those that `fp8opt recipes` lists. Values that the "
+              "file sets win over the recipe's. Default: the file's recipe, if it names one."},
              {"--ranks", &ranks_,
-              "Data-parallel ranks, for the batch sizes; 0 takes what the file implies, or 1"}},
-            "Example: fp8opt config ds_config.json --set bf16.enabled=true --set optimizer.params.lr=3e-4"};
+              "The number of data-parallel ranks, which the batch sizes depend on. Default: the number that "
+              "the file's batch sizes imply, or else 1."}},
+            "It reads the file as a training run would, so it finds mistakes before the run starts. The exit "
+            "status is 1 if a setting is wrong or not supported.",
+            {"fp8opt config ds_config.json --set bf16.enabled=true --set optimizer.params.lr=3e-4"}};
   }
 
   ExitCode run(Report& report) override {
@@ -45,8 +52,7 @@ class ConfigCommand : public Command {
   static constexpr std::size_t kWidestValue = 60;
 
   ConfigOptions options() const {
-    if (ranks_ < 0 || ranks_ > INT_MAX)
-      detail::fail("--ranks is {}, but must be from 0 to {}", ranks_, INT_MAX);
+    require_option_in_range("--ranks", ranks_, 0);
     ConfigOptions result;
     result.data_parallel_size = static_cast<int>(ranks_);
     if (!recipe_.empty()) result.overrides["fp8opt.recipe"] = recipe_;

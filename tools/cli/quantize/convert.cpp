@@ -40,7 +40,7 @@ std::string index_text(const std::vector<WrittenFile>& files) {
   for (std::size_t index = 0; index < files.size(); ++index) {
     for (const detail::SafetensorsEntry& entry : files[index].entries) {
       if (!file_of.try_emplace(entry.name, shard_file_name(index, files.size())).second)
-        detail::fail("the tensor name {} is taken", detail::quote(entry.name));
+        detail::fail("the tensor name {} is taken by two tensors of the output", detail::quote(entry.name));
       bytes += entry.bytes;
     }
   }
@@ -78,11 +78,19 @@ std::vector<WrittenFile> write_folder(const ConvertArguments& arguments, const s
 
 }  // namespace
 
-std::vector<Option> ConvertArguments::options() {
-  return {{"IN", &input, "A model's folder, a safetensors file, a checkpoint or a run", true},
-          {"OUT", &output, "The folder to write, if IN has a config.json, or else a .safetensors file", true},
-          {"--force", &force, "Replace OUT if it exists"},
-          {"--unscaled", &unscaled, "Take FP8 tensors that have no scale for values"}};
+std::vector<Option> ConvertArguments::options_with(const std::vector<Option>& own) {
+  std::vector<Option> options{
+      {"IN", &input, "A model's folder, a safetensors file, a checkpoint or a run directory.", true},
+      {"OUT", &output,
+       "The folder to write, if IN is a folder with a config.json. Otherwise, or if the name ends in "
+       ".safetensors, a single file. It appears only once it is complete.",
+       true},
+      {"--force", &force, "Replace OUT if it exists."},
+      {"--unscaled", &unscaled,
+       "Accept FP8 tensors in IN that have no scale, and take their values as they are. Use it for a model "
+       "that was cast to FP8 without scaling."}};
+  options.insert(options.end(), own.begin(), own.end());
+  return options;
 }
 
 bool ConvertArguments::writes_folder(const Model& model) const {
