@@ -80,7 +80,9 @@ def decode(arrays: list[Array], role: int, root_offset: float) -> Tensor:
         root = (1 + (words >> 5 & 63) / 64) * 2 ** (words >> 11).double() * power(s) * (s != 0)
         count = (words & 31 ^ 16) - 16
         return root**2 if storage == "root_11" else count * power(scales) * (root + root_offset).float()
-    values = ((codes.to(torch.int16) << 7).view(torch.float16) if codes.dtype == torch.uint8 else codes).double()
+    values = (
+        (codes.to(torch.int16) << 7).view(torch.float16) if codes.dtype == torch.uint8 else codes
+    ).double()
     return values * power(scales) if len(scales) else values
 
 

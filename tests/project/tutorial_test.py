@@ -26,7 +26,9 @@ def edited(program, listing):
 
 
 def losses(output):
-    return {int(step): float(loss) for step, loss in re.findall(r"^step (\d+), loss (.*)", output, re.MULTILINE)}
+    return {
+        int(step): float(loss) for step, loss in re.findall(r"^step (\d+), loss (.*)", output, re.MULTILINE)
+    }
 
 
 class Tutorial(unittest.TestCase):
