@@ -1,4 +1,4 @@
-"""transformers loads the folders that `fp8opt quantize` writes, both where it decodes them and where it does not."""
+"""transformers loads the folders that `fp8opt quantize` writes, whether it decodes them or not."""
 
 import json
 import subprocess

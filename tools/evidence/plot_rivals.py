@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws the README's picture from the tables in docs/performance.md and docs/accuracy.md. Needs matplotlib."""
+"""Draws the README's picture from the tables of performance and accuracy in docs/. Needs matplotlib."""
 
 import re
 from pathlib import Path

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Quantizes models with `fp8opt quantize`, loads them with transformers, and prints their perplexity.
 
-It runs on the CPU in fp32, where transformers decodes the weights, so it measures their rounding and not that of
-activations. Exits with 1 if `blockwise` costs more than 2%. Needs transformers, accelerate and, for `nvfp4`,
-compressed-tensors.
+It runs on the CPU in fp32, where transformers decodes the weights, so it measures their rounding and not
+that of activations. Exits with 1 if `blockwise` costs more than 2%. Needs transformers, accelerate and, for
+`nvfp4`, compressed-tensors.
 """
 
 import argparse

@@ -11,7 +11,6 @@ from torch import Tensor
 from .. import _native
 from .._native import ArgumentError
 from ._driver import Driver, is_number
-from ._driver import Own as Own  # where earlier pickles look for it
 from ._reports import LoadReport, StepReport
 from ._roster import Group
 from ._rules import KEYS, on_gpu, rules_of, set_values

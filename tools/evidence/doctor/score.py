@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Trains the runs of runs.py, and scores what `fp8opt doctor` says about them. docs/accuracy.md has the result.
+"""Trains the runs of runs.py, and scores what `fp8opt doctor` says about them.
 
 A run counts as broken only if it died, or ended with a validation loss 5% above that of its healthy twin. It
 is then trained again with the settings that doctor advises, which must not make it worse.
