@@ -68,7 +68,7 @@ class Tutorial(unittest.TestCase):
         self.assertAlmostEqual(wrapped[100] / plain[100], 1, delta=0.05)
         self.assertEqual(resumed, scaled)
         self.assertIn("e4m3", outputs[-1])
-        self.assertRegex(outputs[-1], r"[1-9]\d* skipped")
+        self.assertRegex(outputs[-1], r"skipped steps +[1-9]")
 
     def test_the_readmes_loop_finds_the_minimum(self):
         self.source.write_text(dict(listings("README.md"))["cpp"])
