@@ -54,13 +54,14 @@ def fp8opt(state: str, fp8_matrices: bool, weights: Weights) -> Step:
     return FP8Optimizer(weights.items(), config, in_fp8).step
 
 
-RUNS: dict[str, Callable[[Weights], Step]] = {
-    "PyTorch, fp32 masters": partial(pytorch, True),
-    REORDERED: partial(pytorch, True),
-    "PyTorch, all in bf16": partial(pytorch, False),
-    **{f"`{state}`, bf16": partial(fp8opt, state, False) for state in STATES},
-    **{f"`{state}`, E4M3": partial(fp8opt, state, True) for state in STATES},
-}
+def runs_for(states: list[str]) -> dict[str, Callable[[Weights], Step]]:
+    return {
+        "PyTorch, fp32 masters": partial(pytorch, True),
+        REORDERED: partial(pytorch, True),
+        "PyTorch, all in bf16": partial(pytorch, False),
+        **{f"`{state}`, bf16": partial(fp8opt, state, False) for state in states},
+        **{f"`{state}`, E4M3": partial(fp8opt, state, True) for state in states},
+    }
 
 
 def train(make_step: Callable[[Weights], Step], batches: Tensor, validation: Tensor) -> tuple[float, float]:
@@ -89,6 +90,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=500, help=f"each on one sequence of {CONTEXT} tokens")
+    parser.add_argument("--states", nargs="+", choices=STATES, default=STATES)
     args = parser.parse_args()
     library.fp8opt_log_to(None, None)
 
@@ -104,12 +106,12 @@ def main() -> int:
     print("| Optimizer and weights | Before | After | Share of PyTorch's drop |\n|---|--:|--:|--:|")
     shares: dict[str, float] = {}
     reference: tuple[float, float] | None = None
-    for name, make_step in RUNS.items():
+    for name, make_step in runs_for(args.states).items():
         before, after = train(make_step, batches.flip(0) if name == REORDERED else batches, validation)
         reference = reference or (before, after)
         shares[name] = (reference[0] - after) / (reference[0] - reference[1])
         print(f"| {name} | {before:.4f} | {after:.4f} | {shares[name]:.1%} |", flush=True)
-    return 0 if all(shares[f"`{state}`, bf16"] >= 0.98 for state in STATES if state != "minimal") else 1
+    return 0 if all(shares[f"`{state}`, bf16"] >= 0.98 for state in args.states if state != "minimal") else 1
 
 
 if __name__ == "__main__":
