@@ -8,7 +8,7 @@ tensorboard --logdir run
 The argument is the JSON Lines file that a `ThroughputMeter` wrote, or a folder with a `metrics.jsonl`. The
 events go into the file's folder, and hold the loss, the learning rate, the loss scale, the gradient norms,
 the clip factor, the skipped steps, the tokens per second and the MFU. It needs the package `tensorboard`. The
-exit status is 1 if a line of the file is not valid, and 2 if the command could not run.
+exit status is 1 if no line of the file is valid, and 2 if the command could not run.
 
 A PyTorch run does not need this: give `fp8opt.torch.from_config` a `"tensorboard"` section.
 """
@@ -17,6 +17,7 @@ import argparse
 import json
 import math
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -42,18 +43,39 @@ def _scalars_of(record: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     )
 
 
-def _points_in(path: Path) -> Iterator[tuple[str, float, int]]:
-    """Throughput stands at the optimizer's step before it, since the meter counts anew after a resume."""
-    step = None
+def _points_in(path: Path) -> tuple[list[tuple[str, float, int]], list[int]]:
+    """The points of the last branch, and the numbers of the damaged lines.
+
+    Throughput stands at the optimizer's step before it, since the meter counts anew after a resume.
+    """
+    points: list[tuple[str, float, int]] = []
+    damaged = []
+    step = 0
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
                 record: dict[str, Any] = json.loads(line) if line.strip() else {"kind": None}
-                step = int(record["step"]) if record["kind"] == "step" else step
-                yield from ((tag, value, step or int(record["step"])) for tag, value in _scalars_of(record))
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                if record["kind"] == "step":
+                    step = int(record["step"])
+                    while points and points[-1][2] >= step:  # the run has gone back to a checkpoint
+                        points.pop()
+                points += [(tag, value, step or int(record["step"])) for tag, value in _scalars_of(record)]
+            except (ValueError, KeyError, TypeError, AttributeError):
                 if line.endswith(b"\n"):  # or else it is still being written
-                    raise ValueError(f"line {number} of {path} is not one of a metrics file") from error
+                    damaged.append(number)
+    return points, damaged
+
+
+def _write_events(points: list[tuple[str, float, int]], path: Path) -> None:
+    """The file always has the same name, so a second conversion replaces the first."""
+    from tensorboard.summary import Writer
+
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        writer = Writer(folder)
+        for point in points:
+            writer.add_scalar(*point)
+        writer.close()
+        next(Path(folder).iterdir()).replace(path.with_name(f"events.out.tfevents.{path.stem}"))
 
 
 def _main() -> int:
@@ -65,16 +87,16 @@ def _main() -> int:
     path = parser.parse_args().path
     path = path / "metrics.jsonl" if path.is_dir() else path
     try:
-        from tensorboard.summary import Writer
-
-        points = list(_points_in(path))
-        writer = Writer(str(path.parent))
-    except (ImportError, OSError, ValueError) as error:
+        points, damaged = _points_in(path)
+        if damaged and not points:
+            print(f"{parser.prog}: {path} is not a metrics file", file=sys.stderr)
+            return 1
+        _write_events(points, path)
+    except (ImportError, OSError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
-        return 1 if isinstance(error, ValueError) else 2
-    for point in points:
-        writer.add_scalar(*point)
-    writer.close()
+        return 2
+    if damaged:
+        print(f"Left out {len(damaged)} damaged lines, first line {damaged[0]}.", file=sys.stderr)
     print(f"Wrote {len(points)} values. To see them, run: tensorboard --logdir {path.parent}")
     return 0
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cmath>
+#include <filesystem>
 #include <system_error>
 
 #include "base/log.h"
@@ -77,6 +78,9 @@ MetricsFile::MetricsFile(std::string path) : path_(std::move(path)) {
   file_.rdbuf()->pubsetbuf(nullptr, 0);  // a forked child would write what a buffer holds a second time
   file_.open(path_, std::ios::app);
   if (!file_) fail<IoError>("cannot append to {}: {}", quote(path_), last_error());
+  // A run that was killed may have left half a line.
+  if (!std::filesystem::is_regular_file(path_)) return;
+  if (std::ifstream earlier(path_); earlier.seekg(-1, std::ios::end) && earlier.get() != '\n') file_ << '\n';
 }
 
 void MetricsFile::append(const Throughput& throughput) {

@@ -25,6 +25,7 @@ def monitored(folder, **own):
     weights = parameters(shapes=[(4, 4)])
     config = {
         "optimizer": {"type": "AdamW", "params": {"lr": 0.25}},
+        "gradient_clipping": 0,
         "tensorboard": {"enabled": True, "output_path": str(folder), "job_name": "job"},
         "fp8opt": own,
     }
@@ -96,11 +97,13 @@ def test_a_metrics_file_is_converted(tmp_path):
         {"kind": "throughput", "step": 2, "tokens_per_second": 16, "mfu": None},
     ]
     text = "".join(json.dumps(line) + "\n" for line in lines)
-    (tmp_path / "metrics.jsonl").write_text(text + '{"kind": "st\n')
-    refused = convert()
-    assert refused.returncode == 1 and "line 4 of" in refused.stderr
+    (tmp_path / "metrics.jsonl").write_text("step,loss\n1,2\n")
+    assert convert().returncode == 1
     (tmp_path / "metrics.jsonl").write_text(text + '{"kind": "st')
-    assert convert().returncode == 0
+    assert not convert().stderr
+    (tmp_path / "metrics.jsonl").write_text(text + '{"kind": "st\n' + text)  # killed, and resumed
+    again = convert()
+    assert again.returncode == 0 and "line 4" in again.stderr
     assert scalars_in(tmp_path) == {
         "Train/loss": [(501, 2.5)],
         "Train/grad_norm": [(501, 3)],

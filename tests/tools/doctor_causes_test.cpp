@@ -136,6 +136,31 @@ TEST_F(DoctorOfCauses, FindsABatchThatFillsVUnlessItWasClippedOrSkipped) {
   EXPECT_EQ(findings_after(200, size), Ids{});
 }
 
+// As for a classifier with a batch of one: most examples are learned, and the others get rarer.
+TEST_F(DoctorOfCauses, TakesHardExamplesNeitherForBadBatchesNorForAGrowingNorm) {
+  const auto is_hard = [](int step) { return step < 30 || step % 23 == 0 || step > 297; };
+  loss_ = [&](int step) { return is_hard(step) ? 2 : 0; };
+  EXPECT_EQ(findings_after(300, [&](int step, int) { return is_hard(step) ? 0.02 : 1e-5; }), Ids{});
+}
+
+TEST_F(DoctorOfCauses, FindsARunThatBlewUpBeforeItHadLearnedAnything) {
+  const auto is_wild = [](int step) { return step >= 20 && step < 24; };
+  loss_ = [&](int step) { return is_wild(step) ? 8 : 1.4; };
+  const auto size = [&](int step, int) { return is_wild(step) ? 0.05 : step < 20 ? 0.01 : 0.002; };
+  ASSERT_EQ(findings_after(120, size), Ids{"diverged"});
+  EXPECT_EQ(advice(), "lower optimizer.lr to 0.0001");
+  loss_ = [&](int step) { return is_wild(step) ? 8 : step < 40 ? 1.4 : 0.5; };
+  EXPECT_EQ(findings_after(120, size), Ids{});
+}
+
+TEST_F(DoctorOfCauses, TakesZeroGradientsForAStallUnlessTheLossIsZero) {
+  const auto size = [](int step, int) { return step > 40 ? 0 : 0.005; };
+  EXPECT_EQ(findings_after(80, size), Ids{"stalled"});
+  loss_ = [](int step) { return step > 40 ? 0 : 1; };
+  loss_noise_ = 0;
+  EXPECT_EQ(findings_after(80, size), Ids{});
+}
+
 TEST_F(DoctorOfCauses, FindsAHighRateWithoutALossAndNamesTheKeyThatSetsIt) {
   loss_ = nullptr;
   config_.schedule = {.type = ScheduleType::warmup, .linear_warmup = true, .warmup_steps = 30, .max_lr = 0.5};

@@ -43,7 +43,7 @@ class Doctor : public testing::Test {
           if (config_.gradients != GradientMode::borrowed)
             optimizer.take_grad(model[tensor].parameter.name, model[tensor].grad.view());
         }
-        if (loss_) optimizer.report_loss(static_cast<float>(loss_(step) + 0.02 * noise[step]));
+        if (loss_) optimizer.report_loss(static_cast<float>(loss_(step) + loss_noise_ * noise[step]));
         if (step >= first_veto_) optimizer.measure();
         step >= first_veto_ ? optimizer.skip() : optimizer.step();
         if (save_every_ != 0 && step % save_every_ == 0 && step != steps) optimizer.save(path(), saving);
@@ -74,7 +74,8 @@ class Doctor : public testing::Test {
   Config config_{.loss_scale = {.dynamic = true, .initial = 0x1p32, .window = 30}, .gradient_clipping = 1};
   DType weight_ = DType::e4m3;
   std::function<double(int step)> loss_;  // to which a little noise is added
-  int noise_shift_ = 13;                  // 0 gives every step the same gradient
+  double loss_noise_ = 0.02;
+  int noise_shift_ = 13;  // 0 gives every step the same gradient
   int save_every_ = 0;
   int first_veto_ = INT_MAX;
   Json whole_report_;

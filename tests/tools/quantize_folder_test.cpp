@@ -144,6 +144,7 @@ TEST_F(QuantizeFolder, ReplacesOnlyAnEarlierOutputAndOnlyWithAWholeOne) {
   write_file(scratch / "out/notes.txt", "mine");
   EXPECT_THAT(run("dequantize", "in", "out", {"--force"}).err, HasSubstr("'notes.txt' would be lost"));
   EXPECT_THAT(run("dequantize", "out", "out/", {"--force"}).err, HasSubstr("is the input"));
+  EXPECT_THAT(run("dequantize", "out", "out/model.safetensors", {"--force"}).err, HasSubstr("own weights"));
   EXPECT_THAT(run("dequantize", "in/model.safetensors", "out").err, HasSubstr("needs an input folder"));
   EXPECT_EQ(read_file(scratch / "out/model.safetensors"), weights);
   EXPECT_EQ(names_in(scratch / ""), (Names{"in", "out"}));

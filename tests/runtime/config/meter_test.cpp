@@ -138,6 +138,14 @@ TEST_F(Meter, AFullDiskDoesNotEndTheRun) {
   EXPECT_EQ(step(meter, 1, {}).step, 2);
 }
 
+TEST_F(Meter, StartsANewLineAfterOneThatWasCutShort) {
+  const Scratch scratch;
+  write_file(scratch / "metrics.jsonl", R"({"kind": "st)");
+  ThroughputMeter meter = make({.every = 1, .jsonl_path = scratch / "metrics.jsonl"});
+  step(meter, 1, {});
+  EXPECT_THAT(read_file(scratch / "metrics.jsonl"), testing::StartsWith("{\"kind\": \"st\n{\"kind\""));
+}
+
 TEST_F(Meter, RefusesBadInput) {
   EXPECT_THAT(error_of<ArgumentError>([&] { make({.every = 0}); }), HasSubstr("every is 0"));
   EXPECT_THAT(error_of<ArgumentError>([&] { make({.peak_flops = NAN}); }), HasSubstr("peak_flops is nan"));

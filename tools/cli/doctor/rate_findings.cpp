@@ -21,14 +21,34 @@ std::string lower_rate(const ExaminedRun& run, Steps before, double stride) {
   return fmt::format("lower {} to {:.1g}", run.rate_key(), lr);
 }
 
-// Whether Adam's v still holds more of that step's gradient than of all since, which holds the updates back.
-bool fills_v(const ExaminedRun& run, double times_usual, std::int64_t steps_since) {
-  const MatrixMeasure share = run.measure([&](const TensorSurvey& matrix) {
-    const double beta2 = matrix.rates().beta2;
-    if (!matrix.is_adam()) return 0.0;
-    return (1 - beta2) * std::pow(beta2, steps_since) / (1 - std::pow(beta2, matrix.tensor->counts.updates));
-  });
-  return share.usual * times_usual * times_usual > 8;
+// Whether Adam's v holds far more of that step's gradient than of all others, which holds the updates back.
+bool fills_v(const ExaminedRun& run, Steps steps, const StepReport& spike) {
+  const auto adam = std::ranges::find_if(run.tensors(), &TensorSurvey::is_adam);
+  if (adam == run.tensors().end()) return false;
+  const double beta2 = adam->rates().beta2;
+  double own = 0;
+  double others = 0;
+  for (const StepReport& step : steps) {
+    if (!is_clean(step)) continue;
+    own *= beta2;
+    others *= beta2;
+    (step.step == spike.step ? own : others) += std::pow(step.grad_norm * step.clip_factor, 2);
+  }
+  return own > 8 * others;
+}
+
+// A run in which large norms are common learns from those steps, so it must not be told to skip them.
+std::string bad_batch_advice(const ExaminedRun& run, Steps steps) {
+  const Config& config = run.config();
+  if (config.gradients == GradientMode::released && config.tensor_clipping == 0)
+    return "examine that batch, and set tensor_clipping to 2 so that such gradients are cut down";
+  std::int64_t spikes = 0;
+  for (std::size_t index = 1; index < steps.size(); ++index)
+    spikes += steps[index].grad_norm > 5 * usual_norm(last_of(steps.first(index), 20)) ? 1 : 0;
+  const bool may_skip = config.gradients != GradientMode::released && config.spike_threshold == 0 &&
+                        spikes <= 5 + std::ssize(steps) / 50;
+  return may_skip ? "examine that batch, and set spike_threshold to 5 so that such steps are skipped"
+                  : "examine that batch, and leave it out";
 }
 
 // A loss is taken before its step's update, so one that is far above both of its neighbours is its batch's.
@@ -41,6 +61,7 @@ std::optional<Finding> bad_batch_at(const ExaminedRun& run, Steps steps, std::si
   const Steps after = steps.subspan(index + 1);
   const double usual = usual_norm(before);
   if (!is_clean(step) || !(usual > 0) || step.grad_norm < kSpike * usual) return std::nullopt;
+  if (step.grad_norm < kSpike / 2 * rms_norm(last_of(steps.first(index), 200))) return std::nullopt;
   if (before.back().grad_norm > step.grad_norm / 3) return std::nullopt;
   const StepReport& next = after.front();
   const bool stands_alone =
@@ -48,27 +69,25 @@ std::optional<Finding> bad_batch_at(const ExaminedRun& run, Steps steps, std::si
   if (!stands_alone || find_loss_rise(last_of(steps.first(index), 200))) return std::nullopt;
 
   const double loss = usual_loss(last_of(before, 10));
-  const double limit = loss + std::max(2 * loss_noise(before), 0.05 * std::abs(loss));
+  // A loss near zero may double, and still have lost next to nothing of what the run has gained.
+  const double gain = usual_loss(first_of(steps, 3)) - loss;
+  const double limit = loss + std::max({2 * loss_noise(before), 0.05 * std::abs(loss), 0.02 * gain});
   const double now = usual_loss(last_of(after, window_for(steps)));
-  const double applied =
-      step.grad_norm * step.clip_factor / (usual * median(applied_values(before, &StepReport::clip_factor)));
   std::string harm;
   if (after.size() >= 5 && usual_loss(first_of(after, 10)) > limit && now > limit) {
     harm = fmt::format("the loss was {:.3g} before it, and is still {:.3g}", loss, now);
-  } else if (fills_v(run, applied, std::ssize(after))) {
+  } else if (fills_v(run, steps, step)) {
     harm = "it still fills Adam's v, which shrinks every update";
   } else {
     return std::nullopt;
   }
-  const bool released = run.config().gradients == GradientMode::released;
   return Finding{
       Severity::serious,
       "bad_batch",
       "One batch has set the run back",
       fmt::format("step {} had {:.0f} times the usual gradient norm{}; {}", step.step, step.grad_norm / usual,
                   step.loss ? fmt::format(" and a loss of {:.3g}", *step.loss) : "", harm),
-      released ? "examine that batch, and set tensor_clipping to 2 so that such gradients are cut down"
-               : "examine that batch, and set spike_threshold to 5 so that such steps are skipped",
+      bad_batch_advice(run, steps),
       run.suspects(step.step),
       step.step,
       true};
@@ -107,6 +126,37 @@ Finding diverged(const ExaminedRun& run, Steps steps, const LossRise& rise, cons
           run.suspects(after.front().step),
           after.front().step,
           true};
+}
+
+// A run that blew up before it had learned anything has no low loss to rise from. Its loss was twice the
+// first one for three steps, is still no better than the first 50 steps later, and its gradients have died
+// down.
+std::optional<Finding> collapsed(const ExaminedRun& run, Steps steps) {
+  constexpr std::size_t kHigh = 3;
+  constexpr std::size_t kFewestSince = 50;
+  if (!run.remembers_start() || steps.empty() || !steps.front().loss) return std::nullopt;
+  const StepReport& first = steps.front();
+  const double start = first.loss.value_or(NAN);
+  const double now = usual_loss(last_of(steps, 20));
+  if (!(now > start - 0.05 * std::abs(start)) || !(usual_norm(last_of(steps, 20)) < first.grad_norm / 2))
+    return std::nullopt;
+  const double high = start + std::max(std::abs(start), 8 * loss_noise(steps));
+  const auto is_high = [&](const StepReport& step) {
+    return step.loss > high && step.grad_norm > 3 * first.grad_norm;
+  };
+  for (std::size_t index = 0; index + kFewestSince < steps.size(); ++index) {
+    if (!std::ranges::all_of(steps.subspan(index, kHigh), is_high)) continue;
+    return Finding{Severity::critical,
+                   "diverged",
+                   "The run has collapsed, because the learning rate is too high",
+                   fmt::format("the loss blew up to {:.3g}, and is now {:.3g}, where it began at {:.3g}",
+                               usual_loss(steps.subspan(index, kHigh)), now, start),
+                   lower_rate(run, steps.first(index), NAN),
+                   run.suspects(steps[index].step),
+                   steps[index].step,
+                   true};
+  }
+  return std::nullopt;
 }
 
 // Most matrices have a large stride, whether or not the loss shows it yet.
@@ -155,7 +205,8 @@ std::optional<Finding> missing_warmup(const ExaminedRun& run, Steps steps) {
                              loss_jumped ? fmt::format("the loss rose from {:.3g} to {:.3g}", start, loss)
                                          : fmt::format("the gradient norm rose from {:.3g} to {:.3g}",
                                                        first.grad_norm, norm)),
-                 fmt::format("use a schedule that warms up, and set schedule.warmup_steps to {}",
+                 fmt::format("use a schedule that warms up, and set schedule.warmup_steps to {}; if that is "
+                             "not enough, lower the rate too",
                              std::clamp<std::int64_t>(length / 4, 10, 1000)),
                  run.suspects(early.front().step),
                  first.step,
@@ -212,6 +263,7 @@ void examine_rate(const ExaminedRun& run, Diagnosis& diagnosis) {
     }
   }
   if (add_to(diagnosis.causes, large_updates(run, steps, stride)) || has_other_cause) return;
+  if (add_to(diagnosis.causes, collapsed(run, steps))) return;
   if (!add_to(diagnosis.causes, missing_warmup(run, steps)))
     add_to(diagnosis.causes, small_updates(run, steps));
 }

@@ -122,7 +122,9 @@ std::vector<std::string> ExaminedRun::suspects(std::int64_t step) const {
 }
 
 double weight_size(const TensorSurvey& matrix) {
-  return std::min(matrix.weight_rms(), 1.5 / std::sqrt(matrix.matrix().value().shorter()));
+  constexpr std::int64_t kThinnest = 32;  // LoRA's factors start as small as the matrix that they adapt
+  const std::int64_t side = std::max<std::int64_t>(matrix.matrix().value().shorter(), kThinnest);
+  return std::min(matrix.weight_rms(), 1.5 / std::sqrt(side));
 }
 
 }  // namespace fp8opt::cli

@@ -165,6 +165,8 @@ std::optional<Finding> stalled(const ExaminedRun& run) {
   std::string advice;
   if (idle.size() < kFewest) {
     idle = last_that(steps, [](const StepReport& step) { return step.grad_norm == 0; });
+    // A hinge loss can be met exactly.
+    if (usual_loss(idle) == 0 && usual_loss(first_of(steps, 3)) > 0) return std::nullopt;
     evidence = fmt::format("every gradient of the last {} steps was zero", idle.size());
     advice =
         "check that the backward pass runs, that it reaches the gradients that the optimizer reads, and that "

@@ -70,6 +70,9 @@ struct Resolution {
 };
 
 std::string advice_for_lost_updates(const ExaminedRun& run, const Resolution& worst) {
+  constexpr double kHopeless = 1e-6;
+  if (worst.fp32_ratio < kHopeless)
+    return "look for layers that have died, since the gradients have vanished and no rate makes up for that";
   if (worst.fp32_ratio < kLeastNearestRatio) return "raise " + run.rate_key();
   const detail::GroupSettings group = saved_settings(run.config(), *worst.survey->group);
   const bool lean_is_wider = group.state == StatePrecision::minimal || worst.master().is_split();

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -44,6 +45,12 @@ inline std::vector<double> losses_of(Steps steps) {
 }
 
 inline double usual_norm(Steps steps) { return median(applied_values(steps, &StepReport::grad_norm)); }
+// Where a few hard examples make nearly all of the gradient, the median is no measure of a large norm.
+inline double rms_norm(Steps steps) {
+  const std::vector<double> norms = applied_values(steps, &StepReport::grad_norm);
+  return std::sqrt(std::inner_product(norms.begin(), norms.end(), norms.begin(), 0.0) / std::ssize(norms));
+}
+
 inline double usual_loss(Steps steps) { return median(losses_of(steps)); }
 
 // The usual change of the loss from one batch to the next; 0 if there are too few to tell.

@@ -47,6 +47,17 @@ std::string index_text(const std::vector<WrittenFile>& files) {
   return json_file_text({{"metadata", {{"total_size", bytes}}}, {"weight_map", file_of}});
 }
 
+// transformers would take such a file for the folder's weights, and read its codes by the old config.json.
+void require_outside_input(const ConvertArguments& arguments) {
+  const std::filesystem::path output = std::filesystem::absolute(arguments.output);
+  std::error_code absent;
+  if (!is_usual_weights_file(output.filename()) ||
+      !std::filesystem::equivalent(output.parent_path(), arguments.input, absent))
+    return;
+  detail::fail("{} would take the place of the input's own weights; write to another folder",
+               detail::quote(arguments.output));
+}
+
 WrittenFile write_one_file(const ConvertArguments& arguments, const Shard& all, const WriteShard& write) {
   detail::AtomicFile output(detail::make_posix_file_system(), arguments.output, arguments.force);
   WrittenFile written = write(output.file(), all);
@@ -122,6 +133,7 @@ void convert(const ConvertArguments& arguments, const Model& model,
     side_files = side_files_in(arguments.input);
     written = write_folder(arguments, model.config->text_with(quantization), side_files, shards, write);
   } else {
+    require_outside_input(arguments);
     written.push_back(write_one_file(arguments, shards[0], write));
   }
 
