@@ -5,8 +5,8 @@
 namespace fp8opt::cli {
 namespace {
 
-// The median norm of the last 5 applied steps is 10 times that of the 25 or more before them, and 5
-// times their RMS.
+// The median norm of the last 5 applied steps is 10 times that of the 25 or more before them. Hard examples
+// may come in a row, so such norms must also have been rare until then.
 std::optional<Finding> growing_norm(const ExaminedRun& run) {
   constexpr std::size_t kRecent = 5;
   constexpr std::size_t kFewest = 30;
@@ -21,7 +21,8 @@ std::optional<Finding> growing_norm(const ExaminedRun& run) {
   if (before == 0 || now < kGrowth * before) return std::nullopt;
   std::size_t onset = steps.size() - kRecent;
   while (onset > 0 && steps[onset - 1].grad_norm > 2 * before) --onset;
-  if (now < kGrowth / 2 * rms_norm(last_of(steps.first(onset), 200))) return std::nullopt;
+  const auto is_as_large = [&](const StepReport& step) { return step.grad_norm > now / 2; };
+  if (std::ranges::count_if(last_of(steps.first(onset), 200), is_as_large) >= 3) return std::nullopt;
   return Finding{
       Severity::serious,
       "norm_growth",
