@@ -136,6 +136,13 @@ TEST_F(DoctorOfCauses, FindsABatchThatFillsVUnlessItWasClippedOrSkipped) {
   EXPECT_EQ(findings_after(200, size), Ids{});
 }
 
+TEST_F(DoctorOfCauses, BlamesTheBadBatchAndNotItsLargerAftershock) {
+  loss_ = [](int step) { return step == 90 ? 40 : step == 91 ? 400 : falling(step); };
+  const auto size = [](int step, int) { return step == 90 ? 0.2 : step == 91 ? 5 : 0.005; };
+  ASSERT_EQ(findings_after(200, size), Ids{"bad_batch"});
+  EXPECT_EQ(report_[0]["since_step"], 90);
+}
+
 // As for a classifier with a batch of one: most examples are learned, and the others get rarer.
 TEST_F(DoctorOfCauses, TakesHardExamplesNeitherForBadBatchesNorForAGrowingNorm) {
   const auto is_hard = [](int step) { return step < 30 || step % 23 == 0 || step > 297; };

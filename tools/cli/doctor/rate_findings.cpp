@@ -81,16 +81,19 @@ std::optional<Finding> bad_batch_at(const ExaminedRun& run, Steps steps, std::si
   } else {
     return std::nullopt;
   }
-  return Finding{
-      Severity::serious,
-      "bad_batch",
-      "One batch has set the run back",
-      fmt::format("step {} had {:.0f} times the usual gradient norm{}; {}", step.step, step.grad_norm / usual,
-                  step.loss ? fmt::format(" and a loss of {:.3g}", *step.loss) : "", harm),
-      bad_batch_advice(run, steps),
-      run.suspects(step.step),
-      step.step,
-      true};
+  // Under SGD the step after a bad batch can be larger still.
+  while (index > 1 && steps[index - 1].grad_norm >= kSpike * usual) --index;
+  const StepReport& first = steps[index];
+  return Finding{Severity::serious,
+                 "bad_batch",
+                 "One batch has set the run back",
+                 fmt::format("step {} had {:.0f} times the usual gradient norm{}; {}", first.step,
+                             first.grad_norm / usual,
+                             first.loss ? fmt::format(" and a loss of {:.3g}", *first.loss) : "", harm),
+                 bad_batch_advice(run, steps),
+                 run.suspects(first.step),
+                 first.step,
+                 true};
 }
 
 std::optional<Finding> bad_batch(const ExaminedRun& run, Steps steps) {
