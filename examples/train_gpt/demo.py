@@ -9,8 +9,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = Path("build/demo")
 TRAIN = "build/bin/train_gpt --steps 200 --report-every 50 --sample 0"
-OURS = f"{TRAIN} --recipe bf16_with_fp8_delayed_scaling_mixed --state compact"
-WEIGHT_BYTES = {"e4m3": 1, "bf16": 2, "f32": 4}
+OURS = f"{TRAIN} --recipe fp16_with_fp8_delayed_scaling_mixed --state compact"
+WEIGHT_BYTES = {"e4m3": 1, "f16": 2, "f32": 4}
 
 Report = dict[str, Any]
 
@@ -50,7 +50,7 @@ def main() -> None:
     train("Training with FP8 weights, and stopping halfway.", f"{OURS} --stop-after 100 --save {ours}")
     resumed = train("Resuming from the checkpoint.", f"{OURS} --resume {ours} --save {ours}")
     unbroken = train("The same without a stop.", OURS)
-    adamw = train("Mixed-precision AdamW.", f"{TRAIN} --recipe bf16_mixed --state fp32 --save {plain}")
+    adamw = train("Mixed-precision AdamW.", f"{TRAIN} --recipe fp16_mixed --state fp32 --save {plain}")
     print("\nTiming the optimizer's step on the tensors of GPT-2 124M.", flush=True)
     times = [ask(f"bench {case}")["step_ms"] for case in ("--state compact", "--state fp32 --weights bf16")]
 
@@ -59,9 +59,9 @@ def main() -> None:
         ("bytes for each weight", bytes_per_weight(resumed, ours), bytes_per_weight(adamw, plain)),
         ("ms for an optimizer step", *times),
     ]
-    print(f"\n{'':26}{'FP8, compact state':>20}{'bf16, fp32 state':>20}")
+    print(f"\n{'':26}{'FP8, compact state':>22}{'16 bits, fp32 state':>22}")
     for label, first, second in rows:
-        print(f"{label:26}{first:20.2f}{second:20.2f}")
+        print(f"{label:26}{first:22.2f}{second:22.2f}")
     if resumed["validation_loss"] != unbroken["validation_loss"]:
         raise SystemExit("The resumed run ended on another loss than the unbroken one.")
     print("\nThe resumed run ended on exactly the loss of the unbroken one.")
