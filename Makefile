@@ -56,7 +56,7 @@ wheel: packages
 	tools/dev/python.sh wheel
 
 reference: packages
-	@tools/install_packages.sh reference
+	@tools/install_packages.sh python reference
 	tools/dev/reference/cpp.sh
 	CMAKE_ARGS='$(CMAKE_OPTIONS)' CUDAARCHS=$(GPU_ARCHITECTURES) tools/dev/python.sh wheel reference
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian or Ubuntu packages that are missing for each purpose named: build, lint, package or reference.
+# Installs the Debian or Ubuntu packages that are missing for each purpose named: build, python, lint, package or reference.
 set -euo pipefail
 
 # "a|b" is the first of a and b that the distribution has.
@@ -36,9 +36,10 @@ for purpose in "${@:-none}"; do
     build) wanted+=("${build_packages[@]}") ;;
     lint) wanted+=("${lint_packages[@]}") ;;
     package) wanted+=("${package_packages[@]}") ;;
-    reference) wanted+=(doxygen python3-dev python3-venv) ;;
+    python) wanted+=(python3-dev python3-venv) ;;
+    reference) wanted+=(doxygen) ;;
     *)
-      echo "usage: $0 build|lint|package|reference..." >&2
+      echo "usage: $0 build|python|lint|package|reference..." >&2
       exit 2
       ;;
   esac

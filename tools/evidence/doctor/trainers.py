@@ -34,12 +34,17 @@ def train_gpt(settings: Settings, text: Path, run: Path) -> float:
         other = run.with_suffix(".txt")
         other.write_bytes(other_text(kind))
         parts = [(text, start), (other, min(end, last)), (text, last)]
-    command = [ROOT / "build/bin/train_gpt", "--threads=1", "--sample=0", "--validation-bytes=16384"]
+    command: list[str | Path] = [
+        ROOT / "build/bin/train_gpt",
+        "--threads=1",
+        "--sample=0",
+        "--validation-bytes=16384",
+    ]
     command += ["--save", run, f"--keep-last={SAVES + 3}", f"--save-every={options['steps'] // SAVES}"]
     for key, value in options.items():
         command += ["--set", f"fp8opt.{key}={json.dumps(value)}"] if "." in key else [f"--{key}={value}"]
     for source, stop in parts:
-        resume = ["--resume", run] if run.exists() else []
+        resume = ["--resume", str(run)] if run.exists() else []
         done = subprocess.run(
             [*command, *resume, "--text", source, f"--stop-after={stop}"], capture_output=True
         )
@@ -86,7 +91,8 @@ def make_optimizer(model: Any, settings: Settings) -> Any:
     }
     if kind.startswith("Adam"):
         arguments.update(betas=(0.9, settings["optimizer.beta2"]), eps=settings["optimizer.eps"])
-    arguments.update({"SGD": {"momentum": 0.9}, "Muon": {"adjust_lr_fn": "match_rms_adamw"}}.get(kind, {}))
+    own: dict[str, Settings] = {"SGD": {"momentum": 0.9}, "Muon": {"adjust_lr_fn": "match_rms_adamw"}}
+    arguments.update(own.get(kind, {}))
     return getattr(fp8opt.torch, kind)(model.named_parameters(), **arguments)
 
 
