@@ -59,6 +59,7 @@ constexpr std::string_view kSpecialButDots = R"(\^$*+?()[]{}|)";
 
 Json fp8_config(const LoaderPlan& plan, const Modules& modules) {
   std::vector<std::string> skipped;
+  skipped.reserve(modules.wide.size() + 2);
   for (const std::string& name : modules.wide)
     skipped.push_back(as_pattern(name, kSpecialButDots) + (modules.reaches_quantized(name) ? "$" : ""));
   skipped.emplace_back(kUnnumberedModules);

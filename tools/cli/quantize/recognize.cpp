@@ -146,7 +146,7 @@ class ScaleFinder {
         quote(name), quote(name + "_scale_inv"));
   }
 
-  const FileEntry& take(const FileEntry& scales) {
+  FileEntry take(const FileEntry& scales) {
     if (!holds_scales(scales.entry))
       fail<CheckpointError>("the scale {} is {}, but must have a floating-point type",
                             quote(scales.entry.name), scales.entry.dtype);
