@@ -101,6 +101,8 @@ class DoctorCommand final : public Command {
     report.json_only("findings", report_findings(findings, run, report));
     report_way_back(findings, run, report);
     for (const std::string& notice : diagnosis.notices) report.notice(notice);
+    if (run.steps().empty())
+      report.notice("the checkpoint remembers no steps, so only its state was examined");
     if (!run.steps().empty() && losses_of(run.steps()).empty())
       report.notice("the loop reported no loss, without which some divergences go unseen; see report_loss");
     return findings.empty() ? ExitCode::fine : ExitCode::problem;
