@@ -52,12 +52,14 @@ def main() -> None:
     unbroken = train("The same without a stop.", OURS)
     adamw = train("Mixed-precision AdamW.", f"{TRAIN} --recipe fp16_mixed --state fp32 --save {plain}")
     print("\nTiming the optimizer's step on the tensors of GPT-2 124M.", flush=True)
-    times = [ask(f"bench {case}")["step_ms"] for case in ("--state compact", "--state fp32 --weights bf16")]
+    cases = "--state compact", "--state fp32 --weights bf16"
+    turns = [[ask(f"bench {case} --steps 5")["step_ms"] for case in cases] for _ in range(3)]
+    times = [min(each) for each in zip(*turns, strict=True)]
 
     rows = [
         ("validation loss", resumed["validation_loss"], adamw["validation_loss"]),
         ("bytes for each weight", bytes_per_weight(resumed, ours), bytes_per_weight(adamw, plain)),
-        ("ms for an optimizer step", *times),
+        ("ms for an optimizer step", times[0], times[1]),
     ]
     print(f"\n{'':26}{'FP8, compact state':>22}{'16 bits, fp32 state':>22}")
     for label, first, second in rows:
