@@ -66,7 +66,8 @@ def main() -> None:
         print(f"{label:26}{first:22.2f}{second:22.2f}")
     if resumed["validation_loss"] != unbroken["validation_loss"]:
         raise SystemExit("The resumed run ended on another loss than the unbroken one.")
-    print("\nThe resumed run ended on exactly the loss of the unbroken one.")
+    print("\nBoth columns are fp8opt's. docs/performance.md compares its step with PyTorch's and others.")
+    print("The resumed run ended on exactly the loss of the unbroken one.")
     print(f"To look inside its checkpoint: build/bin/fp8opt inspect {ours}")
 
 

@@ -58,6 +58,7 @@ CASES = {
     "bf16": Case(options=BF16),
     "compact": Case(options=("--state", "compact")),
     "compact-bf16": Case(options=("--state", "compact", *BF16)),
+    "fp32-state-bf16": Case(options=("--state", "fp32", *BF16)),
     "compact-e4m3-grads": Case(options=("--state", "compact", "--grads", "e4m3")),
     **{name: Case(options=options) for name, options in VARIANTS.items()},
     **{f"{name}-bf16": Case(options=(*options, *BF16)) for name, options in VARIANTS.items()},
