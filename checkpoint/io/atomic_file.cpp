@@ -6,16 +6,28 @@
 
 namespace fp8opt::detail {
 
+void require_no_part(FileSystem& files, const std::string& part_path) {
+  if (!files.exists(part_path)) return;
+  fail<IoError>(
+      "{} is being written, or was left by an interrupted command. If no such command is running, remove it "
+      "and try again",
+      quote(part_path));
+}
+
+void rename_part(FileSystem& files, const std::string& from, const std::string& to,
+                 const std::string& output) {
+  if (files.rename(from, to)) return;
+  fail<IoError>(
+      "the file system of {} cannot rename; write to another file system, such as a local disk, and copy the "
+      "result",
+      quote(output));
+}
+
 AtomicFile::AtomicFile(std::shared_ptr<FileSystem> files, const std::string& path, bool replace)
     : files_(std::move(files)), path_(path), part_path_(path + std::string(kPartSuffix)) {
   if (!replace && files_->exists(path_))
     fail<IoError>("{} exists already; remove it, or choose another path", quote(path_));
-  if (files_->exists(part_path_)) {
-    fail<IoError>(
-        "{} is being written, or was left by an interrupted command. If no such command is running, remove "
-        "the file and try again",
-        quote(part_path_));
-  }
+  require_no_part(*files_, part_path_);
   try_a_rename();
   file_ = files_->create(part_path_);
 }
@@ -27,7 +39,7 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::commit() {
-  rename(part_path_, path_);
+  rename_part(*files_, part_path_, path_, path_);
   file_.reset();
   files_->sync_directory(parent_of(path_));
 }
@@ -37,20 +49,12 @@ void AtomicFile::try_a_rename() {
   const std::string trial = part_path_ + std::string(kPartSuffix);
   files_->write_file(part_path_);
   try {
-    rename(part_path_, trial);
+    rename_part(*files_, part_path_, trial, path_);
   } catch (const IoError&) {
     tidy([&] { files_->remove(part_path_); });
     throw;
   }
   files_->remove(trial);
-}
-
-void AtomicFile::rename(const std::string& from, const std::string& to) {
-  if (files_->rename(from, to)) return;
-  fail<IoError>(
-      "the file system of {} cannot rename a file; write to another file system, such as a local disk, and "
-      "copy the result",
-      quote(path_));
 }
 
 }  // namespace fp8opt::detail

@@ -7,6 +7,11 @@
 
 namespace fp8opt::detail {
 
+// For any output that is written under a temporary name. Each throws an IoError that says what to do.
+void require_no_part(FileSystem& files, const std::string& part_path);
+void rename_part(FileSystem& files, const std::string& from, const std::string& to,
+                 const std::string& output);
+
 // A file that takes its name only when it is whole and durable.
 class AtomicFile {
  public:
@@ -22,7 +27,6 @@ class AtomicFile {
 
  private:
   void try_a_rename();
-  void rename(const std::string& from, const std::string& to);
 
   std::shared_ptr<FileSystem> files_;
   std::string path_;

@@ -16,9 +16,7 @@ class ImportCommand final : public Command {
          {"--config", &config_path_,
           "A DeepSpeed configuration file with the settings to resume with. Default: the settings in the "
           "metadata of IN."},
-         {"--set", &assignments_,
-          "KEY=VALUE sets one key of the configuration, such as optimizer.params.lr=3e-4. It fills in an "
-          "\"auto\", or overrides the value that is there."},
+         assignments_option(assignments_),
          {"--step", &step_,
           "The number of steps that have been applied so far. Default: \"step\" in the metadata of IN."}},
         "The names are those that `fp8opt export` writes: a weight is NAME, Adam's moments are NAME/m and "

@@ -7,8 +7,15 @@
 #include "base/spelling.h"
 #include "base/text.h"
 #include "fp8opt/config.h"
+#include "tools/cli/command.h"
 
 namespace fp8opt::cli {
+
+inline Option assignments_option(std::vector<std::string>& assignments) {
+  return {"--set", &assignments,
+          "KEY=VALUE sets one key of the configuration, such as optimizer.params.lr=3e-4. It fills in an "
+          "\"auto\", or overrides the value that is there."};
+}
 
 inline void add_assignments(const std::vector<std::string>& assignments, ConfigOptions& options) {
   for (const std::string& assignment : assignments) {

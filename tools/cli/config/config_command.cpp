@@ -15,9 +15,7 @@ class ConfigCommand : public Command {
   Usage usage() override {
     return {"Show the settings that a DeepSpeed file gives, and where each comes from",
             {{"FILE", &path_, "A DeepSpeed configuration file, such as ds_config.json.", true},
-             {"--set", &assignments_,
-              "KEY=VALUE sets one key of the configuration, such as optimizer.params.lr=3e-4. It fills in an "
-              "\"auto\", or overrides the value that is there."},
+             assignments_option(assignments_),
              {"--recipe", &recipe_,
               "Start from this precision recipe, one of those that `fp8opt recipes` lists. Values that the "
               "file sets win over the recipe's. Default: the file's recipe, if it names one."},

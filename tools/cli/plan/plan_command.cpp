@@ -63,9 +63,7 @@ class PlanCommand : public Command {
          {"--config", &run_.config_path,
           "A DeepSpeed configuration file. Its settings take the place of the defaults below, and the other "
           "options override it."},
-         {"--set", &assignments_,
-          "KEY=VALUE sets one key of the configuration, such as optimizer.params.lr=3e-4. It fills in an "
-          "\"auto\", or overrides the value that is there."},
+         assignments_option(assignments_),
          {"--recipe", &recipe_,
           "The precision recipe, one of those that `fp8opt recipes` lists. Default: the one that suits the "
           "GPU."},

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "checkpoint/format/file_names.h"
+#include "checkpoint/io/atomic_file.h"
 #include "checkpoint/io/directory.h"
 
 namespace fp8opt::cli {
@@ -18,16 +19,12 @@ AtomicFolder::AtomicFolder(const std::string& path, const MayReplace& may_replac
   while (path_.size() > 1 && path_.ends_with('/')) path_.pop_back();
   work_ = path_ + std::string(detail::kPartSuffix);
   if (files_->exists(path_)) require_replaceable(may_replace);
-  if (files_->exists(work_))
-    fail<IoError>(
-        "{} is being written, or was left by an interrupted command; remove it if no other command is "
-        "running",
-        quote(work_));
+  detail::require_no_part(*files_, work_);
   files_->make_directory(work_);
   try {
     // So that a refusal to rename comes before the work.
     files_->make_directory(join_path(work_, "trial"));
-    rename(join_path(work_, "trial"), join_path(work_, "new"));
+    detail::rename_part(*files_, join_path(work_, "trial"), join_path(work_, "new"), path_);
   } catch (const IoError&) {
     detail::tidy([&] { std::filesystem::remove_all(work_); });
     throw;
@@ -68,10 +65,10 @@ void AtomicFolder::copy(const std::string& source, const std::string& name) {
 void AtomicFolder::commit() {
   for (const std::string& folder : folders_) files_->sync_directory(folder);
   if (files_->is_directory(path_) && !files_->list(path_).empty()) {
-    rename(path_, join_path(work_, "old"));
+    detail::rename_part(*files_, path_, join_path(work_, "old"), path_);
     holds_only_copy_ = true;
   }
-  rename(join_path(work_, "new"), path_);
+  detail::rename_part(*files_, join_path(work_, "new"), path_, path_);
   files_->sync_directory(detail::parent_of(path_));
   holds_only_copy_ = false;
 }
@@ -85,12 +82,6 @@ void AtomicFolder::require_replaceable(const MayReplace& may_replace) const {
     if ((entry.is_directory() && !entry.is_symlink()) || may_replace(name)) continue;
     fail<IoError>("{} is not replaced, since its file {} would be lost", quote(path_), quote(name));
   }
-}
-
-void AtomicFolder::rename(const std::string& from, const std::string& to) {
-  if (files_->rename(from, to)) return;
-  fail<IoError>("the file system of {} cannot rename a folder; write to another, and copy the result",
-                quote(path_));
 }
 
 }  // namespace fp8opt::cli

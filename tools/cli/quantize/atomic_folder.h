@@ -30,7 +30,6 @@ class AtomicFolder {
 
  private:
   void require_replaceable(const MayReplace& may_replace) const;
-  void rename(const std::string& from, const std::string& to);
 
   std::shared_ptr<detail::FileSystem> files_ = detail::make_posix_file_system();
   std::string path_;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tools/cli/quantize/model.h"
 
@@ -15,6 +17,10 @@ struct Conversion {
 
   bool quantizes() const { return layout && detail::format_of(layout->format.dtype).bits < 16; }
 };
+
+inline std::int64_t count_quantized(const std::vector<Conversion>& conversions) {
+  return std::ranges::count_if(conversions, &Conversion::quantizes);
+}
 
 // As it is, or in `wide` if the input has it quantized.
 inline Conversion leave_wide(const ModelTensor& tensor, DType wide, std::string note) {

@@ -1,7 +1,6 @@
 #include "tools/cli/quantize/conversion_report.h"
 
 #include <algorithm>
-#include <map>
 
 #include "base/text.h"
 

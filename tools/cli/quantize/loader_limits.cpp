@@ -176,10 +176,6 @@ std::set<std::string> partly_wide_experts(const std::vector<Conversion>& convers
   return modules;
 }
 
-std::int64_t count_quantized(const std::vector<Conversion>& conversions) {
-  return std::ranges::count_if(conversions, &Conversion::quantizes);
-}
-
 }  // namespace
 
 LoaderPlan fit_to_transformers(const ModelConfig& config, bool writes_config, TensorFormat format, DType wide,

@@ -71,7 +71,7 @@ void report_quantized(const std::vector<Conversion>& conversions, Report& report
     bytes += static_cast<double>(conversion.tensor->bytes);
     if (conversion.quantizes()) quantized_bytes += static_cast<double>(conversion.tensor->bytes);
   }
-  const std::int64_t count = std::ranges::count_if(conversions, &Conversion::quantizes);
+  const std::int64_t count = count_quantized(conversions);
   report.field("quantized_tensors", {count, fmt::format("{} of {}", count, conversions.size())});
   Cell share = share_cell(bytes == 0 ? 0 : quantized_bytes / bytes);
   share.text += " of the input's bytes";
